@@ -1,0 +1,331 @@
+// scalemm: scaled, low-precision matrix products.
+//
+//     D = output_scale * activation(alpha * (A scaled) * (B scaled)^T + bias + C)
+//
+// Describe a product once (smm_gemm_desc), plan it for a device (smm_plan_create), then run the plan on any buffers
+// that fit the description (smm_gemm). No function aborts; each failure returns a status and leaves its reason in
+// smm_last_error().
+//
+// Stability
+//   - Enum values are explicit, appended and never reused.
+//   - A struct whose first field is `size` grows only at its end. Set `size` to its sizeof and zero every field you do
+//     not use: zero is always the default. Structs without `size` never change.
+//
+// Strides count elements, not bytes, and are never negative.
+#ifndef SCALEMM_H
+#define SCALEMM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define SMM_VERSION_MAJOR 0
+#define SMM_VERSION_MINOR 1
+#define SMM_VERSION_PATCH 0
+
+#define SMM_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ---- Errors ----
+
+typedef enum smm_status {
+    SMM_OK = 0,
+    SMM_ERROR_INVALID = 1,      ///< The request breaks a rule of this header.
+    SMM_ERROR_UNSUPPORTED = 2,  ///< The request is valid, but this build, device or forced kernel cannot do it.
+    SMM_ERROR_DEVICE = 3,       ///< The CUDA driver is missing or too old, or reported a failure.
+    SMM_ERROR_MEMORY = 4,       ///< Host memory ran out.
+} smm_status;
+
+/// The reason for this thread's latest failure, or "". Valid until the thread's next call into the library.
+SMM_API const char *smm_last_error(void);
+
+/// The version of the loaded library, as "major.minor.patch".
+SMM_API const char *smm_version(void);
+
+// ---- Devices ----
+
+typedef enum smm_device_kind {
+    SMM_DEVICE_CPU = 0,
+    SMM_DEVICE_CUDA = 1,
+} smm_device_kind;
+
+/// All that planning knows about a device. Fill it with smm_device_query(), or by hand to plan for an absent card.
+typedef struct smm_device {
+    size_t size;
+    smm_device_kind kind;
+    int32_t index;                ///< CUDA device ordinal.
+    int32_t capability;           ///< 10 * major + minor of the compute capability; 0 for the CPU.
+    int32_t processors;           ///< SMs, or CPU threads.
+    int64_t shared_memory_bytes;  ///< The most that one block may use.
+    int64_t l2_bytes;
+    int64_t memory_bytes;
+    int64_t memory_bytes_per_s;  ///< Peak rate of device memory; 0 if unknown.
+    char name[96];
+} smm_device;
+
+/// Counts the devices of a kind. Where CUDA is unusable, `*count` is 0 and the status and error text say why.
+SMM_API smm_status smm_device_count(smm_device_kind kind, int32_t *count);
+
+/// Describes a device; set `device->size` first. Cheap after the first call for that device.
+/// @return SMM_ERROR_UNSUPPORTED for a card that no kernel runs on (`device` is still filled) or a CPU-only build.
+SMM_API smm_status smm_device_query(smm_device_kind kind, int32_t index, smm_device *device);
+
+// ---- Operands ----
+
+typedef enum smm_type {
+    SMM_TYPE_NONE = 0,
+    SMM_TYPE_F32 = 1,
+    SMM_TYPE_F16 = 2,
+    SMM_TYPE_BF16 = 3,
+    SMM_TYPE_E4M3 = 4,  ///< Largest 448; no infinity.
+    SMM_TYPE_E5M2 = 5,  ///< Largest 57344.
+    SMM_TYPE_E2M1 = 6,  ///< Two to a byte along K, the even element in the low nibble.
+    SMM_TYPE_E8M0 = 7,  ///< 2^(byte - 127); 255 is NaN. For scales only.
+} smm_type;
+
+/// Where the scale of row block r and K block c lies. CT is the count of K blocks over 4, rounded up.
+typedef enum smm_scale_layout {
+    SMM_SCALES_STRIDED = 0,      ///< r * row_stride + c * k_stride
+    SMM_SCALES_TILED_128X4 = 1,  ///< ((r/128)*CT + c/4)*512 + (r%32)*16 + (r%128/32)*4 + c%4
+    SMM_SCALES_TILED_8X4 = 2,    ///< ((r/8)*CT + c/4)*32 + (r%8)*4 + c%4
+    /// For A under SMM_GROUPING_OFFSETS: as 128x4, but group g's first row is at r = (offsets[g] + 127*g)/128*128.
+    SMM_SCALES_TILED_128X4_PER_GROUP = 3,
+} smm_scale_layout;
+
+/// Multipliers of an operand's elements, one for each block of `block_rows` x `block_k`. Edge blocks may be partial.
+///
+/// If all three strides are zero the scales are packed: K blocks, then row blocks, then groups. Otherwise each stride
+/// is taken as written, and a zero repeats. Tiled layouts hold one-byte scales with `block_rows` 1, and use
+/// `group_stride` alone (zero: each group padded to whole tiles, one after another).
+typedef struct smm_scales {
+    smm_type type;  ///< NONE, F32, E4M3 or E8M0.
+    smm_scale_layout layout;
+    int64_t block_rows;  ///< 0: all rows.
+    int64_t block_k;     ///< 0: all of K; otherwise a multiple of 16.
+    int64_t row_stride;
+    int64_t k_stride;
+    int64_t group_stride;
+} smm_scales;
+
+typedef enum smm_row_order {
+    SMM_ROWS_IN_ORDER = 0,
+    /// TensorRT-LLM's order: row s, and its scales, are stored as row (s/32)*32 + (s%4)*8 + (s%32)/4.
+    /// For B only, with a multiple of 32 rows.
+    SMM_ROWS_SHUFFLED = 1,
+} smm_row_order;
+
+/// A second level of scale: one f32 on the device for the whole operand, or for each group.
+typedef enum smm_global_scale {
+    SMM_GLOBAL_SCALE_NONE = 0,
+    SMM_GLOBAL_SCALE_MULTIPLIES = 1,  ///< real = element * scale * global
+    SMM_GLOBAL_SCALE_DIVIDES = 2,     ///< real = element * scale / global
+} smm_global_scale;
+
+/// How quantising finds a block's scale. `largest` is the element type's largest finite value.
+typedef enum smm_scale_rule {
+    SMM_SCALE_GIVEN = 0,  ///< Scales are read, not written (1 if there are none).
+    SMM_SCALE_AMAX = 1,   ///< amax / largest, rounded to the scale type; e8m0 rounds up.
+    SMM_SCALE_POW2 = 2,   ///< The same, raised to a power of two.
+} smm_scale_rule;
+
+/// A (m x k) or B (n x k). If all three strides are zero it is packed, K fastest; otherwise each is taken as written.
+/// E2M1 needs `k_stride` 1 and even other strides.
+typedef struct smm_operand {
+    smm_type type;  ///< F16, BF16, E4M3, E5M2 or E2M1.
+    smm_row_order row_order;
+    int64_t row_stride;
+    int64_t k_stride;
+    int64_t group_stride;
+    /// A power of two that divides the data's address, in bytes; 0 promises 16. Below 16 the plan may add a copy.
+    int32_t alignment;
+    /// The same promise for the scales' address; 0 promises 4.
+    int32_t scales_alignment;
+    smm_scales scales;
+    smm_global_scale global_scale;
+    bool global_scale_per_group;
+    /// E4M3, E5M2 or E2M1 quantises 16-bit data inside the call, exactly as smm_quantize() would, with the blocks of
+    /// `scales`. Unless `cast_rule` is SMM_SCALE_GIVEN the scales live in the workspace, and the caller passes none.
+    smm_type cast_type;
+    smm_scale_rule cast_rule;
+} smm_operand;
+
+/// An unscaled matrix. If all three strides are zero it is packed, columns fastest; otherwise each is taken as written.
+typedef struct smm_matrix {
+    smm_type type;
+    int64_t row_stride;
+    int64_t column_stride;
+    int64_t group_stride;
+} smm_matrix;
+
+/// Values spread over the product before any gating halves it. Strides are always taken as written, so that zeros
+/// give one value for all; a bias has `column_stride` 1. Rows are counted as in D.
+typedef struct smm_broadcast {
+    smm_type type;  ///< NONE (absent), F32, F16 or BF16.
+    int64_t row_stride;
+    int64_t column_stride;
+    int64_t group_stride;
+} smm_broadcast;
+
+// ---- The product ----
+
+/// How the product splits into groups, and what the int32 array `counts` holds.
+///
+/// Rows of no group are neither computed nor written. On the CPU, counts that break a rule are an error. On a GPU they
+/// are never read by the host, and are made safe as stated here.
+typedef enum smm_grouping {
+    SMM_GROUPING_DENSE = 0,
+    /// A, B, C and D each have a group axis.
+    SMM_GROUPING_BATCHED = 1,
+    /// A, C and D have m rows in all; B has a group axis. Group g owns rows counts[g] to counts[g+1].
+    /// Each offset is clamped to 0..m and raised to the largest one before it.
+    SMM_GROUPING_OFFSETS = 2,
+    /// As OFFSETS, but counts[g] is the end of group g, which starts at the previous end rounded up to
+    /// `group_alignment`. Ends are made safe as offsets are; a group that ends before its start is empty.
+    SMM_GROUPING_ALIGNED_ENDS = 3,
+    /// As BATCHED, but only the first counts[g] of group g's m rows exist. Counts are clamped to 0..m.
+    SMM_GROUPING_MASKED = 4,
+    /// As OFFSETS, but counts[row] is that row's group, or -1 for none. Any other index outside the groups is as -1.
+    SMM_GROUPING_ROW_INDEX = 5,
+    /// C and D have a group axis. A and B have k columns in all, of which group g takes the next counts[g], a multiple
+    /// of `group_alignment`. Each size is clamped to 0..k and rounded down to that multiple; groups are cut short at k.
+    SMM_GROUPING_K_SIZES = 6,
+    /// As K_SIZES, but each operand's data is its groups' packed (rows x counts[g]) matrices, end to end, and its
+    /// strides must be zero. Scales are laid out as for K_SIZES.
+    SMM_GROUPING_K_PACKED = 7,
+} smm_grouping;
+
+typedef enum smm_activation {
+    SMM_ACTIVATION_NONE = 0,
+    SMM_ACTIVATION_RELU = 1,
+    SMM_ACTIVATION_GELU = 2,  ///< The erf form.
+    SMM_ACTIVATION_GELU_TANH = 3,
+    SMM_ACTIVATION_SILU = 4,
+    /// Gated, so D has n/2 columns: silu(x[j]) * x[j + n/2].
+    SMM_ACTIVATION_SWIGLU = 5,
+    /// Gated, as in gpt-oss: with g = min(x[2j], 7) and u = clamp(x[2j+1], -7, 7), g * sigmoid(1.702 g) * (u + 1).
+    SMM_ACTIVATION_SWIGLU_OSS = 6,
+} smm_activation;
+
+typedef struct smm_gemm_desc {
+    size_t size;
+    int64_t m;  ///< m, n, k and groups are each below 2^31.
+    int64_t n;
+    int64_t k;
+    int64_t groups;  ///< 0 or 1 when dense; otherwise the count, where 0 leaves nothing to compute.
+    smm_grouping grouping;
+    int32_t group_alignment;  ///< For ALIGNED_ENDS and the K groupings; 0 means 128.
+
+    smm_operand a;
+    smm_operand b;
+    smm_broadcast alpha;
+    smm_broadcast bias;
+    smm_matrix c;  ///< m x n: NONE (absent), F32, F16 or BF16.
+    smm_matrix d;  ///< F32, F16, BF16, E4M3 or E5M2. Rounded once, to nearest even; FP8 saturates.
+    smm_activation activation;
+    bool has_output_scale;
+
+    bool batch_invariant;   ///< A row gets the same bits whatever other rows come with it.
+    bool b_is_constant;     ///< No earlier work on the stream writes B or its scales, so they may be read early.
+    bool zero_unused_rows;  ///< With OFFSETS: write zeros to the rows before the first group and past the last.
+    int32_t sm_limit;       ///< The most SMs, or CPU threads, to use; 0 for all. Clamped to the device.
+    int64_t expected_rows;  ///< Typical rows in a group, a hint for speed alone; 0 if unknown.
+    /// Forces a kernel: a name from smm_kernel_query(), or the start of several to choose among those. Launch settings
+    /// may follow a colon, as smm_plan_describe() prints them. NULL chooses freely. Read only during planning.
+    const char *kernel;
+} smm_gemm_desc;
+
+/// The buffers of a quantised or plain operand.
+typedef struct smm_operand_args {
+    const void *data;
+    const void *scales;
+    const float *global_scale;
+} smm_operand_args;
+
+/// Buffers on the plan's device. Those that the descriptor leaves out, or that have no elements, may be NULL.
+typedef struct smm_gemm_args {
+    size_t size;
+    smm_operand_args a;
+    smm_operand_args b;
+    const int32_t *counts;
+    const void *alpha;
+    const void *bias;
+    const void *c;  ///< May be D itself, with the same type and strides.
+    const float *output_scale;
+    void *d;
+    void *workspace;  ///< Aligned to 16 bytes. Its contents on entry do not matter.
+    size_t workspace_bytes;
+} smm_gemm_args;
+
+typedef struct smm_plan smm_plan;
+
+/// What a plan needs and does. Each `_bytes` field is the span that the buffer of that name must have.
+typedef struct smm_plan_info {
+    size_t size;
+    const char *kernel;  ///< The main kernel's name; a static string.
+    int32_t launches;    ///< GPU kernels that a run queues, pre-passes included; 0 on the CPU.
+    size_t workspace_bytes;
+    size_t a_bytes;
+    size_t a_scales_bytes;
+    size_t b_bytes;
+    size_t b_scales_bytes;
+    size_t d_bytes;
+} smm_plan_info;
+
+/// Checks a descriptor without planning it.
+SMM_API smm_status smm_gemm_validate(const smm_gemm_desc *desc);
+
+/// Validates `desc` and chooses its kernels. A pure function of its arguments: it touches no GPU and compiles nothing.
+/// @param device  NULL for the CPU.
+/// @param plan    Receives the plan, to be freed with smm_plan_destroy(); NULL on failure.
+SMM_API smm_status smm_plan_create(const smm_gemm_desc *desc, const smm_device *device, smm_plan **plan);
+
+/// Frees a plan, even while work queued with it is still running. NULL is allowed.
+SMM_API void smm_plan_destroy(smm_plan *plan);
+
+/// The bytes of workspace that smm_gemm() needs with this plan; often 0.
+SMM_API size_t smm_plan_workspace_bytes(const smm_plan *plan);
+
+/// Fills `info`; set `info->size` first.
+SMM_API smm_status smm_plan_query(const smm_plan *plan, smm_plan_info *info);
+
+/// Writes the plan's steps as text, one to a line, in the manner of snprintf, and returns the full length.
+SMM_API size_t smm_plan_describe(const smm_plan *plan, char *text, size_t capacity);
+
+/// Runs a plan. Sums are kept in f32, and the same call always gives the same bits.
+///
+/// On a GPU the work is queued on `stream`: keep the buffers alive until it has run. The call never allocates device
+/// memory or synchronises, and can be captured in a CUDA graph. Threads may share a plan, but not a workspace.
+///
+/// @param args    D and the workspace must not overlap an input or each other.
+/// @param stream  A CUDA stream of the device's primary context; NULL for the default stream or a CPU plan.
+/// @return SMM_ERROR_INVALID for a missing, misaligned or overlapping buffer, or bad counts on the CPU (D is
+///         untouched); SMM_ERROR_DEVICE if a launch failed.
+SMM_API smm_status smm_gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream);
+
+// ---- The kernel table ----
+
+typedef struct smm_kernel_info {
+    size_t size;
+    const char *name;  ///< A static string.
+    smm_device_kind device_kind;
+    int32_t tile_m;  ///< The part of the product that one step covers.
+    int32_t tile_n;
+    int32_t tile_k;
+} smm_kernel_info;
+
+/// The number of GEMM kernels in this build, for all devices.
+SMM_API int32_t smm_kernel_count(void);
+
+/// Describes kernel `index`; set `info->size` first.
+SMM_API smm_status smm_kernel_query(int32_t index, smm_kernel_info *info);
+
+// ---- Quantising ----
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,44 @@
+// The contract between the core and a back end. The core validates and dispatches; a back end chooses and runs kernels.
+#ifndef SMM_CORE_BACKEND_H
+#define SMM_CORE_BACKEND_H
+
+#include <stdalign.h>
+
+#include "scalemm.h"
+
+#define SMM_PLAN_STATE_BYTES 2048
+
+typedef struct smm_backend smm_backend;
+
+struct smm_plan {
+    // Valid, and with every default spelled out:
+    //   - `groups` is 1 when dense; `group_alignment` and both alignments of each operand are set;
+    //   - every stride is literal, and `group_stride` is 0 where there is no group axis;
+    //   - `block_rows` and `block_k` are positive. A block that spans its axis has the stride 0 and the size
+    //     SMM_WHOLE_AXIS if the caller wrote 0;
+    //   - `sm_limit` is 0 (none) or below the device's count; `kernel` is NULL once planning is over.
+    smm_gemm_desc desc;
+    smm_device device;
+    const smm_backend *backend;
+    smm_plan_info info;  // The back end sets `kernel`, `launches` and `workspace_bytes`; the core, the rest.
+    alignas(16) unsigned char state[SMM_PLAN_STATE_BYTES];  // The back end's own; not cleared, never freed.
+};
+
+#define SMM_WHOLE_AXIS INT64_C(0x7FFFFF80)
+
+struct smm_backend {
+    smm_status (*device_count)(int32_t *count);
+    smm_status (*device_query)(int32_t index, smm_device *device);
+    int32_t (*kernel_count)(void);
+    void (*kernel_query)(int32_t index, smm_kernel_info *info);
+    // Called for every valid descriptor, empty ones included.
+    smm_status (*plan)(smm_plan *plan);
+    size_t (*describe)(const smm_plan *plan, char *text, size_t capacity);
+    // Called with checked buffers, and only if D has elements.
+    smm_status (*gemm)(const smm_plan *plan, const smm_gemm_args *args, void *stream);
+};
+
+extern const smm_backend smm_cpu_backend;
+extern const smm_backend smm_cuda_backend;  // Linked only where SMM_WITH_CUDA is defined.
+
+#endif
