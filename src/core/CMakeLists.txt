@@ -1,0 +1,3 @@
+target_sources(scalemm_objects PRIVATE
+    error.c
+)
