@@ -29,6 +29,9 @@ typedef struct smm_cuda_launch {
 smm_status smm_cuda_device_count(int32_t *count);
 smm_status smm_cuda_device_query(int32_t index, smm_device *device);
 
+/// SMM_ERROR_UNSUPPORTED for a card that no kernel runs on.
+smm_status smm_cuda_check_capability(const smm_device *device);
+
 /// Makes the device's primary context current until smm_cuda_leave(). `*pushed` is for that call.
 smm_status smm_cuda_enter(const smm_device *device, bool *pushed);
 void smm_cuda_leave(bool pushed);
