@@ -129,6 +129,14 @@ typedef enum smm_scale_rule {
     SMM_SCALE_GIVEN = 0,  ///< Scales are read, not written (1 if there are none).
     SMM_SCALE_AMAX = 1,   ///< amax / largest, rounded to the scale type; e8m0 rounds up.
     SMM_SCALE_POW2 = 2,   ///< The same, raised to a power of two.
+    /// The OCP MX rule, which may clip: 2^(floor(log2 amax) - floor(log2 largest)).
+    SMM_SCALE_MX_FLOOR = 3,
+    /// As MX_FLOOR, but doubled if amax's significand is 1.75 or more, as in compressed-tensors.
+    SMM_SCALE_MX_ROUNDED = 4,
+    /// As in FlashInfer's quantize_fp8: POW2 with log2 rounded to f32, and elements x / (scale + 1e-8). F32 scales.
+    SMM_SCALE_POW2_EPSILON = 5,
+    /// As in torchao's training: with r = largest / amax, the scale is 1 / r and elements are x * r. F32 scales.
+    SMM_SCALE_RECIPROCAL = 6,
 } smm_scale_rule;
 
 /// A (m x k) or B (n x k). If all three strides are zero it is packed, K fastest; otherwise each is taken as written.
@@ -323,6 +331,102 @@ SMM_API int32_t smm_kernel_count(void);
 SMM_API smm_status smm_kernel_query(int32_t index, smm_kernel_info *info);
 
 // ---- Quantising ----
+//
+// These calls need no plan. On a GPU they queue their work on `stream` as smm_gemm() does: they never allocate device
+// memory or synchronise, can be captured in a CUDA graph, and give the same bits as on the CPU. `device` is NULL for
+// the CPU. Buffers need only be aligned to their elements, so the operand's `alignment` fields are not used; its
+// `cast_` fields must be zero. No output may overlap another buffer.
+
+/// A matrix of real values, or a batch of them, and its quantised form.
+///
+/// Quantising works in f32. A block's scale follows `rule`, and is then multiplied by a global scale that DIVIDES or
+/// divided by one that MULTIPLIES, before it is rounded to its type. Each element becomes x * (1 / scale), rounded to
+/// nearest even and saturated. An f32 scale is never below 2^-126. NaN and infinity count towards amax only where
+/// `block_rows` is 1, so they never spoil another row.
+typedef struct smm_quantize_desc {
+    size_t size;
+    int64_t rows;  ///< rows, k and groups are each below 2^31.
+    int64_t k;
+    int64_t groups;  ///< 0 or 1 when dense.
+    /// DENSE, BATCHED or MASKED. Rows past a count are not read, and their elements and scales are not written.
+    smm_grouping grouping;
+    smm_matrix real;  ///< rows x k: F32, F16, BF16, E4M3 or E5M2.
+    /// E4M3, E5M2 or E2M1. Here `scales.block_k` may also be 1, and any operand may be shuffled. The padding of tiled
+    /// scales is written as zeros, and so is the spare half of an E2M1 row's last byte.
+    smm_operand quantized;
+    smm_scale_rule rule;
+    float amax_floor;  ///< amax is raised to at least this; DeepGEMM and FlashInfer use 1e-4.
+    /// Writes the global scale instead of reading it, such that the largest block gets the largest E4M3 scale:
+    /// 448 * largest / amax if it DIVIDES, amax / (448 * largest) if it MULTIPLIES, and 1 if all is zero.
+    bool compute_global_scale;
+    int32_t sm_limit;  ///< The most SMs, or CPU threads, to use; 0 for all.
+} smm_quantize_desc;
+
+/// Each `_bytes` field is the span that the buffer of that name must have.
+typedef struct smm_quantize_info {
+    size_t size;
+    size_t workspace_bytes;  ///< For smm_quantize() alone; 0 on the CPU and for the usual small blocks.
+    size_t real_bytes;
+    size_t data_bytes;
+    size_t scales_bytes;
+} smm_quantize_info;
+
+/// Checks a descriptor and fills `info`; set `info->size` first. It touches no GPU.
+SMM_API smm_status smm_quantize_query(const smm_quantize_desc *desc, const smm_device *device, smm_quantize_info *info);
+
+typedef struct smm_quantize_args {
+    size_t size;
+    const void *real;
+    const int32_t *counts;  ///< With MASKED: the rows of each group, as for smm_gemm().
+    void *data;
+    void *scales;         ///< Only read under SMM_SCALE_GIVEN.
+    float *global_scale;  ///< Only read unless `compute_global_scale` is set.
+    void *workspace;      ///< Aligned to 16 bytes. Its contents on entry do not matter.
+    size_t workspace_bytes;
+} smm_quantize_args;
+
+/// Turns real values into elements and scales.
+/// @return SMM_ERROR_INVALID for a bad descriptor, or a missing, misaligned or overlapping buffer (nothing is written);
+///         SMM_ERROR_DEVICE if a launch failed.
+SMM_API smm_status smm_quantize(const smm_quantize_desc *desc, const smm_device *device, const smm_quantize_args *args,
+                                void *stream);
+
+typedef struct smm_dequantize_args {
+    size_t size;
+    smm_operand_args quantized;
+    const int32_t *counts;
+    void *real;
+} smm_dequantize_args;
+
+/// Writes element * (scale, times or over the global scale), in f32, rounded to the type of `real`. It takes the
+/// descriptor that smm_quantize() took, has no use for the fields that say how scales are found, and fails alike.
+SMM_API smm_status smm_dequantize(const smm_quantize_desc *desc, const smm_device *device,
+                                  const smm_dequantize_args *args, void *stream);
+
+/// Two layouts of one operand, or of a batch. They must agree in their types and blocks, and may differ in strides,
+/// row order and scale layout. With `type` NONE only scales are copied; with `scales.type` NONE, only elements.
+typedef struct smm_repack_desc {
+    size_t size;
+    int64_t rows;
+    int64_t k;
+    int64_t groups;  ///< The size of the batch; 0 means 1.
+    smm_operand from;
+    smm_operand to;
+    int32_t sm_limit;
+} smm_repack_desc;
+
+typedef struct smm_repack_args {
+    size_t size;
+    const void *from_data;
+    const void *from_scales;
+    void *to_data;
+    void *to_scales;
+} smm_repack_args;
+
+/// Copies elements and scales from one layout to another, bit for bit, and writes the padding of tiled scales as zeros.
+/// It fails as smm_quantize() does.
+SMM_API smm_status smm_repack(const smm_repack_desc *desc, const smm_device *device, const smm_repack_args *args,
+                              void *stream);
 
 #ifdef __cplusplus
 }

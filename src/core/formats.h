@@ -1,0 +1,277 @@
+// The number formats, for host and device code: their traits, and conversions written in integer arithmetic so that
+// every machine gives the same bits.
+//
+// Encoding rounds once, to nearest even. f16 and bf16 overflow to infinity; the narrower formats saturate. Every NaN
+// becomes the code with the sign clear and all other bits set, as on a GPU (+6 in e2m1, which has no NaN).
+#ifndef SMM_CORE_FORMATS_H
+#define SMM_CORE_FORMATS_H
+
+#include <string.h>
+
+#include "core/layout.h"
+#include "scalemm.h"
+
+typedef struct smm_format {
+    int32_t bits;  ///< 0 for SMM_TYPE_NONE and for a value that is no type.
+    int32_t mantissa_bits;
+    int32_t bias;
+    uint32_t largest_code;
+    float largest;  ///< The largest finite value.
+    bool has_infinity;
+    bool saturates;
+    const char *name;
+} smm_format;
+
+/// The traits table. It is a switch so that device code can use it, and a constant `type` folds away.
+SMM_INLINE smm_format smm_format_of(smm_type type) {
+#define SMM_FORMAT_ROW(type, ...)             \
+    case type: {                              \
+        const smm_format row = {__VA_ARGS__}; \
+        return row;                           \
+    }
+    switch (type) {
+        SMM_FORMAT_ROW(SMM_TYPE_F32, 32, 23, 127, 0x7F7FFFFF, 0x1.FFFFFEp127F, true, false, "f32")
+        SMM_FORMAT_ROW(SMM_TYPE_F16, 16, 10, 15, 0x7BFF, 65504.0F, true, false, "f16")
+        SMM_FORMAT_ROW(SMM_TYPE_BF16, 16, 7, 127, 0x7F7F, 0x1.FEp127F, true, false, "bf16")
+        SMM_FORMAT_ROW(SMM_TYPE_E4M3, 8, 3, 7, 0x7E, 448.0F, false, true, "e4m3")
+        SMM_FORMAT_ROW(SMM_TYPE_E5M2, 8, 2, 15, 0x7B, 57344.0F, true, true, "e5m2")
+        SMM_FORMAT_ROW(SMM_TYPE_E2M1, 4, 1, 1, 0x7, 6.0F, false, true, "e2m1")
+        SMM_FORMAT_ROW(SMM_TYPE_E8M0, 8, 0, 127, 0xFE, 0x1p127F, false, true, "e8m0")
+        default: {
+            const smm_format none = {0, 0, 0, 0, 0.0F, false, false, type == SMM_TYPE_NONE ? "none" : "unknown"};
+            return none;
+        }
+    }
+#undef SMM_FORMAT_ROW
+}
+
+SMM_INLINE const char *smm_type_name(smm_type type) {
+    return smm_format_of(type).name;
+}
+
+SMM_INLINE int32_t smm_type_bits(smm_type type) {
+    return smm_format_of(type).bits;
+}
+
+SMM_INLINE float smm_type_largest(smm_type type) {
+    return smm_format_of(type).largest;
+}
+
+/// The bytes that `count` elements in a row take up.
+SMM_INLINE int64_t smm_type_bytes(smm_type type, int64_t count) {
+    const int32_t bits = smm_type_bits(type);
+    return bits == 4 ? (count + 1) / 2 : count * (bits / 8);
+}
+
+#define SMM_F32_INFINITY 0x7F800000U
+#define SMM_F32_NAN 0x7FFFFFFFU
+#define SMM_F32_MANTISSA 0x007FFFFFU
+
+SMM_INLINE uint32_t smm_f32_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+SMM_INLINE float smm_f32_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/// The bits of |value|. They order as magnitudes do, with NaN above infinity.
+SMM_INLINE uint32_t smm_magnitude_bits(float value) {
+    return smm_f32_bits(value) & 0x7FFFFFFFU;
+}
+
+// ---- Decoding, which is always exact ----
+
+/// For f16 and the narrower signed formats.
+SMM_INLINE float smm_decode_narrow(smm_format format, uint32_t code) {
+    const uint32_t magnitude = code & ((1U << (format.bits - 1)) - 1);
+    uint32_t bits = (magnitude << (23 - format.mantissa_bits)) + ((uint32_t)(127 - format.bias) << 23);
+    if (magnitude < 1U << format.mantissa_bits) {
+        const float least = smm_f32_from_bits((uint32_t)(128 - format.bias - format.mantissa_bits) << 23);
+        bits = smm_f32_bits((float)magnitude * least);
+    }
+    if (magnitude > format.largest_code) {
+        bits = format.has_infinity && magnitude == format.largest_code + 1 ? SMM_F32_INFINITY : SMM_F32_NAN;
+    }
+    return smm_f32_from_bits(bits | (code >> (format.bits - 1) << 31));
+}
+
+SMM_INLINE float smm_decode_f16(uint32_t code) {
+    return smm_decode_narrow(smm_format_of(SMM_TYPE_F16), code);
+}
+
+SMM_INLINE float smm_decode_bf16(uint32_t code) {
+    return smm_f32_from_bits(code << 16);
+}
+
+SMM_INLINE float smm_decode_e4m3(uint32_t code) {
+    return smm_decode_narrow(smm_format_of(SMM_TYPE_E4M3), code);
+}
+
+SMM_INLINE float smm_decode_e5m2(uint32_t code) {
+    return smm_decode_narrow(smm_format_of(SMM_TYPE_E5M2), code);
+}
+
+SMM_INLINE float smm_decode_e2m1(uint32_t code) {
+    return smm_decode_narrow(smm_format_of(SMM_TYPE_E2M1), code);
+}
+
+SMM_INLINE float smm_decode_e8m0(uint32_t code) {
+    if (code == 0xFF) {
+        return smm_f32_from_bits(SMM_F32_NAN);
+    }
+    return smm_f32_from_bits(code == 0 ? 1U << 22 : code << 23);
+}
+
+SMM_INLINE float smm_decode(smm_type type, uint32_t code) {
+    switch (type) {
+        case SMM_TYPE_F16:
+            return smm_decode_f16(code);
+        case SMM_TYPE_BF16:
+            return smm_decode_bf16(code);
+        case SMM_TYPE_E4M3:
+            return smm_decode_e4m3(code);
+        case SMM_TYPE_E5M2:
+            return smm_decode_e5m2(code);
+        case SMM_TYPE_E2M1:
+            return smm_decode_e2m1(code);
+        case SMM_TYPE_E8M0:
+            return smm_decode_e8m0(code);
+        default:
+            return smm_f32_from_bits(code);
+    }
+}
+
+// ---- Encoding ----
+
+/// For the signed formats narrower than f32.
+SMM_INLINE uint32_t smm_encode_narrow(smm_format format, float value) {
+    const uint32_t magnitude = smm_magnitude_bits(value);
+    const uint32_t sign_bit = 1U << (format.bits - 1);
+    const int32_t dropped = 23 - format.mantissa_bits;
+    // The sum's last place is the format's least subnormal, so the addition does the rounding.
+    const float subnormal_rounder = smm_f32_from_bits((uint32_t)(128 - format.bias + dropped) << 23);
+    const uint32_t subnormal =
+        smm_f32_bits(smm_f32_from_bits(magnitude) + subnormal_rounder) - smm_f32_bits(subnormal_rounder);
+    const uint32_t rebiased = magnitude - ((uint32_t)(127 - format.bias) << 23);
+    const uint32_t normal = (rebiased + (1U << (dropped - 1)) - 1 + (rebiased >> dropped & 1)) >> dropped;
+    const uint32_t code = magnitude < (uint32_t)(128 - format.bias) << 23 ? subnormal : normal;
+    const uint32_t limit = format.largest_code + (format.saturates ? 0 : 1);
+    const uint32_t sign = smm_f32_bits(value) >> 31 << (format.bits - 1);
+    return magnitude > SMM_F32_INFINITY ? sign_bit - 1 : sign | (code < limit ? code : limit);
+}
+
+SMM_INLINE uint32_t smm_encode_f16(float value) {
+    return smm_encode_narrow(smm_format_of(SMM_TYPE_F16), value);
+}
+
+SMM_INLINE uint32_t smm_encode_bf16(float value) {
+    const uint32_t bits = smm_f32_bits(value);
+    return smm_magnitude_bits(value) > SMM_F32_INFINITY ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+SMM_INLINE uint32_t smm_encode_e4m3(float value) {
+    return smm_encode_narrow(smm_format_of(SMM_TYPE_E4M3), value);
+}
+
+SMM_INLINE uint32_t smm_encode_e5m2(float value) {
+    return smm_encode_narrow(smm_format_of(SMM_TYPE_E5M2), value);
+}
+
+SMM_INLINE uint32_t smm_encode_e2m1(float value) {
+    return smm_encode_narrow(smm_format_of(SMM_TYPE_E2M1), value);
+}
+
+/// Rounds the magnitude up, not to nearest, so that a scale never makes its block clip.
+SMM_INLINE uint32_t smm_encode_e8m0(float value) {
+    const uint32_t magnitude = smm_magnitude_bits(value);
+    if (magnitude > SMM_F32_INFINITY) {
+        return 0xFF;
+    }
+    const uint32_t code = magnitude <= 1U << 22 ? 0 : (magnitude + SMM_F32_MANTISSA) >> 23;
+    return code < 0xFE ? code : 0xFE;
+}
+
+SMM_INLINE uint32_t smm_encode(smm_type type, float value) {
+    switch (type) {
+        case SMM_TYPE_F16:
+            return smm_encode_f16(value);
+        case SMM_TYPE_BF16:
+            return smm_encode_bf16(value);
+        case SMM_TYPE_E4M3:
+            return smm_encode_e4m3(value);
+        case SMM_TYPE_E5M2:
+            return smm_encode_e5m2(value);
+        case SMM_TYPE_E2M1:
+            return smm_encode_e2m1(value);
+        case SMM_TYPE_E8M0:
+            return smm_encode_e8m0(value);
+        default:
+            return smm_magnitude_bits(value) > SMM_F32_INFINITY ? SMM_F32_NAN : smm_f32_bits(value);
+    }
+}
+
+/// Rounds a double once. An inexact f32 on the way is given an odd last bit, which no narrower format takes for a tie.
+SMM_INLINE uint32_t smm_encode_double(smm_type type, double value) {
+    const float nearest = (float)value;
+    uint32_t bits = smm_f32_bits(nearest);
+    if (type != SMM_TYPE_F32 && ((double)nearest < value || (double)nearest > value)) {
+        const bool overshot = ((double)nearest > value) == (value > 0);
+        bits = (bits - (overshot ? 1 : 0)) | 1;
+    }
+    return smm_encode(type, smm_f32_from_bits(bits));
+}
+
+// ---- Element `index` of a buffer that is aligned to its elements ----
+
+SMM_INLINE uint32_t smm_load_code(smm_type type, const void *data, int64_t index) {
+    switch (type) {
+        case SMM_TYPE_F32:
+            return smm_f32_bits(((const float *)data)[index]);
+        case SMM_TYPE_F16:
+        case SMM_TYPE_BF16:
+            return ((const uint16_t *)data)[index];
+        case SMM_TYPE_E2M1:
+            return (uint32_t)((const uint8_t *)data)[index >> 1] >> (4 * (index & 1)) & 0xF;
+        default:
+            return ((const uint8_t *)data)[index];
+    }
+}
+
+/// An e2m1 store rewrites its whole byte, so one thread must own both elements of it.
+SMM_INLINE void smm_store_code(smm_type type, void *data, int64_t index, uint32_t code) {
+    switch (type) {
+        case SMM_TYPE_F32:
+            ((float *)data)[index] = smm_f32_from_bits(code);
+            break;
+        case SMM_TYPE_F16:
+        case SMM_TYPE_BF16:
+            ((uint16_t *)data)[index] = (uint16_t)code;
+            break;
+        case SMM_TYPE_E2M1: {
+            uint8_t *byte = (uint8_t *)data + (index >> 1);
+            *byte = (uint8_t)((index & 1) != 0 ? (*byte & 0x0FU) | code << 4 : (*byte & 0xF0U) | code);
+            break;
+        }
+        default:
+            ((uint8_t *)data)[index] = (uint8_t)code;
+    }
+}
+
+SMM_INLINE float smm_load(smm_type type, const void *data, int64_t index) {
+    return smm_decode(type, smm_load_code(type, data, index));
+}
+
+SMM_INLINE void smm_store(smm_type type, void *data, int64_t index, float value) {
+    smm_store_code(type, data, index, smm_encode(type, value));
+}
+
+SMM_INLINE void smm_store_double(smm_type type, void *data, int64_t index, double value) {
+    smm_store_code(type, data, index, smm_encode_double(type, value));
+}
+
+#endif
