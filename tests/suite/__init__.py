@@ -1,0 +1,1 @@
+"""Tests of every back end, through the C API."""

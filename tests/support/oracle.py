@@ -1,0 +1,118 @@
+"""The operation in torch FP64, on the tensors' own device, with the error that each step may add."""
+
+import math
+
+import torch
+
+from support.binding import Activation, GlobalScale, ScaleRule, Type
+from support.checker import SUM_TOLERANCE, Expected
+from support.formats import LARGEST, decode, encode
+
+# A few roundings to f32.
+F32_ROUNDINGS = 2.0**-21
+
+
+def _gelu(x):
+    return 0.5 * x * torch.erfc(-x / math.sqrt(2))
+
+
+def _gelu_tanh(x):
+    return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+
+
+def _oss_gate(x):
+    x = x.clamp_max(7)
+    return x * torch.sigmoid(1.702 * x)
+
+
+# Each curve, and where its one minimum lies.
+_SILU = (lambda x: x * torch.sigmoid(x), -1.2784645)
+_CURVES = {
+    Activation.GELU: (_gelu, -0.7517915),
+    Activation.GELU_TANH: (_gelu_tanh, -0.7524614),
+    Activation.SILU: _SILU,
+    Activation.SWIGLU: _SILU,
+    Activation.SWIGLU_OSS: (_oss_gate, -1.2784645 / 1.702),
+}
+
+
+def _through_curve(activation, x, error):
+    """A curve's extremes over an interval are at the interval's ends or at the curve's minimum."""
+    curve, minimum = _CURVES[activation]
+    low, high = x - error, x + error
+    values = curve(torch.stack([x, low, high, torch.minimum(low.clamp_min(minimum), high)]))
+    evaluation = SUM_TOLERANCE * values[0].abs() + F32_ROUNDINGS * x.abs()
+    return Expected(values[0], (values - values[0]).abs().amax(0) + evaluation)
+
+
+def activate(expected, activation):
+    x, error = expected
+    if activation == Activation.NONE:
+        return expected
+    if activation == Activation.RELU:
+        return Expected(x.relu(), (x + error).relu() - x.relu())
+    if activation == Activation.SWIGLU:
+        half = x.shape[-1] // 2
+        gate = _through_curve(activation, x[..., :half], error[..., :half])
+        linear, linear_error = x[..., half:], error[..., half:]
+    elif activation == Activation.SWIGLU_OSS:
+        gate = _through_curve(activation, x[..., 0::2], error[..., 0::2])
+        linear, linear_error = x[..., 1::2].clamp(-7, 7) + 1, error[..., 1::2] + F32_ROUNDINGS
+    else:
+        return _through_curve(activation, x, error)
+    return Expected(gate.value * linear, gate.error * (linear.abs() + linear_error) + gate.value.abs() * linear_error)
+
+
+def apply_epilogue(product, alpha=None, addends=(), activation=Activation.NONE, output_scale=None):
+    """output_scale * activation(alpha * product + addends), for an Expected and FP64 tensors that broadcast to it."""
+    x, error = product
+    if alpha is not None:
+        x, error = x * alpha, error * alpha.abs()
+    for addend in addends:
+        x, error = x + addend, error + F32_ROUNDINGS * (x.abs() + addend.abs())
+    x, error = activate(Expected(x, error), activation)
+    if output_scale is not None:
+        x = x * output_scale
+        error = error * output_scale.abs() + F32_ROUNDINGS * x.abs()
+    return Expected(x, error)
+
+
+def spread_scales(scales, format_, shape):
+    """One scale for each element, in a shape that broadcasts."""
+    if format_.block_rows > 1:
+        scales = scales.repeat_interleave(format_.block_rows, 1)[:, : shape[1]]
+    if format_.block_k:
+        scales = scales.repeat_interleave(format_.block_k, 2)[:, :, : shape[2]]
+    return scales
+
+
+def block_maxima(magnitudes, format_):
+    groups, row_blocks, k_blocks = format_.scale_shape(magnitudes.shape)
+    _, rows, k = magnitudes.shape
+    block_rows, block_k = format_.block_rows or max(rows, 1), format_.block_k or max(k, 1)
+    padded = magnitudes.new_zeros((groups, row_blocks * block_rows, k_blocks * block_k))
+    padded[:, :rows, :k] = magnitudes
+    return padded.view(groups, row_blocks, block_rows, k_blocks, block_k).amax((2, 4))
+
+
+def _find_scales(values, format_, global_factor):
+    scales = block_maxima(values.abs(), format_) / LARGEST[format_.cast_type] * global_factor
+    if format_.cast_rule == ScaleRule.POW2 or format_.scale_type == Type.E8M0:
+        scales = ((scales.view(torch.int32) + 0x7FFFFF) & ~0x7FFFFF).view(torch.float32)
+    return decode(encode(scales, format_.scale_type), format_.scale_type)
+
+
+def dequantize(codes, scale_codes, global_scale, format_):
+    """An operand's values after any cast, with block scales applied but not the global one."""
+    values = decode(codes, format_.type)
+    scales = None if scale_codes is None else decode(scale_codes, format_.scale_type)
+    if format_.cast_type != Type.NONE:
+        factor = torch.ones((), device=codes.device) if global_scale is None else global_scale.float()
+        if format_.global_scale == GlobalScale.MULTIPLIES:
+            factor = 1 / factor
+        if format_.cast_rule != ScaleRule.GIVEN:
+            scales = _find_scales(values.float(), format_, factor)
+        if scales is not None:
+            factor = spread_scales(torch.where(scales == 0, 0, factor / scales.float()), format_, codes.shape)
+        values = decode(encode(values.float() * factor, format_.cast_type), format_.cast_type)
+    return values if scales is None else values * spread_scales(scales, format_, codes.shape)
