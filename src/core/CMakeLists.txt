@@ -1,3 +1,9 @@
 target_sources(scalemm_objects PRIVATE
+    checks.c
+    descriptor.c
+    device.c
     error.c
+    footprint.c
+    operand.c
+    plan.c
 )

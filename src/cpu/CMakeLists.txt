@@ -1,2 +1,9 @@
 target_sources(scalemm_objects PRIVATE
+    backend.c
+    device.c
+    epilogue.c
+    reference.c
+    schedule.c
+    segments.c
+    threads.c
 )

@@ -1,0 +1,135 @@
+#include "core/descriptor.h"
+
+#include "core/checks.h"
+#include "core/layout.h"
+
+enum { DEFAULT_GROUP_ALIGNMENT = 128 };
+
+static smm_status resolve_sizes(smm_gemm_desc *desc) {
+    SMM_TRY(smm_check_range("", "m", desc->m, 0, INT32_MAX));
+    SMM_TRY(smm_check_range("", "n", desc->n, 0, INT32_MAX));
+    SMM_TRY(smm_check_range("", "k", desc->k, 0, INT32_MAX));
+    SMM_TRY(smm_check_range("", "groups", desc->groups, 0, INT32_MAX));
+    SMM_TRY(smm_check_range("", "grouping", desc->grouping, 0, SMM_GROUPING_K_PACKED));
+    SMM_TRY(smm_check_range("", "group_alignment", desc->group_alignment, 0, INT32_MAX));
+    if (desc->grouping == SMM_GROUPING_DENSE) {
+        if (desc->groups > 1) {
+            return smm_fail(SMM_ERROR_INVALID, "groups is %" PRId64 " but must be 0 or 1 when the grouping is dense",
+                            desc->groups);
+        }
+        desc->groups = 1;
+    }
+    if (desc->group_alignment == 0) {
+        desc->group_alignment = DEFAULT_GROUP_ALIGNMENT;
+    }
+    return SMM_OK;
+}
+
+static smm_status resolve_options(smm_gemm_desc *desc) {
+    SMM_TRY(smm_check_range("", "sm_limit", desc->sm_limit, 0, INT32_MAX));
+    SMM_TRY(smm_check_range("", "expected_rows", desc->expected_rows, 0, INT64_MAX));
+    desc->expected_rows = smm_min(desc->expected_rows, desc->m);
+    if (desc->zero_unused_rows && desc->grouping != SMM_GROUPING_OFFSETS) {
+        return smm_fail(SMM_ERROR_INVALID, "zero_unused_rows is set but needs grouping by offsets, not %d",
+                        (int)desc->grouping);
+    }
+    return SMM_OK;
+}
+
+static smm_status check_packed_groups(const char *owner, const smm_gemm_desc *desc, const smm_operand *operand) {
+    if (operand->row_stride || operand->k_stride || operand->group_stride) {
+        return smm_fail(SMM_ERROR_INVALID,
+                        "%srow_stride, k_stride and group_stride are %" PRId64 ", %" PRId64 " and %" PRId64
+                        " but must be 0 when groups are packed along K",
+                        owner, operand->row_stride, operand->k_stride, operand->group_stride);
+    }
+    if ((operand->type == SMM_TYPE_E2M1 || operand->cast_type == SMM_TYPE_E2M1) && desc->group_alignment % 2) {
+        return smm_fail(SMM_ERROR_INVALID, "group_alignment is %d but must be even for e2m1 groups packed along K",
+                        desc->group_alignment);
+    }
+    return SMM_OK;
+}
+
+static smm_status resolve_operands(smm_gemm_desc *desc, smm_gemm_footprints *footprints) {
+    if (desc->a.row_order == SMM_ROWS_SHUFFLED) {
+        return smm_fail(SMM_ERROR_INVALID, "a.row_order is shuffled, which is for b only");
+    }
+    if (desc->a.scales.layout == SMM_SCALES_TILED_128X4_PER_GROUP && desc->grouping != SMM_GROUPING_OFFSETS) {
+        return smm_fail(SMM_ERROR_INVALID, "a.scales.layout is tiled per group but needs grouping by offsets, not %d",
+                        (int)desc->grouping);
+    }
+    if (desc->b.scales.layout == SMM_SCALES_TILED_128X4_PER_GROUP) {
+        return smm_fail(SMM_ERROR_INVALID, "b.scales.layout is tiled per group, which is for a only");
+    }
+    if (desc->grouping == SMM_GROUPING_K_PACKED) {
+        SMM_TRY(check_packed_groups("a.", desc, &desc->a));
+        SMM_TRY(check_packed_groups("b.", desc, &desc->b));
+    }
+    const smm_shape a = {.rows = desc->m,
+                         .columns = desc->k,
+                         .groups = desc->groups,
+                         .has_group_axis = smm_a_has_group_axis(desc->grouping)};
+    const smm_shape b = {.rows = desc->n,
+                         .columns = desc->k,
+                         .groups = desc->groups,
+                         .has_group_axis = smm_b_has_group_axis(desc->grouping)};
+    SMM_TRY(smm_operand_resolve("a.", a, &desc->a, &footprints->a));
+    return smm_operand_resolve("b.", b, &desc->b, &footprints->b);
+}
+
+static smm_status resolve_epilogue(smm_gemm_desc *desc, smm_gemm_footprints *footprints) {
+    SMM_TRY(smm_check_range("", "activation", desc->activation, 0, SMM_ACTIVATION_SWIGLU_OSS));
+    if (smm_is_gated(desc->activation) && desc->n % 2) {
+        return smm_fail(SMM_ERROR_INVALID, "n is %" PRId64 " but must be even for a gated activation", desc->n);
+    }
+    smm_shape shape = {.rows = desc->m,
+                       .columns = desc->n,
+                       .groups = desc->groups,
+                       .has_group_axis = desc->grouping != SMM_GROUPING_DENSE};
+    SMM_TRY(smm_broadcast_resolve("alpha.", shape, &desc->alpha, &footprints->alpha));
+    SMM_TRY(smm_broadcast_resolve("bias.", shape, &desc->bias, &footprints->bias));
+    shape.has_group_axis = smm_d_has_group_axis(desc->grouping);
+    SMM_TRY(smm_matrix_resolve("c.", shape, SMM_TYPE_BIT(SMM_TYPE_NONE) | SMM_TYPES_WIDE, &desc->c, &footprints->c));
+    shape.columns = smm_is_gated(desc->activation) ? desc->n / 2 : desc->n;
+    SMM_TRY(smm_matrix_resolve("d.", shape, SMM_TYPES_WIDE | SMM_TYPES_FP8, &desc->d, &footprints->d));
+    if (!smm_footprint_is_nested(&footprints->d)) {
+        return smm_fail(SMM_ERROR_INVALID,
+                        "d.row_stride, column_stride and group_stride are %" PRId64 ", %" PRId64 " and %" PRId64
+                        " but each must step past the smaller ones, so that no elements overlap",
+                        desc->d.row_stride, desc->d.column_stride, desc->d.group_stride);
+    }
+    footprints->output_scale = smm_footprint_of_array(desc->has_output_scale, sizeof(float));
+    return SMM_OK;
+}
+
+static int64_t counts_length(const smm_gemm_desc *desc) {
+    switch (desc->grouping) {
+        case SMM_GROUPING_DENSE:
+        case SMM_GROUPING_BATCHED:
+            return 0;
+        case SMM_GROUPING_OFFSETS:
+            return desc->groups + 1;
+        case SMM_GROUPING_ROW_INDEX:
+            return desc->m;
+        default:
+            return desc->groups;
+    }
+}
+
+smm_status smm_gemm_resolve(const smm_gemm_desc *given, smm_gemm_desc *desc, smm_gemm_footprints *footprints) {
+    SMM_TRY(smm_check_input_struct("desc", given, sizeof *given));
+    *desc = *given;
+    desc->size = sizeof *desc;
+    SMM_TRY(resolve_sizes(desc));
+    SMM_TRY(resolve_options(desc));
+    SMM_TRY(resolve_operands(desc, footprints));
+    SMM_TRY(resolve_epilogue(desc, footprints));
+    footprints->counts = smm_footprint_of_array(counts_length(desc), sizeof(int32_t));
+    return SMM_OK;
+}
+
+smm_status smm_gemm_validate(const smm_gemm_desc *desc) {
+    smm_gemm_desc resolved;
+    smm_gemm_footprints footprints;
+    return smm_gemm_resolve(desc, &resolved, &footprints);
+}

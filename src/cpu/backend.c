@@ -1,0 +1,95 @@
+// The CPU back end: its kernel table, and the steps of a run.
+#include "core/backend.h"
+
+#include <stdio.h>
+
+#include "core/error.h"
+#include "cpu/device.h"
+#include "cpu/epilogue.h"
+#include "cpu/kernel.h"
+#include "cpu/threads.h"
+
+// Fastest first.
+static const smm_cpu_kernel *const kernels[] = {
+    &smm_cpu_reference_kernel,
+};
+
+enum { KERNEL_COUNT = sizeof kernels / sizeof kernels[0] };
+
+typedef struct cpu_plan {
+    const smm_cpu_kernel *kernel;
+} cpu_plan;
+
+_Static_assert(sizeof(cpu_plan) <= SMM_PLAN_STATE_BYTES, "the plan's state is too small");
+
+static int32_t kernel_count(void) {
+    return KERNEL_COUNT;
+}
+
+static void kernel_query(int32_t index, smm_kernel_info *info) {
+    const smm_cpu_kernel *kernel = kernels[index];
+    *info = (smm_kernel_info){.size = sizeof *info,
+                              .name = kernel->name,
+                              .device_kind = SMM_DEVICE_CPU,
+                              .tile_m = kernel->tile_m,
+                              .tile_n = kernel->tile_n,
+                              .tile_k = kernel->tile_k};
+}
+
+static smm_status choose_kernel(const char *prefix, const smm_cpu_kernel **chosen) {
+    bool named = false;
+    for (int i = 0; i < KERNEL_COUNT; i++) {
+        if (strncmp(kernels[i]->name, prefix, strlen(prefix)) == 0) {
+            named = true;
+            if (kernels[i]->runs_here()) {
+                *chosen = kernels[i];
+                return SMM_OK;
+            }
+        }
+    }
+    if (named) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED,
+                        "kernel is \"%s\" but this processor lacks its instructions; leave the choice free", prefix);
+    }
+    return smm_fail(SMM_ERROR_INVALID, "kernel is \"%s\" but must start the name of a CPU kernel, such as \"%s\"",
+                    prefix, smm_cpu_reference_kernel.name);
+}
+
+static smm_status make_plan(smm_plan *plan) {
+    cpu_plan *state = (cpu_plan *)plan->state;
+    SMM_TRY(choose_kernel(plan->desc.kernel ? plan->desc.kernel : "", &state->kernel));
+    if (plan->desc.a.cast_type != SMM_TYPE_NONE || plan->desc.b.cast_type != SMM_TYPE_NONE) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED, "cast_type is set, which the CPU back end cannot do");
+    }
+    plan->info.kernel = state->kernel->name;
+    return SMM_OK;
+}
+
+static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
+    const cpu_plan *state = (const cpu_plan *)plan->state;
+    return (size_t)snprintf(text, capacity, "%s (%s)\n", state->kernel->name, state->kernel->summary);
+}
+
+static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
+    const cpu_plan *state = (const cpu_plan *)plan->state;
+    const smm_gemm_desc *desc = &plan->desc;
+    if (stream) {
+        return smm_fail(SMM_ERROR_INVALID, "stream is %p but must be NULL for a CPU plan", stream);
+    }
+    SMM_TRY(smm_check_counts(desc, args->counts));
+    const int threads = smm_cpu_threads(desc->sm_limit ? desc->sm_limit : plan->device.processors);
+    SMM_TRY(smm_cpu_schedule(state->kernel, desc, args, threads));
+    if (desc->zero_unused_rows) {
+        smm_zero_rows(desc, args->d, 0, args->counts[0]);
+        smm_zero_rows(desc, args->d, args->counts[desc->groups], desc->m);
+    }
+    return SMM_OK;
+}
+
+const smm_backend smm_cpu_backend = {.device_count = smm_cpu_device_count,
+                                     .device_query = smm_cpu_device_query,
+                                     .kernel_count = kernel_count,
+                                     .kernel_query = kernel_query,
+                                     .plan = make_plan,
+                                     .describe = describe,
+                                     .gemm = gemm};

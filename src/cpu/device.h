@@ -1,0 +1,10 @@
+// What the processor is.
+#ifndef SMM_CPU_DEVICE_H
+#define SMM_CPU_DEVICE_H
+
+#include "scalemm.h"
+
+smm_status smm_cpu_device_count(int32_t *count);
+smm_status smm_cpu_device_query(int32_t index, smm_device *device);
+
+#endif

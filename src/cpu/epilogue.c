@@ -1,0 +1,169 @@
+// Each step is a pass over one row of a tile, in a loop that the compiler can vectorise.
+#include "cpu/epilogue.h"
+
+#include <math.h>
+
+static inline void load_typed(smm_type type, const void *data, int64_t first, int64_t stride, int64_t count,
+                              float *values) {
+    for (int64_t i = 0; i < count; i++) {
+        values[i] = smm_load(type, data, first + i * stride);
+    }
+}
+
+static void load_run(smm_type type, const void *data, int64_t first, int64_t stride, int64_t count, float *values) {
+    if (type == SMM_TYPE_F32) {
+        load_typed(SMM_TYPE_F32, data, first, stride, count, values);
+    } else if (type == SMM_TYPE_BF16) {
+        load_typed(SMM_TYPE_BF16, data, first, stride, count, values);
+    } else {
+        load_typed(SMM_TYPE_F16, data, first, stride, count, values);
+    }
+}
+
+// Loads what `source` holds for each column of the tile, in row `row` of D.
+static void load_columns(const smm_tile *tile, int64_t row, smm_broadcast source, const void *data, float *values) {
+    const int64_t origin = tile->segment.group * source.group_stride + row * source.row_stride;
+    const int64_t run = tile->desc->activation == SMM_ACTIVATION_SWIGLU ? tile->columns / 2 : tile->columns;
+    for (int64_t column = 0; column < tile->columns; column += run) {
+        load_run(source.type, data, origin + smm_tile_b_row(tile, column) * source.column_stride, source.column_stride,
+                 run, values + column);
+    }
+}
+
+static void apply_global_scale(const smm_tile *tile, const smm_operand *operand, const float *scales, double *sums) {
+    if (operand->global_scale == SMM_GLOBAL_SCALE_NONE) {
+        return;
+    }
+    const double scale = scales[operand->global_scale_per_group ? tile->segment.group : 0];
+    const bool divides = operand->global_scale == SMM_GLOBAL_SCALE_DIVIDES;
+    for (int64_t i = 0; i < tile->columns; i++) {
+        sums[i] = divides ? sums[i] / scale : sums[i] * scale;
+    }
+}
+
+static void apply_broadcast(const smm_tile *tile, int64_t row, smm_broadcast source, const void *data, bool multiplies,
+                            double *sums) {
+    if (source.type == SMM_TYPE_NONE) {
+        return;
+    }
+    float values[SMM_TILE_MAX_COLUMNS] = {0};
+    load_columns(tile, row, source, data, values);
+    for (int64_t i = 0; i < tile->columns; i++) {
+        sums[i] = multiplies ? sums[i] * values[i] : sums[i] + values[i];
+    }
+}
+
+static double sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
+// Comparisons are written so that NaN passes through them.
+static double swiglu_oss(double gate, double linear) {
+    const double limit = 7;
+    gate = gate > limit ? limit : gate;
+    linear = fabs(linear) > limit ? copysign(limit, linear) : linear;
+    return gate * sigmoid(1.702 * gate) * (linear + 1);
+}
+
+static double activated(smm_activation activation, const double *x, int64_t i, int64_t outputs) {
+    switch (activation) {
+        case SMM_ACTIVATION_RELU:
+            return x[i] < 0 ? 0 : x[i];
+        case SMM_ACTIVATION_GELU:
+            return 0.5 * x[i] * erfc(-x[i] * M_SQRT1_2);
+        case SMM_ACTIVATION_GELU_TANH:
+            return x[i] * sigmoid(M_SQRT2 * M_2_SQRTPI * (x[i] + 0.044715 * x[i] * x[i] * x[i]));
+        case SMM_ACTIVATION_SILU:
+            return x[i] * sigmoid(x[i]);
+        case SMM_ACTIVATION_SWIGLU:
+            return x[i] * sigmoid(x[i]) * x[i + outputs];
+        case SMM_ACTIVATION_SWIGLU_OSS:
+            return swiglu_oss(x[2 * i], x[2 * i + 1]);
+        default:
+            return x[i];
+    }
+}
+
+// Leaves D's values, not yet rounded, at the start of `sums`, and returns their count.
+static int64_t evaluate(const smm_tile *tile, int64_t row, double *sums) {
+    const smm_gemm_desc *desc = tile->desc;
+    const smm_gemm_args *args = tile->args;
+    const smm_broadcast c = {desc->c.type, desc->c.row_stride, desc->c.column_stride, desc->c.group_stride};
+    apply_global_scale(tile, &desc->a, args->a.global_scale, sums);
+    apply_global_scale(tile, &desc->b, args->b.global_scale, sums);
+    apply_broadcast(tile, row, desc->alpha, args->alpha, true, sums);
+    apply_broadcast(tile, row, desc->bias, args->bias, false, sums);
+    apply_broadcast(tile, row, c, args->c, false, sums);
+    const int64_t outputs = smm_is_gated(desc->activation) ? tile->columns / 2 : tile->columns;
+    if (desc->activation != SMM_ACTIVATION_NONE) {
+        for (int64_t i = 0; i < outputs; i++) {
+            sums[i] = activated(desc->activation, sums, i, outputs);
+        }
+    }
+    if (desc->has_output_scale) {
+        const double scale = *args->output_scale;
+        for (int64_t i = 0; i < outputs; i++) {
+            sums[i] *= scale;
+        }
+    }
+    return outputs;
+}
+
+static inline void store_typed(smm_type type, void *d, int64_t first, int64_t stride, int64_t count,
+                               const float *values) {
+    for (int64_t i = 0; i < count; i++) {
+        smm_store(type, d, first + i * stride, values[i]);
+    }
+}
+
+static void store_row(const smm_tile *tile, int64_t row, int64_t count, const double *values) {
+    const smm_matrix *d = &tile->desc->d;
+    const int64_t column = smm_is_gated(tile->desc->activation) ? tile->first_column / 2 : tile->first_column;
+    const int64_t first = tile->segment.group * d->group_stride + row * d->row_stride + column * d->column_stride;
+    float nearest[SMM_TILE_MAX_COLUMNS];
+    for (int64_t i = 0; i < count; i++) {
+        nearest[i] = (float)values[i];
+    }
+    switch (d->type) {
+        case SMM_TYPE_F32:
+            store_typed(SMM_TYPE_F32, tile->args->d, first, d->column_stride, count, nearest);
+            return;
+        case SMM_TYPE_BF16:
+            store_typed(SMM_TYPE_BF16, tile->args->d, first, d->column_stride, count, nearest);
+            break;
+        case SMM_TYPE_F16:
+            store_typed(SMM_TYPE_F16, tile->args->d, first, d->column_stride, count, nearest);
+            break;
+        default:
+            store_typed(d->type, tile->args->d, first, d->column_stride, count, nearest);
+    }
+    // Going through f32 rounds twice, which can matter only where the f32 is a tie: then its low bits are zero.
+    const uint32_t low_bits = (1U << (22 - smm_format_of(d->type).mantissa_bits)) - 1;
+    for (int64_t i = 0; i < count; i++) {
+        if ((smm_f32_bits(nearest[i]) & low_bits) == 0) {
+            smm_store_double(d->type, tile->args->d, first + i * d->column_stride, values[i]);
+        }
+    }
+}
+
+void smm_finish_row(const smm_tile *tile, int64_t row, double *sums) {
+    row += tile->first_row;
+    store_row(tile, row, evaluate(tile, row, sums), sums);
+}
+
+void smm_finish_row_f32(const smm_tile *tile, int64_t row, const float *sums) {
+    double widened[SMM_TILE_MAX_COLUMNS];
+    for (int64_t i = 0; i < tile->columns; i++) {
+        widened[i] = sums[i];
+    }
+    smm_finish_row(tile, row, widened);
+}
+
+void smm_zero_rows(const smm_gemm_desc *desc, void *d, int64_t first, int64_t end) {
+    const int64_t columns = smm_is_gated(desc->activation) ? desc->n / 2 : desc->n;
+    for (int64_t row = first; row < end; row++) {
+        for (int64_t column = 0; column < columns; column++) {
+            smm_store_code(desc->d.type, d, row * desc->d.row_stride + column * desc->d.column_stride, 0);
+        }
+    }
+}
