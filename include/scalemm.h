@@ -351,8 +351,8 @@ typedef struct smm_quantize_desc {
     /// DENSE, BATCHED or MASKED. Rows past a count are not read, and their elements and scales are not written.
     smm_grouping grouping;
     smm_matrix real;  ///< rows x k: F32, F16, BF16, E4M3 or E5M2.
-    /// E4M3, E5M2 or E2M1. Here `scales.block_k` may also be 1, and any operand may be shuffled. The padding of tiled
-    /// scales is written as zeros, and so is the spare half of an E2M1 row's last byte.
+    /// E4M3, E5M2 or E2M1. Here `scales.block_k` may also be 1 for FP8, and any operand may be shuffled. The padding of
+    /// tiled scales is written as zeros, and so is the spare half of an E2M1 row's last byte.
     smm_operand quantized;
     smm_scale_rule rule;
     float amax_floor;  ///< amax is raised to at least this; DeepGEMM and FlashInfer use 1e-4.

@@ -6,4 +6,6 @@ target_sources(scalemm_objects PRIVATE
     footprint.c
     operand.c
     plan.c
+    quantize.c
+    rewrite.c
 )

@@ -9,6 +9,7 @@
 #define SMM_PLAN_STATE_BYTES 2048
 
 typedef struct smm_backend smm_backend;
+struct smm_conversion;
 
 struct smm_plan {
     // Valid, and with every default spelled out:
@@ -36,6 +37,10 @@ struct smm_backend {
     size_t (*describe)(const smm_plan *plan, char *text, size_t capacity);
     // Called with checked buffers, and only if D has elements.
     smm_status (*gemm)(const smm_plan *plan, const smm_gemm_args *args, void *stream);
+    // Quantising, dequantising and repacking (core/conversion.h). The first needs no buffers; the second gets checked
+    // ones, even if there are no elements.
+    size_t (*convert_workspace)(const struct smm_conversion *conversion);
+    smm_status (*convert)(const struct smm_conversion *conversion, const smm_device *device, void *stream);
 };
 
 extern const smm_backend smm_cpu_backend;

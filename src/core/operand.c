@@ -217,6 +217,12 @@ smm_status smm_operand_resolve(const char *owner, smm_shape shape, smm_operand *
     SMM_TRY(check_cast(owner, operand));
     SMM_TRY(resolve_scales(owner, shape, operand, &footprints->scales));
     SMM_TRY(smm_check_range(owner, "global_scale", operand->global_scale, 0, SMM_GLOBAL_SCALE_DIVIDES));
+    if (operand->global_scale != SMM_GLOBAL_SCALE_NONE && operand->global_scale_per_group &&
+        operand->cast_type != SMM_TYPE_NONE && !shape.has_group_axis && shape.groups != 1) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED,
+                        "%scast_type is set with global_scale_per_group, which needs a group axis; quantise first",
+                        owner);
+    }
     if (operand->global_scale == SMM_GLOBAL_SCALE_NONE) {
         operand->global_scale_per_group = false;
         footprints->global_scale = (smm_footprint){0};

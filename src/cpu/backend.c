@@ -2,11 +2,13 @@
 #include "core/backend.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "core/error.h"
 #include "cpu/device.h"
 #include "cpu/epilogue.h"
 #include "cpu/kernel.h"
+#include "cpu/quantize.h"
 #include "cpu/threads.h"
 
 // Fastest first.
@@ -58,9 +60,6 @@ static smm_status choose_kernel(const char *prefix, const smm_cpu_kernel **chose
 static smm_status make_plan(smm_plan *plan) {
     cpu_plan *state = (cpu_plan *)plan->state;
     SMM_TRY(choose_kernel(plan->desc.kernel ? plan->desc.kernel : "", &state->kernel));
-    if (plan->desc.a.cast_type != SMM_TYPE_NONE || plan->desc.b.cast_type != SMM_TYPE_NONE) {
-        return smm_fail(SMM_ERROR_UNSUPPORTED, "cast_type is set, which the CPU back end cannot do");
-    }
     plan->info.kernel = state->kernel->name;
     return SMM_OK;
 }
@@ -78,7 +77,13 @@ static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *st
     }
     SMM_TRY(smm_check_counts(desc, args->counts));
     const int threads = smm_cpu_threads(desc->sm_limit ? desc->sm_limit : plan->device.processors);
-    SMM_TRY(smm_cpu_schedule(state->kernel, desc, args, threads));
+    smm_gemm_desc cast_desc = *desc;
+    smm_gemm_args cast_args = *args;
+    void *cast_memory = NULL;
+    SMM_TRY(smm_cpu_cast_operands(&cast_desc, &cast_args, threads, &cast_memory));
+    const smm_status status = smm_cpu_schedule(state->kernel, &cast_desc, &cast_args, threads);
+    free(cast_memory);
+    SMM_TRY(status);
     if (desc->zero_unused_rows) {
         smm_zero_rows(desc, args->d, 0, args->counts[0]);
         smm_zero_rows(desc, args->d, args->counts[desc->groups], desc->m);
@@ -92,4 +97,6 @@ const smm_backend smm_cpu_backend = {.device_count = smm_cpu_device_count,
                                      .kernel_query = kernel_query,
                                      .plan = make_plan,
                                      .describe = describe,
-                                     .gemm = gemm};
+                                     .gemm = gemm,
+                                     .convert_workspace = smm_cpu_convert_workspace,
+                                     .convert = smm_cpu_convert};

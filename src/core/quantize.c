@@ -1,0 +1,264 @@
+// The entry points that quantise, dequantise and repack: each checks its request and hands a back end one conversion.
+#include "core/checks.h"
+#include "core/conversion.h"
+#include "core/device.h"
+#include "core/operand.h"
+
+enum { WORKSPACE_ALIGNMENT = 16 };
+
+typedef struct checked_request {
+    smm_conversion conversion;
+    smm_device device;
+    const smm_backend *backend;
+    smm_operand_footprints from;
+    smm_operand_footprints to;
+    smm_footprint counts;
+} checked_request;
+
+static smm_status start_request(smm_shape shape, int32_t sm_limit, const smm_device *device, checked_request *request) {
+    SMM_TRY(smm_check_range("", "rows", shape.rows, 0, INT32_MAX));
+    SMM_TRY(smm_check_range("", "k", shape.columns, 0, INT32_MAX));
+    SMM_TRY(smm_check_range("", "groups", shape.groups, 0, INT32_MAX));
+    SMM_TRY(smm_check_range("", "sm_limit", sm_limit, 0, INT32_MAX));
+    *request = (checked_request){
+        .conversion = {.groups = (int32_t)shape.groups, .rows = (int32_t)shape.rows, .k = (int32_t)shape.columns}};
+    SMM_TRY(smm_device_resolve(device, &request->device, &request->backend));
+    request->conversion.sm_limit = sm_limit < request->device.processors ? sm_limit : 0;
+    return SMM_OK;
+}
+
+static smm_status resolve_side(const char *owner, smm_shape shape, smm_operand *operand,
+                               smm_operand_footprints *footprints) {
+    if (operand->cast_type != SMM_TYPE_NONE || operand->cast_rule != SMM_SCALE_GIVEN) {
+        return smm_fail(SMM_ERROR_INVALID, "%scast_type and cast_rule are %d and %d but must be 0 outside a product",
+                        owner, (int)operand->cast_type, (int)operand->cast_rule);
+    }
+    if (operand->scales.layout == SMM_SCALES_TILED_128X4_PER_GROUP) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED,
+                        "%sscales.layout is tiled per group, which needs a product's offsets; make one call for each "
+                        "group, with the plain 128x4 layout",
+                        owner);
+    }
+    operand->alignment = (smm_type_bits(operand->type) + 7) / 8;
+    operand->scales_alignment = smm_type_bits(operand->scales.type) / 8;
+    shape.allows_unit_block_k = operand->type != SMM_TYPE_E2M1;
+    return smm_operand_resolve(owner, shape, operand, footprints);
+}
+
+static smm_status check_output(const char *name, const smm_footprint *footprint) {
+    if (!smm_footprint_is_nested(footprint)) {
+        return smm_fail(SMM_ERROR_INVALID,
+                        "the strides of %s make its items overlap, but each must step past the smaller ones", name);
+    }
+    return SMM_OK;
+}
+
+static smm_status check_rule(const smm_quantize_desc *desc) {
+    const smm_operand *quantized = &desc->quantized;
+    SMM_TRY(smm_check_range("", "rule", desc->rule, 0, SMM_SCALE_RECIPROCAL));
+    if (!(desc->amax_floor >= 0 && desc->amax_floor <= FLT_MAX)) {
+        return smm_fail(SMM_ERROR_INVALID, "amax_floor is %g but must be finite and not negative", desc->amax_floor);
+    }
+    if (desc->rule != SMM_SCALE_GIVEN && quantized->scales.type == SMM_TYPE_NONE) {
+        return smm_fail(SMM_ERROR_INVALID, "rule is %d but must be 0 when quantized.scales.type is none",
+                        (int)desc->rule);
+    }
+    if (desc->rule > SMM_SCALE_POW2 && quantized->global_scale != SMM_GLOBAL_SCALE_NONE) {
+        return smm_fail(SMM_ERROR_INVALID, "rule is %d, which has no global scale, but quantized.global_scale is %d",
+                        (int)desc->rule, (int)quantized->global_scale);
+    }
+    if (desc->rule == SMM_SCALE_POW2_EPSILON || desc->rule == SMM_SCALE_RECIPROCAL) {
+        SMM_TRY(smm_check_type("quantized.", "scales.type under this rule", quantized->scales.type,
+                               SMM_TYPE_BIT(SMM_TYPE_F32)));
+    }
+    if (desc->compute_global_scale && quantized->global_scale == SMM_GLOBAL_SCALE_NONE) {
+        return smm_fail(SMM_ERROR_INVALID, "compute_global_scale is set, so quantized.global_scale must not be none");
+    }
+    return SMM_OK;
+}
+
+static smm_status resolve_real(smm_shape shape, smm_matrix real, smm_operand *operand, smm_footprint *footprint) {
+    SMM_TRY(smm_matrix_resolve("real.", shape, SMM_TYPES_WIDE | SMM_TYPES_FP8, &real, footprint));
+    *operand = (smm_operand){.type = real.type,
+                             .row_stride = real.row_stride,
+                             .k_stride = real.column_stride,
+                             .group_stride = real.group_stride,
+                             .scales = {.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS}};
+    return SMM_OK;
+}
+
+static smm_status resolve_request(const smm_quantize_desc *desc, const smm_device *device, smm_conversion_kind kind,
+                                  checked_request *request) {
+    SMM_TRY(smm_check_input_struct("desc", desc, sizeof *desc));
+    const bool is_dense = desc->grouping == SMM_GROUPING_DENSE;
+    if (!is_dense && !smm_a_has_group_axis(desc->grouping)) {
+        return smm_fail(SMM_ERROR_INVALID, "grouping is %d but must be dense, batched or masked", (int)desc->grouping);
+    }
+    if (is_dense) {
+        SMM_TRY(smm_check_range("", "groups, when dense,", desc->groups, 0, 1));
+    }
+    const smm_shape shape = {
+        .rows = desc->rows, .columns = desc->k, .groups = is_dense ? 1 : desc->groups, .has_group_axis = !is_dense};
+    SMM_TRY(start_request(shape, desc->sm_limit, device, request));
+
+    smm_conversion *conversion = &request->conversion;
+    const bool quantizes = kind == SMM_CONVERSION_QUANTIZE;
+    smm_operand *real = quantizes ? &conversion->from.layout : &conversion->to.layout;
+    smm_operand *quantized = quantizes ? &conversion->to.layout : &conversion->from.layout;
+    *quantized = desc->quantized;
+    SMM_TRY(resolve_real(shape, desc->real, real, quantizes ? &request->from.data : &request->to.data));
+    SMM_TRY(smm_check_type("quantized.", "type", quantized->type, SMM_TYPES_QUANTIZED));
+    SMM_TRY(resolve_side("quantized.", shape, quantized, quantizes ? &request->to : &request->from));
+    if (quantizes) {
+        SMM_TRY(check_rule(desc));
+        conversion->scaling = smm_scaling_of(quantized, quantized->type, desc->rule, fabsf(desc->amax_floor));
+        conversion->compute_global_scale = desc->compute_global_scale;
+    }
+    conversion->kind = kind;
+    conversion->grouping = desc->grouping;
+    smm_count_blocks(conversion, &quantized->scales);
+    request->counts = smm_footprint_of_array(desc->grouping == SMM_GROUPING_MASKED ? shape.groups : 0, sizeof(int32_t));
+    return SMM_OK;
+}
+
+smm_status smm_quantize_query(const smm_quantize_desc *desc, const smm_device *device, smm_quantize_info *info) {
+    checked_request request;
+    SMM_TRY(smm_check_output_struct("info", info, sizeof *info));
+    SMM_TRY(resolve_request(desc, device, SMM_CONVERSION_QUANTIZE, &request));
+    *info = (smm_quantize_info){.size = info->size,
+                                .workspace_bytes = request.backend->convert_workspace(&request.conversion),
+                                .real_bytes = request.from.data.bytes,
+                                .data_bytes = request.to.data.bytes,
+                                .scales_bytes = request.to.scales.bytes};
+    return SMM_OK;
+}
+
+static smm_status check_quantize_args(const checked_request *request, const smm_quantize_args *args) {
+    const smm_conversion *conversion = &request->conversion;
+    smm_footprint workspace = smm_footprint_of_array((int64_t)request->backend->convert_workspace(conversion), 1);
+    workspace.alignment = WORKSPACE_ALIGNMENT;
+    if (args->workspace_bytes < workspace.bytes) {
+        return smm_fail(SMM_ERROR_INVALID, "workspace_bytes is %zu but this call needs %zu", args->workspace_bytes,
+                        workspace.bytes);
+    }
+    const smm_footprint absent = {0};
+    const bool writes_scales = conversion->scaling.rule != SMM_SCALE_GIVEN;
+    const bool writes_global = conversion->compute_global_scale;
+    SMM_TRY(check_output("quantized", &request->to.data));
+    SMM_TRY(check_output("quantized.scales", writes_scales ? &request->to.scales : &absent));
+    const smm_buffer buffers[] = {
+        {"data", args->data, &request->to.data},
+        {"workspace", args->workspace, &workspace},
+        {"scales", args->scales, writes_scales ? &request->to.scales : &absent},
+        {"global_scale", args->global_scale, writes_global ? &request->to.global_scale : &absent},
+        {"scales", args->scales, writes_scales ? &absent : &request->to.scales},
+        {"global_scale", args->global_scale, writes_global ? &absent : &request->to.global_scale},
+        {"real", args->real, &request->from.data},
+        {"counts", args->counts, &request->counts},
+    };
+    return smm_check_buffers(buffers, sizeof buffers / sizeof buffers[0], 4);
+}
+
+smm_status smm_quantize(const smm_quantize_desc *desc, const smm_device *device, const smm_quantize_args *args,
+                        void *stream) {
+    checked_request request;
+    SMM_TRY(resolve_request(desc, device, SMM_CONVERSION_QUANTIZE, &request));
+    SMM_TRY(smm_check_input_struct("args", args, sizeof *args));
+    SMM_TRY(check_quantize_args(&request, args));
+    smm_conversion *conversion = &request.conversion;
+    conversion->counts = args->counts;
+    conversion->workspace = args->workspace;
+    conversion->from.data = (void *)args->real;
+    conversion->to.data = args->data;
+    conversion->to.scales = args->scales;
+    conversion->to.global_scale = args->global_scale;
+    return request.backend->convert(conversion, &request.device, stream);
+}
+
+smm_status smm_dequantize(const smm_quantize_desc *desc, const smm_device *device, const smm_dequantize_args *args,
+                          void *stream) {
+    checked_request request;
+    SMM_TRY(resolve_request(desc, device, SMM_CONVERSION_DEQUANTIZE, &request));
+    SMM_TRY(smm_check_input_struct("args", args, sizeof *args));
+    SMM_TRY(check_output("real", &request.to.data));
+    const smm_buffer buffers[] = {
+        {"real", args->real, &request.to.data},
+        {"quantized.data", args->quantized.data, &request.from.data},
+        {"quantized.scales", args->quantized.scales, &request.from.scales},
+        {"quantized.global_scale", args->quantized.global_scale, &request.from.global_scale},
+        {"counts", args->counts, &request.counts},
+    };
+    SMM_TRY(smm_check_buffers(buffers, sizeof buffers / sizeof buffers[0], 1));
+    smm_conversion *conversion = &request.conversion;
+    conversion->counts = args->counts;
+    conversion->from.data = (void *)args->quantized.data;
+    conversion->from.scales = (void *)args->quantized.scales;
+    conversion->from.global_scale = (float *)args->quantized.global_scale;
+    conversion->to.data = args->real;
+    return request.backend->convert(conversion, &request.device, stream);
+}
+
+static smm_status check_same_formats(const smm_operand *from, const smm_operand *to) {
+    if (from->type != to->type || from->scales.type != to->scales.type) {
+        return smm_fail(SMM_ERROR_INVALID, "to.type and to.scales.type are %s and %s but must be from's, %s and %s",
+                        smm_type_name(to->type), smm_type_name(to->scales.type), smm_type_name(from->type),
+                        smm_type_name(from->scales.type));
+    }
+    if (from->scales.block_rows != to->scales.block_rows || from->scales.block_k != to->scales.block_k) {
+        return smm_fail(SMM_ERROR_INVALID,
+                        "to.scales has blocks of %" PRId64 " x %" PRId64 " but must have from's, %" PRId64
+                        " x %" PRId64,
+                        to->scales.block_rows, to->scales.block_k, from->scales.block_rows, from->scales.block_k);
+    }
+    return SMM_OK;
+}
+
+// As resolve_side(), but the elements may be absent.
+static smm_status resolve_repacked(const char *owner, smm_shape shape, const smm_operand *given, smm_operand *operand,
+                                   smm_operand_footprints *footprints) {
+    *operand = *given;
+    if (given->type == SMM_TYPE_NONE) {
+        operand->type = SMM_TYPE_E4M3;
+    }
+    SMM_TRY(resolve_side(owner, shape, operand, footprints));
+    if (given->type == SMM_TYPE_NONE) {
+        operand->type = SMM_TYPE_NONE;
+        footprints->data = (smm_footprint){0};
+    }
+    return SMM_OK;
+}
+
+static smm_status resolve_repack(const smm_repack_desc *desc, const smm_device *device, checked_request *request) {
+    SMM_TRY(smm_check_input_struct("desc", desc, sizeof *desc));
+    const smm_shape shape = {
+        .rows = desc->rows, .columns = desc->k, .groups = desc->groups ? desc->groups : 1, .has_group_axis = true};
+    SMM_TRY(start_request(shape, desc->sm_limit, device, request));
+    smm_conversion *conversion = &request->conversion;
+    SMM_TRY(resolve_repacked("from.", shape, &desc->from, &conversion->from.layout, &request->from));
+    SMM_TRY(resolve_repacked("to.", shape, &desc->to, &conversion->to.layout, &request->to));
+    SMM_TRY(check_same_formats(&desc->from, &desc->to));
+    conversion->kind = SMM_CONVERSION_COPY;
+    smm_count_blocks(conversion, &conversion->to.layout.scales);
+    SMM_TRY(check_output("to", &request->to.data));
+    return check_output("to.scales", &request->to.scales);
+}
+
+smm_status smm_repack(const smm_repack_desc *desc, const smm_device *device, const smm_repack_args *args,
+                      void *stream) {
+    checked_request request;
+    SMM_TRY(resolve_repack(desc, device, &request));
+    SMM_TRY(smm_check_input_struct("args", args, sizeof *args));
+    const smm_buffer buffers[] = {
+        {"to_data", args->to_data, &request.to.data},
+        {"to_scales", args->to_scales, &request.to.scales},
+        {"from_data", args->from_data, &request.from.data},
+        {"from_scales", args->from_scales, &request.from.scales},
+    };
+    SMM_TRY(smm_check_buffers(buffers, sizeof buffers / sizeof buffers[0], 2));
+    smm_conversion *conversion = &request.conversion;
+    conversion->from.data = (void *)args->from_data;
+    conversion->from.scales = (void *)args->from_scales;
+    conversion->to.data = args->to_data;
+    conversion->to.scales = args->to_scales;
+    return request.backend->convert(conversion, &request.device, stream);
+}

@@ -1,0 +1,143 @@
+// The arithmetic of quantising, written once for host and device code so that both give the same bits. No product here
+// feeds a sum except through fmaf(), so a compiler has nothing to fuse.
+#ifndef SMM_CORE_SCALING_H
+#define SMM_CORE_SCALING_H
+
+#include <float.h>
+#include <math.h>
+
+#include "core/formats.h"
+
+/// How to find and apply the scales of one operand.
+typedef struct smm_scaling {
+    smm_scale_rule rule;
+    smm_type type;  ///< Of the scales.
+    smm_global_scale global_scale;
+    float largest;  ///< Of the elements.
+    float amax_floor;
+    bool finite_only;  ///< Leaves NaN and infinity out of amax.
+} smm_scaling;
+
+/// One block's scale, and what turns its real values into elements.
+typedef struct smm_block_scale {
+    uint32_t code;
+    float factor;
+    float divisor;  ///< 1 / factor, under SMM_SCALE_POW2_EPSILON alone.
+} smm_block_scale;
+
+SMM_INLINE smm_scaling smm_scaling_of(const smm_operand *operand, smm_type element, smm_scale_rule rule,
+                                      float amax_floor) {
+    const smm_scaling scaling = {
+        rule,       operand->scales.type,           operand->global_scale, smm_type_largest(element),
+        amax_floor, operand->scales.block_rows != 1};
+    return scaling;
+}
+
+/// Takes `value` into a running amax, which is kept as smm_magnitude_bits().
+SMM_INLINE uint32_t smm_amax_with(uint32_t amax, float value, bool finite_only) {
+    const uint32_t magnitude = smm_magnitude_bits(value);
+    const uint32_t counted = finite_only && magnitude >= SMM_F32_INFINITY ? 0 : magnitude;
+    return counted > amax ? counted : amax;
+}
+
+/// Keeps a factor finite, so that zeros stay zeros under a scale of zero. NaN passes.
+SMM_INLINE float smm_finite_factor(float factor) {
+    return factor > FLT_MAX ? FLT_MAX : factor;
+}
+
+/// What real values are multiplied by under a scale. `global` is 1 where there is none.
+SMM_INLINE float smm_quantizing_factor(smm_global_scale kind, float scale, float global) {
+    const bool multiplies = kind == SMM_GLOBAL_SCALE_MULTIPLIES;
+    return smm_finite_factor((multiplies ? 1.0F : global) / (multiplies ? scale * global : scale));
+}
+
+/// What elements are multiplied by under a scale. `global` is 1 where there is none.
+SMM_INLINE float smm_dequantizing_factor(smm_global_scale kind, float scale, float global) {
+    return kind == SMM_GLOBAL_SCALE_DIVIDES ? scale / global : scale * global;
+}
+
+/// The global scale of an operand whose finite amax has these bits.
+SMM_INLINE float smm_global_scale_for(const smm_scaling *scaling, uint32_t amax_bits) {
+    const float amax = smm_f32_from_bits(amax_bits);
+    const float range = smm_type_largest(SMM_TYPE_E4M3) * scaling->largest;
+    if (amax_bits == 0) {
+        return 1.0F;
+    }
+    return scaling->global_scale == SMM_GLOBAL_SCALE_DIVIDES ? smm_finite_factor(range / amax)
+                                                             : fmaxf(amax / range, FLT_MIN);
+}
+
+/// 2^(floor(log2 amax) - floor(log2 largest)), and at least 2^-127; NaN if amax is not finite.
+SMM_INLINE float smm_mx_scale(uint32_t amax_bits, uint32_t rounding, float largest) {
+    const int32_t code = (int32_t)((amax_bits + rounding) >> 23) + 127 - (int32_t)(smm_f32_bits(largest) >> 23);
+    return smm_decode_e8m0(amax_bits >= SMM_F32_INFINITY ? 0xFF : (uint32_t)(code > 0 ? code : 0));
+}
+
+/// 2^ceil(log2(scale)) with the logarithm rounded to f32, which loses the last few bits of a scale just above a power.
+SMM_INLINE float smm_pow2_of_rounded_log(float scale) {
+    const uint32_t bits = smm_f32_bits(scale);
+    const float exponent = (float)((int32_t)(bits >> 23) - 127);
+    const float log2_near_power = fmaf((float)(bits & SMM_F32_MANTISSA), 0x1.715476p-23F, exponent);
+    return smm_decode_e8m0(log2_near_power > exponent || !(scale <= FLT_MAX) ? smm_encode_e8m0(scale) : bits >> 23);
+}
+
+/// A block's scale before it is rounded to its type.
+SMM_INLINE float smm_exact_scale(const smm_scaling *scaling, float amax, float global) {
+    if (scaling->rule == SMM_SCALE_MX_FLOOR || scaling->rule == SMM_SCALE_MX_ROUNDED) {
+        const uint32_t rounding = scaling->rule == SMM_SCALE_MX_ROUNDED ? 1U << 21 : 0;
+        return smm_mx_scale(smm_f32_bits(amax), rounding, scaling->largest);
+    }
+    const float plain = amax / scaling->largest;
+    const float scale = scaling->global_scale == SMM_GLOBAL_SCALE_MULTIPLIES ? plain / global : plain * global;
+    if (scaling->rule == SMM_SCALE_AMAX) {
+        return amax == 0 ? 0 : scale;  // Even under the infinite global scale that callers find for all zeros.
+    }
+    return scaling->rule == SMM_SCALE_POW2 ? smm_decode_e8m0(smm_encode_e8m0(scale)) : smm_pow2_of_rounded_log(scale);
+}
+
+SMM_INLINE smm_block_scale smm_given_scale(const smm_scaling *scaling, float scale, float global) {
+    const smm_block_scale block = {0, smm_quantizing_factor(scaling->global_scale, scale, global), 0};
+    return block;
+}
+
+/// For every rule but SMM_SCALE_GIVEN.
+SMM_INLINE smm_block_scale smm_find_scale(const smm_scaling *scaling, uint32_t amax_bits, float global) {
+    const uint32_t floor_bits = smm_f32_bits(scaling->amax_floor);
+    const float amax = smm_f32_from_bits(amax_bits > floor_bits ? amax_bits : floor_bits);
+    smm_block_scale block = {0, 0, 0};
+    if (scaling->rule == SMM_SCALE_RECIPROCAL) {
+        const float factor = scaling->largest / amax;
+        block.factor = factor > 1.0F / FLT_MIN ? 1.0F / FLT_MIN : factor;
+        block.code = smm_encode(SMM_TYPE_F32, 1.0F / block.factor);
+        return block;
+    }
+    float scale = smm_exact_scale(scaling, amax, global);
+    if (scaling->type == SMM_TYPE_E4M3) {
+        block.code = smm_encode_e4m3(scale);
+        scale = smm_decode_e4m3(block.code);
+    } else if (scaling->type == SMM_TYPE_E8M0) {
+        block.code = smm_encode_e8m0(scale);
+        scale = smm_decode_e8m0(block.code);
+    } else {
+        scale = scale < FLT_MIN ? FLT_MIN : scale;
+        block.code = smm_encode(SMM_TYPE_F32, scale);
+        if (scaling->rule == SMM_SCALE_POW2_EPSILON) {
+            scale = block.divisor = scale + 1e-8F;
+        }
+    }
+    block.factor = smm_quantizing_factor(scaling->global_scale, scale, global);
+    return block;
+}
+
+/// value / divisor, by one Newton step from value * factor: a GPU's own division takes three times as long.
+SMM_INLINE float smm_divide_by_scale(float value, smm_block_scale block) {
+    const float estimate = value * block.factor;
+    return fmaf(-fmaf(estimate, block.divisor, -value), block.factor, estimate);
+}
+
+/// A real value in the elements' range, before it is rounded.
+SMM_INLINE float smm_apply_scale(smm_scale_rule rule, float value, smm_block_scale block) {
+    return rule == SMM_SCALE_POW2_EPSILON ? smm_divide_by_scale(value, block) : value * block.factor;
+}
+
+#endif
