@@ -95,11 +95,27 @@ def block_maxima(magnitudes, format_):
     return padded.view(groups, row_blocks, block_rows, k_blocks, block_k).amax((2, 4))
 
 
-def _find_scales(values, format_, global_factor):
-    scales = block_maxima(values.abs(), format_) / LARGEST[format_.cast_type] * global_factor
-    if format_.cast_rule == ScaleRule.POW2 or format_.scale_type == Type.E8M0:
-        scales = ((scales.view(torch.int32) + 0x7FFFFF) & ~0x7FFFFF).view(torch.float32)
-    return decode(encode(scales, format_.scale_type), format_.scale_type)
+def _find_scales(values, format_, global_scale):
+    maxima = block_maxima(values.abs(), format_)
+    # On a GPU, torch would turn a division by a plain number into a multiplication.
+    scales = maxima / torch.full_like(maxima, LARGEST[format_.cast_type])
+    if format_.cast_rule == ScaleRule.POW2:
+        scales = _raise_to_power_of_two(scales)
+    if format_.global_scale != GlobalScale.NONE:
+        scales = scales * global_scale if format_.global_scale == GlobalScale.DIVIDES else scales / global_scale
+    if format_.scale_type == Type.E8M0:
+        scales = _raise_to_power_of_two(scales)
+    return decode(encode(scales.clamp_min(2.0**-126), format_.scale_type), format_.scale_type)
+
+
+def _raise_to_power_of_two(values):
+    return ((values.view(torch.int32) + 0x7FFFFF) & ~0x7FFFFF).view(torch.float32)
+
+
+def _cast_factors(scales, global_scale, format_):
+    if format_.global_scale != GlobalScale.NONE:
+        scales = scales / global_scale if format_.global_scale == GlobalScale.DIVIDES else scales * global_scale
+    return torch.where(scales == 0, 0, torch.ones_like(scales) / scales)
 
 
 def dequantize(codes, scale_codes, global_scale, format_):
@@ -107,12 +123,11 @@ def dequantize(codes, scale_codes, global_scale, format_):
     values = decode(codes, format_.type)
     scales = None if scale_codes is None else decode(scale_codes, format_.scale_type)
     if format_.cast_type != Type.NONE:
-        factor = torch.ones((), device=codes.device) if global_scale is None else global_scale.float()
-        if format_.global_scale == GlobalScale.MULTIPLIES:
-            factor = 1 / factor
+        values, global_scale = values.float(), None if global_scale is None else global_scale.float()
         if format_.cast_rule != ScaleRule.GIVEN:
-            scales = _find_scales(values.float(), format_, factor)
-        if scales is not None:
-            factor = spread_scales(torch.where(scales == 0, 0, factor / scales.float()), format_, codes.shape)
-        values = decode(encode(values.float() * factor, format_.cast_type), format_.cast_type)
+            scales = _find_scales(values, format_, global_scale)
+        factors = _cast_factors(values.new_ones((1, 1, 1)) if scales is None else scales.float(), global_scale, format_)
+        values = decode(
+            encode(values * spread_scales(factors, format_, codes.shape), format_.cast_type), format_.cast_type
+        )
     return values if scales is None else values * spread_scales(scales, format_, codes.shape)

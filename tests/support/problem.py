@@ -93,7 +93,7 @@ class Problem:
             self.output_scale = store(encode(value, Type.F32), Type.F32)
         self.counts = torch.tensor(case.counts, dtype=torch.int32, device=device)
         self.d = Array(case.d_shape, case.d_type, case.d_layout, device)
-        self.workspace = Array((1, 1, self.plan.info.workspace_bytes), Type.E8M0, "packed", device)
+        self.workspace = self._new_workspace()
         self.store()
 
     def __str__(self):
@@ -119,6 +119,16 @@ class Problem:
         if self.c_codes is not None:
             self.c = self.d if case.c_layout == "in_place" else store(self.c_codes, case.c_type, case.c_layout)
         self.clear_output()
+
+    def replan(self, desc):
+        """Takes a descriptor that a Case cannot express, for the same buffers."""
+        self.plan = binding.Plan(desc, binding.query_device(self.device))
+        if self.plan.info.workspace_bytes > self.workspace.bytes:
+            self.workspace = self._new_workspace()
+        return self
+
+    def _new_workspace(self):
+        return Array((1, 1, self.plan.info.workspace_bytes), Type.E8M0, "packed", self.device)
 
     def clear_output(self):
         self.d.memory.fill_(0xFF)

@@ -1,0 +1,115 @@
+"""Ragged groups, padding that must not leak, and counts that break the rules."""
+
+import pytest
+import torch
+from support import binding
+from support.binding import Grouping, Type
+from support.families import case_of
+from support.groups import grouped
+from support.problem import Problem, check, check_all
+
+FAMILIES = ["groupwise", "groupwise_mn_major", "bf16", "nvfp4", "mxfp8_by_mxfp4", "bf16_by_mxfp4"]
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def offsets_case(family, m, offsets, n=72, k=256, **options):
+    return case_of(family, m, n, k, grouping=Grouping.OFFSETS, groups=len(offsets) - 1, counts=offsets, **options)
+
+
+@pytest.mark.parametrize("m", [1, 7, 32])
+def test_padding_of_tiled_scales_changes_no_bit(device, m):
+    cases = [case_of("nvfp4", m, 256, 512, d_type=Type.BF16, padding=byte) for byte in (0x00, 0x7E, 0x7F)]
+    first, *others = (check(case, device).d.codes for case in cases)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@each_family
+def test_unused_rows_do_not_leak(device, family):
+    case = case_of(family, 0, 136, 384)
+    groupings = (Grouping.OFFSETS, Grouping.ALIGNED_ENDS, Grouping.MASKED, Grouping.ROW_INDEX)
+    check_all((grouped(case.but(padding=0x7F), grouping, [1, 33, 5], 128) for grouping in groupings), device)
+
+
+def test_rows_past_a_mask_keep_their_values(device):
+    masks = (2, 3, 0, 0, 1)
+    problem = Problem(case_of("nvfp4", 8, 128, 256, grouping=Grouping.MASKED, groups=5, counts=masks), device)
+    problem.output.fill_(7)
+    problem.run()
+    assert (problem.output == 7).all(2).tolist() == [[row >= mask for row in range(8)] for mask in masks]
+
+
+@each_family
+@pytest.mark.parametrize("zero_unused_rows", [False, True])
+def test_ragged_offsets(device, family, zero_unused_rows):
+    offsets = [(0, 16, 40), (0, 0, 16, 16, 40, 40), (0, 0, 0), (9, 10, 64)]
+    check_all((offsets_case(family, 64, each, zero_unused_rows=zero_unused_rows) for each in offsets), device)
+
+
+def test_offsets_need_no_alignment(device):
+    n = 4096 if device == "cuda" else 40
+    check(offsets_case("groupwise", 262, (0, 1, 4, 133, 133, 262), n, 7168, d_type=Type.BF16), device)
+
+
+@pytest.mark.parametrize("family", ["nvfp4", "mxfp8_by_mxfp4"])
+def test_scales_padded_per_group(device, family):
+    case = offsets_case(family, 300, (0, 4, 260, 260, 300), k=192)
+    check(case.but(a=case.a.but(scale_layout="128x4_per_group")), device)
+
+
+@each_family
+def test_small_capacities_and_skipped_blocks(device, family):
+    case = case_of(family, 0, 72, 256, groups=3)
+    masked = [case.but(m=m, grouping=Grouping.MASKED, counts=(m, 0, m - 3)) for m in (8, 16, 32)]
+    skipped = case.but(m=384, grouping=Grouping.ROW_INDEX, counts=(2,) * 128 + (-1,) * 128 + (0,) * 100 + (-1,) * 28)
+    check_all([*masked, skipped], device)
+
+
+def test_each_row_in_a_group_of_its_own_choice(device):
+    counts = tuple(row * row % 7 - 1 for row in range(50))
+    check(case_of("groupwise", 50, 72, 256, grouping=Grouping.ROW_INDEX, groups=6, counts=counts), device)
+
+
+@pytest.mark.parametrize("grouping", [Grouping.OFFSETS, Grouping.ALIGNED_ENDS, Grouping.MASKED, Grouping.ROW_INDEX])
+def test_1024_groups(device, grouping):
+    sizes = [group % 5 if group % 9 == 6 or group == 1023 else 0 for group in range(1024)]
+    check(grouped(case_of("groupwise", 0, 16, 128), grouping, sizes, 2), device)
+
+
+def test_no_groups(device):
+    check(offsets_case("groupwise", 8, (0,)), device)
+
+
+LARGEST = 2**31 - 1
+BAD_COUNTS = {
+    "offsets_fall": (Grouping.OFFSETS, (0, 40, 16, 50)),
+    "offsets_negative": (Grouping.OFFSETS, (-5, 8, -LARGEST - 1, 30)),
+    "offsets_past_the_rows": (Grouping.OFFSETS, (0, 16, 65, LARGEST)),
+    "ends_fall": (Grouping.ALIGNED_ENDS, (40, 3, 60)),
+    "ends_past_the_rows": (Grouping.ALIGNED_ENDS, (-1, 5, LARGEST)),
+    "mask_above_capacity": (Grouping.MASKED, (65, 2, LARGEST)),
+    "mask_negative": (Grouping.MASKED, (-1, 2, -LARGEST - 1)),
+    "index_of_no_group": (Grouping.ROW_INDEX, (0,) * 16 + (3,) * 16 + (2,) * 16 + (LARGEST, -2) * 8),
+    "k_sizes_past_k": (Grouping.K_SIZES, (128, LARGEST, 128)),
+    "k_sizes_unaligned": (Grouping.K_SIZES, (-128, 130, 255)),
+    "packed_k_sizes_past_k": (Grouping.K_PACKED, (256, 256, LARGEST)),
+}
+
+
+def bad_case(name, family):
+    grouping, counts = BAD_COUNTS[name]
+    alignment = 16 if grouping == Grouping.ALIGNED_ENDS else 0
+    return case_of(family, 64, 72, 384, grouping=grouping, groups=3, counts=counts, group_alignment=alignment)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BAD_COUNTS)
+def test_bad_counts_on_the_device_are_made_safe(name):
+    check_all((bad_case(name, family) for family in ("1x128_by_1x128", "bf16", "nvfp4")), "cuda")
+
+
+@pytest.mark.parametrize("name", BAD_COUNTS)
+def test_bad_counts_on_the_host_are_refused(name):
+    problem = Problem(bad_case(name, "1x128_by_1x128"), "cpu")
+    with pytest.raises(binding.InvalidError, match="counts"):
+        problem.run()
+    assert (problem.d.memory == 0xFF).all()

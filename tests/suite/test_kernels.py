@@ -1,0 +1,168 @@
+"""Forces each kernel of the table, on all that it accepts, with shapes drawn from its tile."""
+
+import itertools
+
+import pytest
+from support import binding
+from support.binding import DeviceKind, Grouping, Type
+from support.case import K_GROUPINGS, Spread
+from support.families import EPILOGUES, FAMILIES, case_of
+from support.groups import grouped
+from support.problem import check_all
+
+
+class Kernel:
+    def __init__(self, info):
+        self.name = info.name.decode()
+        self.device = DeviceKind(info.device_kind).name.lower()
+        # A kernel without tiles still needs shapes of some size.
+        self.m, self.n, self.k = max(info.tile_m, 8), max(info.tile_n, 16), max(info.tile_k, 32)
+
+    def accepts(self, case):
+        try:
+            plan = case.plan(binding.query_device(self.device))
+        except binding.UnsupportedError:
+            return False
+        assert plan.kernel == self.name, f"{case!r} planned {plan.kernel}"
+        return True
+
+    def case(self, family, m, n, k, settings="", **options):
+        return case_of(family, m, n, k, kernel=self.name + settings, **options)
+
+    def one_each(self, *makers):
+        """A case from each maker, a function of the family. The families take turns, and skip what is refused."""
+        families = list(FAMILIES)
+        cases = []
+        for seed, make in enumerate(makers):
+            family = next((family for family in families if self.accepts(make(family))), None)
+            if family:
+                cases.append(make(family).but(seed=seed))
+                families.append(families.pop(families.index(family)))
+        return cases
+
+    def shaped(self, m, n, k, **options):
+        return lambda family: self.case(family, m, n, k, **options)
+
+    def check(self, cases):
+        if not cases:
+            pytest.skip(f"{self.name} takes none of these cases on this device")
+        check_all(cases, self.device)
+
+
+KERNELS = [Kernel(info) for info in binding.kernel_table()]
+
+
+@pytest.fixture(
+    params=[pytest.param(each, id=each.name, marks=[pytest.mark.gpu] * (each.device == "cuda")) for each in KERNELS]
+)
+def kernel(request):
+    return request.param
+
+
+def test_formats(kernel):
+    cases = [kernel.case(family, kernel.m, 2 * kernel.n, 3 * kernel.k, data="exact") for family in FAMILIES]
+    cases += [kernel.case(family, kernel.m - 1, kernel.n + 8, 4 * kernel.k + 32) for family in FAMILIES]
+    cases = [case for case in cases if kernel.accepts(case)]
+    # Only a kernel for another card or processor may refuse everything.
+    capability = binding.query_device(kernel.device).capability
+    assert cases or (kernel.name.startswith("hopper") and capability != 90) or "avx" in kernel.name
+    kernel.check(cases)
+
+
+def test_tile_edges(kernel):
+    m, n, k = kernel.m, kernel.n, kernel.k
+    shapes = [
+        (m, n, k),
+        (1, 1, 1),
+        (1, n, 2 * k),
+        (m - 1, n - 1, k - 1),
+        (m + 1, n + 1, k + 1),
+        (m // 2 + 1, n - 8, k - 16),
+        (2 * m + 3, n // 2 + 2, k + 16),
+        (3, 3 * n + 8, 7 * k),
+        (m, 2 * n, 0),
+    ]
+    outputs = itertools.cycle([("exact", Type.F32), ("normal", Type.BF16)])
+    kernel.check(
+        kernel.one_each(
+            *(
+                kernel.shaped(*shape, data=data, d_type=type_)
+                for shape, (data, type_) in zip(shapes, outputs, strict=False)
+            )
+        )
+    )
+
+
+def test_many_tiles_on_few_processors(kernel):
+    m, n, k = kernel.m, kernel.n, kernel.k
+    kernel.check(
+        kernel.one_each(
+            kernel.shaped(m, 7 * n, k, sm_limit=1, data="exact"),
+            kernel.shaped(3 * m - 1, 5 * n + 8, 5 * k, sm_limit=2, data="exact", d_type=Type.BF16),
+            kernel.shaped(2 * m + 5, 4 * n - 3, 11 * k + 32, sm_limit=3, d_type=Type.BF16, b_is_constant=True),
+        )
+    )
+
+
+def test_long_k(kernel):
+    kinds = ("exact", "same_sign", "outliers")
+    kernel.check(kernel.one_each(*(kernel.shaped(kernel.m - 3, kernel.n + 8, 8192 + 64, data=data) for data in kinds)))
+
+
+def test_epilogues(kernel):
+    # A whole tile and a partial one each way, since a kernel may treat them apart.
+    shape = kernel.m + 3, 2 * kernel.n + 16, 2 * kernel.k
+    kernel.check(kernel.one_each(*(kernel.shaped(*shape, **epilogue) for epilogue in EPILOGUES.values())))
+
+
+def test_groupings(kernel):
+    def maker(grouping, alignment, **options):
+        sizes = [k := kernel.k, 0, 3 * k, 2 * k] if grouping in K_GROUPINGS else [1, 0, kernel.m + 5, kernel.m, 0, 7]
+
+        def make(family):
+            case = kernel.case(family, kernel.m + 1, kernel.n + 8, 3 * kernel.k, **options)
+            return grouped(case, grouping, sizes, 128 if grouping in K_GROUPINGS else alignment)
+
+        return make
+
+    per_group = {"alpha": Spread(Type.F32, "g"), "bias": Spread(Type.BF16, "gn"), "d_type": Type.BF16}
+    groupings = [grouping for grouping in Grouping if grouping != Grouping.DENSE]
+    kernel.check(
+        kernel.one_each(
+            *(maker(grouping, 128, data="exact") for grouping in groupings),
+            *(maker(grouping, 8, sm_limit=3, **per_group) for grouping in groupings),
+            maker(Grouping.OFFSETS, 1, zero_unused_rows=True, d_type=Type.BF16),
+        )
+    )
+
+
+def test_split_k(kernel):
+    m, n, k = kernel.m, kernel.n, kernel.k
+    kernel.check(
+        kernel.one_each(
+            kernel.shaped(m, n, 4 * k, settings=":split=2", data="exact"),
+            kernel.shaped(m - 1, 2 * n + 8, 10 * k + 16, settings=":split=3", d_type=Type.BF16),
+            kernel.shaped(m + 1, 5 * n, 9 * k, settings=":split=4", sm_limit=8, **EPILOGUES["swiglu"]),
+            kernel.shaped(3, n + 1, 8 * k, settings=":split=7", grouping=Grouping.BATCHED, groups=3, data="exact"),
+            kernel.shaped(m, 3 * n, 33 * k, settings=":split=8", **EPILOGUES["accumulate"]),
+        )
+        if kernel.device == "cuda"
+        else []
+    )
+
+
+def test_multicast(kernel):
+    m, n, k = kernel.m, kernel.n, kernel.k
+    settings = ":multicast=2"
+    kernel.check(
+        kernel.one_each(
+            kernel.shaped(2 * m, 2 * n, 3 * k, settings=settings, data="exact"),
+            kernel.shaped(3 * m - 1, 3 * n - 8, 9 * k + 16, settings=settings, sm_limit=4, d_type=Type.BF16),
+            kernel.shaped(m, n, k, settings=settings, grouping=Grouping.BATCHED, groups=3),
+            lambda family: grouped(
+                kernel.case(family, 0, 3 * n, 5 * k, settings, sm_limit=6), Grouping.OFFSETS, [2 * m + 1, 0, 3, m]
+            ),
+        )
+        if kernel.name.startswith("hopper")
+        else []
+    )

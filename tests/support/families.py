@@ -1,0 +1,86 @@
+"""The pairs of operand formats that users bring, and the epilogues that they ask for."""
+
+from support.binding import Activation, GlobalScale, ScaleRule, Type
+from support.case import Case, Format, Spread
+
+F16 = Format(Type.F16)
+BF16 = Format(Type.BF16)
+FP8 = Format(Type.E4M3)
+FP8_TENSOR = Format(Type.E4M3, Type.F32)
+FP8_ROW = Format(Type.E4M3, Type.F32, 1)
+FP8_1X128 = Format(Type.E4M3, Type.F32, 1, 128)
+FP8_128X128 = Format(Type.E4M3, Type.F32, 128, 128)
+MXFP8 = Format(Type.E4M3, Type.E8M0, 1, 32, "128x4")
+MXFP4 = Format(Type.E2M1, Type.E8M0, 1, 32, "128x4")
+NVFP4 = Format(Type.E2M1, Type.E4M3, 1, 16, "128x4", global_scale=GlobalScale.DIVIDES)
+
+
+def cast_to(format_, rule=ScaleRule.AMAX, source=Type.BF16):
+    return format_.but(type=source, cast_type=format_.type, cast_rule=rule, scale_layout="packed")
+
+
+FAMILIES = {
+    "groupwise": (FP8_1X128, FP8_128X128),
+    "groupwise_mn_major": (FP8_1X128.but(scale_layout="transposed"), FP8_128X128.but(scale_layout="transposed")),
+    "groupwise_e5m2": (FP8_1X128.but(type=Type.E5M2), FP8_128X128.but(type=Type.E5M2)),
+    "blockwise": (FP8_128X128, FP8_128X128),
+    "1x128_by_1x128": (FP8_1X128.but(scale_layout="transposed_padded"), FP8_1X128),
+    "fp8_unscaled": (FP8, FP8),
+    "fp8_tensor": (FP8_TENSOR, FP8_TENSOR),
+    "fp8_row": (FP8_ROW, FP8_ROW),
+    "e4m3_by_e5m2": (FP8_TENSOR, FP8_ROW.but(type=Type.E5M2)),
+    "e5m2_by_e4m3": (FP8_ROW.but(type=Type.E5M2), FP8_TENSOR),
+    "bf16": (BF16, BF16),
+    "f16": (F16, F16),
+    "f16_by_bf16": (F16, BF16),
+    "f16_by_transposed": (F16, F16.but(layout="transposed_padded")),
+    "bf16_by_transposed": (BF16, BF16.but(layout="transposed_padded")),
+    "bf16_both_transposed": (BF16.but(layout="transposed_padded"),) * 2,
+    "nvfp4": (NVFP4, NVFP4),
+    "nvfp4_8x4_by_shuffled": (NVFP4.but(scale_layout="8x4"), NVFP4.but(shuffled=True)),
+    "mxfp4": (MXFP4, MXFP4),
+    "mxfp8": (MXFP8, MXFP8),
+    "mxfp8_e5m2_linear": (MXFP8.but(type=Type.E5M2, scale_layout="packed"),) * 2,
+    "mxfp8_by_mxfp4": (MXFP8, MXFP4),
+    "e2m1_with_e8m0_per_16": (MXFP4.but(block_k=16),) * 2,
+    "bf16_by_nvfp4": (BF16, NVFP4.but(scale_layout="packed", global_scale=GlobalScale.MULTIPLIES)),
+    "f16_by_nvfp4": (F16, NVFP4),
+    "bf16_by_mxfp4": (BF16, MXFP4.but(scale_layout="packed")),
+    "f16_by_mxfp4": (F16, MXFP4),
+    "bf16_by_mxfp8": (BF16, MXFP8),
+    "bf16_by_fp8_row": (BF16, FP8_ROW),
+    "bf16_by_fp8_128x128": (BF16, FP8_128X128),
+    "f16_by_fp8_1x128": (F16, FP8_1X128),
+    "cast_groupwise": (cast_to(FP8_1X128), FP8_128X128),
+    "cast_both": (cast_to(FP8_TENSOR, ScaleRule.GIVEN), cast_to(FP8_TENSOR, source=Type.F16).but(layout="transposed")),
+}
+
+BIAS = Spread(Type.BF16, "n")
+EPILOGUES = {
+    "bf16": {"d_type": Type.BF16},
+    "f16": {"d_type": Type.F16},
+    "e4m3": {"d_type": Type.E4M3, "output_scale": 4.0},
+    "e5m2": {"d_type": Type.E5M2},
+    "alpha": {"alpha": Spread(Type.F32, ""), "d_type": Type.BF16},
+    "alpha_per_row": {"alpha": Spread(Type.F32, "m"), "bias": Spread(Type.F32, "mn")},
+    "alpha_per_column": {"alpha": Spread(Type.F16, "n"), "output_scale": 0.3},
+    "bias_relu": {"bias": BIAS, "activation": Activation.RELU, "d_type": Type.BF16},
+    "accumulate": {"c_type": Type.F32, "c_layout": "in_place"},
+    "add_c": {"c_type": Type.BF16, "c_layout": "odd", "d_type": Type.F16},
+    "gelu": {"activation": Activation.GELU, "d_type": Type.F16},
+    "gelu_tanh": {"activation": Activation.GELU_TANH, "bias": Spread(Type.F16, "n")},
+    "silu": {"activation": Activation.SILU, "d_type": Type.BF16},
+    "swiglu": {"activation": Activation.SWIGLU, "bias": BIAS, "d_type": Type.BF16},
+    "swiglu_oss": {"activation": Activation.SWIGLU_OSS, "bias": BIAS, "c_type": Type.F16},
+    "padded_output": {"d_type": Type.BF16, "d_layout": "padded"},
+    "odd_output": {"d_type": Type.BF16, "d_layout": "odd"},
+    "transposed_output": {"d_type": Type.F16, "d_layout": "transposed"},
+}
+
+
+def case_of(family, m, n, k, **options):
+    """A case in a family, with n and k raised to the next that the formats allow."""
+    a, b = FAMILIES[family]
+    n += -n % 32 if b.shuffled else 0
+    k += k % 2 if Type.E2M1 in (a.type, b.type) else 0
+    return Case(m, n, k, a, b, **options)
