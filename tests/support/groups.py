@@ -69,5 +69,7 @@ def grouped(case, grouping, sizes, alignment=16):
             runs = ([group] * size + [-1] * (-size % alignment) for group, size in enumerate(sizes))
             counts = (*itertools.chain.from_iterable(runs), -1)
             return case.but(m=len(counts), counts=counts)
+    if grouping == Grouping.K_PACKED:
+        case = case.but(a=case.a.but(layout="packed"), b=case.b.but(layout="packed"))
     sizes = tuple(round_up(size, alignment) for size in sizes)
     return case.but(k=sum(sizes) + alignment, counts=sizes, group_alignment=alignment)

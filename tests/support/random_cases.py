@@ -1,6 +1,5 @@
 """Valid cases drawn at random from every axis of the descriptor. A seed names one case."""
 
-import math
 import os
 import random
 
@@ -50,8 +49,6 @@ class _Draw(random.Random):
     def operand(self, format_, grouping):
         layouts = STRIDED_LAYOUTS[:3] if format_.type == Type.E2M1 else STRIDED_LAYOUTS
         format_ = format_.but(layout=self.sometimes(layouts, format_.layout, 0.4))
-        if grouping == Grouping.K_PACKED:
-            format_ = format_.but(layout="packed")
         if format_.global_scale != GlobalScale.NONE and format_.cast_type == Type.NONE and grouping != Grouping.DENSE:
             format_ = format_.but(global_scale_per_group=self.random() < 0.5)
         return format_
@@ -118,5 +115,5 @@ def random_case(seed, largest=(300, 400, 1200)):
     sizes = [draw.sometimes([0], draw.extent(largest[0] // 2), 0.2) for _ in range(draw.extent(6) % 8 + 1)]
     alignment = draw.choice([1, 8, 64, 128])
     if grouping in K_GROUPINGS:
-        alignment = math.lcm(draw.choice([32, 128]), a.block_k or 1, b.block_k or 1)
+        alignment = draw.choice([2, 16, 48, 128, 128, 256])
     return grouped(case, grouping, sizes, alignment)
