@@ -3,7 +3,11 @@
 import pytest
 import torch
 from support.binding import Activation, Grouping, Type
-from support.checker import FP8_TENSOR_CORE_TOLERANCE, assert_within_bound, expected_product
+from support.checker import (
+    FP8_TENSOR_CORE_TOLERANCE,
+    assert_within_bound,
+    expected_product,
+)
 from support.families import case_of
 from support.formats import unit_in_last_place
 from support.groups import grouped

@@ -5,7 +5,14 @@ import math
 from typing import NamedTuple
 
 from support import binding
-from support.binding import Activation, GlobalScale, Grouping, ScaleLayout, ScaleRule, Type
+from support.binding import (
+    Activation,
+    GlobalScale,
+    Grouping,
+    ScaleLayout,
+    ScaleRule,
+    Type,
+)
 from support.formats import BITS
 
 STRIDED_LAYOUTS = ("packed", "padded", "odd", "transposed", "transposed_padded", "sliced")

@@ -56,9 +56,8 @@ def explain(out, expected, wrong):
     out, places = out.double(), wrong.nonzero()
     difference = (out - value)[wrong].abs().nan_to_num(0)
     lines = [
-        f"{len(places)} of {wrong.numel()} elements are wrong; {int(out[wrong].isnan().sum())} of them are NaN or "
-        f"unwritten; the largest error is {float(difference.max()):.3g}, among values up to "
-        f"{float(value.abs().max()):.3g}"
+        f"{len(places)} of {wrong.numel()} elements are wrong; {int(out[wrong].isnan().sum())} are NaN or unwritten",
+        f"  the largest error is {float(difference.max()):.3g}, among values up to {float(value.abs().max()):.3g}",
     ]
     axes = [*["groups"] * (wrong.dim() - 2), "rows", "columns"]
     lines += [f"  {axis}: {_runs(along.unique().tolist())}" for axis, along in zip(axes, places.T, strict=True)]

@@ -99,11 +99,9 @@ def _find_scales(values, format_, global_scale):
     maxima = block_maxima(values.abs(), format_)
     # On a GPU, torch would turn a division by a plain number into a multiplication.
     scales = maxima / torch.full_like(maxima, LARGEST[format_.cast_type])
-    if format_.cast_rule == ScaleRule.POW2:
-        scales = _raise_to_power_of_two(scales)
     if format_.global_scale != GlobalScale.NONE:
         scales = scales * global_scale if format_.global_scale == GlobalScale.DIVIDES else scales / global_scale
-    if format_.scale_type == Type.E8M0:
+    if format_.cast_rule == ScaleRule.POW2 or format_.scale_type == Type.E8M0:
         scales = _raise_to_power_of_two(scales)
     return decode(encode(scales.clamp_min(2.0**-126), format_.scale_type), format_.scale_type)
 

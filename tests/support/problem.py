@@ -5,7 +5,14 @@ import torch
 from support import binding, gpu, oracle
 from support.binding import GlobalScale, Grouping, ScaleRule, Type
 from support.case import K_GROUPINGS
-from support.checker import FP8_TENSOR_CORE_TOLERANCE, SUM_TOLERANCE, Expected, expected_product, explain, find_wrong
+from support.checker import (
+    FP8_TENSOR_CORE_TOLERANCE,
+    SUM_TOLERANCE,
+    Expected,
+    expected_product,
+    explain,
+    find_wrong,
+)
 from support.data import Source
 from support.formats import CODE_DTYPES, DTYPES, decode, encode
 from support.groups import segments_of

@@ -4,7 +4,15 @@ import os
 import random
 
 from support.binding import Activation, GlobalScale, Grouping, ScaleRule, Type
-from support.case import GATED, K_GROUPINGS, STRIDED_LAYOUTS, Case, Format, Spread, round_up
+from support.case import (
+    GATED,
+    K_GROUPINGS,
+    STRIDED_LAYOUTS,
+    Case,
+    Format,
+    Spread,
+    round_up,
+)
 from support.families import FAMILIES
 from support.groups import grouped
 
