@@ -6,4 +6,5 @@ cmake_path(GET nvcc_path PARENT_PATH nvcc_folder)
 find_path(SCALEMM_CUDA_INCLUDE cuda.h HINTS ${nvcc_folder}/../include ${nvcc_folder}/../targets/x86_64-linux/include
           REQUIRED)
 target_include_directories(scalemm_objects SYSTEM PRIVATE ${SCALEMM_CUDA_INCLUDE})
-target_sources(scalemm_objects PRIVATE driver.c)
+target_sources(scalemm_objects PRIVATE driver.c problem.c)
+smm_add_kernel(row_runs SOURCE kernels/row_runs.cu ARCHS portable)

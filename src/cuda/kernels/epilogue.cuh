@@ -1,0 +1,212 @@
+// The one epilogue of every GPU kernel: from f32 sums to elements of D, a run of neighbouring columns at a time.
+//
+// Each step rounds on its own and in a fixed order, so that every kernel makes the same bits of the same sums.
+#pragma once
+
+#include "core/formats.h"
+#include "cuda/kernels/activation.cuh"
+#include "cuda/kernels/ptx/convert.cuh"
+#include "cuda/kernels/warp.cuh"
+#include "cuda/problem.h"
+
+constexpr int kRunColumns = 8;
+
+/// The product of the scalars that apply to a whole group.
+static __device__ __forceinline__ float smm_group_factor_product(const smm_epilogue &epilogue, int group) {
+    float values[SMM_GROUP_FACTORS];
+#pragma unroll
+    for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
+        const smm_group_factor &factor = epilogue.factors[i];
+        values[i] = factor.data == nullptr ? 1.0F : factor.data[group * factor.group_stride];
+    }
+    float product = 1.0F;
+#pragma unroll
+    for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
+        // A true division calls a subroutine, and a call makes ptxas serialise wgmma. This one is within 2 ulp.
+        product = epilogue.factors[i].divides ? __fdividef(product, values[i]) : __fmul_rn(product, values[i]);
+    }
+    return product;
+}
+
+/// Where a run lies. `column` is a multiple of kRunColumns, counted as in smm_true_column(); `count` of them exist.
+struct RunPlace {
+    int group;
+    int row;
+    int column;
+    int count;
+};
+
+template <typename Combine>
+static __device__ __forceinline__ void smm_apply_input(const smm_epilogue_input &input, int half_n, RunPlace at,
+                                                       float (&x)[kRunColumns], Combine combine) {
+    if (input.data == nullptr) {
+        return;
+    }
+    const int bytes = input.type == SMM_TYPE_F32 ? 4 : 2;
+    const int64_t first = at.group * input.group_stride + at.row * input.row_stride +
+                          smm_true_column(half_n, at.column) * input.column_stride;
+    const char *pair = static_cast<const char *>(input.data) + first * bytes;
+    const int64_t to_odd = smm_true_column(half_n, 1) * input.column_stride * bytes;
+    const int64_t to_next_pair = smm_true_column(half_n, 2) * input.column_stride * bytes;
+    uint32_t codes[kRunColumns] = {};
+#pragma unroll
+    for (int i = 0; i < kRunColumns; i++) {
+        const char *element = i % 2 == 0 ? pair : pair + to_odd;
+        if (i < at.count) {
+            codes[i] = bytes == 4 ? *reinterpret_cast<const uint32_t *>(element)
+                                  : *reinterpret_cast<const uint16_t *>(element);
+        }
+        pair += i % 2 == 0 ? 0 : to_next_pair;
+    }
+#pragma unroll
+    for (int i = 0; i < kRunColumns; i++) {
+        const float widened = __uint_as_float(codes[i] << (32 - 8 * bytes));
+        x[i] = combine(x[i], input.type == SMM_TYPE_F16 ? smm_cvt_f32_f16(codes[i]) : widened);
+    }
+}
+
+template <typename Function>
+static __device__ __forceinline__ void smm_for_run(float (&x)[kRunColumns], Function function) {
+#pragma unroll
+    for (float &value : x) {
+        value = function(value);
+    }
+}
+
+/// Leaves the results in the first half of the run.
+template <typename Function>
+static __device__ __forceinline__ void smm_gate_run(float (&x)[kRunColumns], Function function) {
+#pragma unroll
+    for (int i = 0; i < kRunColumns / 2; i++) {
+        x[i] = function(x[2 * i], x[2 * i + 1]);
+    }
+}
+
+static __device__ __forceinline__ void smm_activate_run(smm_activation activation, float (&x)[kRunColumns]) {
+    if (activation == SMM_ACTIVATION_GELU) {
+        smm_for_run(x, [](float v) { return smm_gelu(v); });
+    } else if (activation == SMM_ACTIVATION_RELU) {
+        smm_for_run(x, [](float v) { return smm_max_nan(v, 0.0F); });
+    } else if (activation == SMM_ACTIVATION_GELU_TANH) {
+        smm_for_run(x, [](float v) { return smm_gelu_tanh(v); });
+    } else if (activation == SMM_ACTIVATION_SILU) {
+        smm_for_run(x, [](float v) { return smm_silu(v); });
+    } else if (activation == SMM_ACTIVATION_SWIGLU) {
+        smm_gate_run(x, [](float gate, float linear) { return smm_silu(gate) * linear; });
+    } else if (activation == SMM_ACTIVATION_SWIGLU_OSS) {
+        smm_gate_run(x, [](float gate, float linear) { return smm_swiglu_oss(gate, linear); });
+    }
+}
+
+static __device__ __forceinline__ uint32_t smm_encode_fp8x2(bool e4m3, float first, float second) {
+#if __CUDA_ARCH__ >= 890
+    uint16_t pair;
+    if (e4m3) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    } else {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    }
+    return pair;
+#else
+    const smm_format format = e4m3 ? smm_format_of(SMM_TYPE_E4M3) : smm_format_of(SMM_TYPE_E5M2);
+    return smm_encode_narrow(format, first) | smm_encode_narrow(format, second) << 8;
+#endif
+}
+
+template <int kWords>
+static __device__ __forceinline__ void smm_store_words(void *target, const uint32_t *words) {
+    if constexpr (kWords == 1) {
+        *static_cast<uint32_t *>(target) = words[0];
+    } else if constexpr (kWords == 2) {
+        *static_cast<uint2 *>(target) = {words[0], words[1]};
+    } else {
+#pragma unroll
+        for (int i = 0; i < kWords; i += 4) {
+            static_cast<uint4 *>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+        }
+    }
+}
+
+/// Stores `at.count` elements, which are packed in `words`.
+template <typename Element, int kWords>
+static __device__ __forceinline__ void smm_store_packed(const smm_epilogue &epilogue, RunPlace at,
+                                                        const uint32_t (&words)[kWords]) {
+    constexpr int kPerWord = kRunColumns / kWords;
+    const smm_matrix &d = epilogue.d_layout;
+    Element *target = static_cast<Element *>(epilogue.d) + at.group * d.group_stride + at.row * d.row_stride +
+                      at.column * d.column_stride;
+    if (epilogue.vector_stores && at.count == kRunColumns) {
+        smm_store_words<kWords>(target, words);
+    } else if (epilogue.vector_stores && at.count == kRunColumns / 2) {
+        smm_store_words<kWords / 2>(target, words);
+    } else {
+#pragma unroll
+        for (int i = 0; i < kRunColumns; i++, target += d.column_stride) {
+            if (i < at.count) {
+                *target = static_cast<Element>(words[i / kPerWord] >> (i % kPerWord * 32 / kPerWord));
+            }
+        }
+    }
+}
+
+static __device__ __forceinline__ void smm_store_run(const smm_epilogue &epilogue, RunPlace at,
+                                                     const float (&x)[kRunColumns]) {
+    const smm_type type = epilogue.d_layout.type;
+    if (type == SMM_TYPE_BF16 || type == SMM_TYPE_F16) {
+        uint32_t words[kRunColumns / 2];
+#pragma unroll
+        for (int i = 0; i < kRunColumns; i += 2) {
+            words[i / 2] = type == SMM_TYPE_BF16 ? smm_cvt_bf16x2(x[i], x[i + 1]) : smm_cvt_f16x2(x[i], x[i + 1]);
+        }
+        smm_store_packed<uint16_t>(epilogue, at, words);
+    } else if (type == SMM_TYPE_F32) {
+        uint32_t words[kRunColumns];
+#pragma unroll
+        for (int i = 0; i < kRunColumns; i++) {
+            words[i] = __float_as_uint(x[i]);
+        }
+        smm_store_packed<uint32_t>(epilogue, at, words);
+    } else {
+        const bool e4m3 = type == SMM_TYPE_E4M3;
+        uint32_t words[kRunColumns / 4];
+#pragma unroll
+        for (int i = 0; i < kRunColumns; i += 4) {
+            words[i / 4] = smm_encode_fp8x2(e4m3, x[i], x[i + 1]) | smm_encode_fp8x2(e4m3, x[i + 2], x[i + 3]) << 16;
+        }
+        smm_store_packed<uint8_t>(epilogue, at, words);
+    }
+}
+
+/// Finishes and stores the run of sums at `row` and `column` (a multiple of kRunColumns, below n).
+/// `factor` is from smm_group_factor_product().
+static __device__ __forceinline__ void smm_finish_run(const smm_epilogue &epilogue, int group, int row, int column,
+                                                      float factor, float (&x)[kRunColumns]) {
+    RunPlace at = {group, row, column, min(epilogue.n - column, kRunColumns)};
+    smm_for_run(x, [factor](float v) { return __fmul_rn(v, factor); });
+    if (!epilogue.only_factors) {
+        smm_apply_input(epilogue.alpha, epilogue.half_n, at, x, [](float a, float b) { return __fmul_rn(a, b); });
+        smm_apply_input(epilogue.bias, epilogue.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
+        smm_apply_input(epilogue.c, epilogue.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
+        smm_activate_run(epilogue.activation, x);
+        if (smm_is_gated(epilogue.activation)) {
+            at.column /= 2;
+            at.count /= 2;
+        }
+        if (epilogue.output_scale != nullptr) {
+            smm_for_run(x, [scale = *epilogue.output_scale](float v) { return __fmul_rn(v, scale); });
+        }
+    }
+    smm_store_run(epilogue, at, x);
+}
+
+/// Writes zeros to this worker's share of the rows of D from `begin` to `end`. A whole warp calls it.
+static __device__ __forceinline__ void smm_zero_rows(const smm_epilogue &epilogue, uint32_t begin, uint32_t end,
+                                                     uint32_t worker, uint32_t workers) {
+    const int columns = smm_is_gated(epilogue.activation) ? epilogue.n / 2 : epilogue.n;
+    for (uint32_t row = begin + worker; row < end; row += workers) {
+#pragma unroll 1
+        for (int column = smm_lane() * kRunColumns; column < columns; column += 32 * kRunColumns) {
+            smm_store_run(epilogue, {0, static_cast<int>(row), column, min(columns - column, kRunColumns)}, {});
+        }
+    }
+}

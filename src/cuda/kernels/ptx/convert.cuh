@@ -1,0 +1,47 @@
+// Conversions and arithmetic on pairs of 16-bit values. The first of a pair is in the low half.
+#pragma once
+
+#include <stdint.h>
+
+static __device__ __forceinline__ uint32_t smm_cvt_bf16x2(float first, float second) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
+static __device__ __forceinline__ uint32_t smm_cvt_f16x2(float first, float second) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
+/// Widens the low half of `pair`.
+static __device__ __forceinline__ float smm_cvt_f32_f16(uint32_t pair) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(pair)));
+    return value;
+}
+
+#if __CUDA_ARCH__ >= 900
+
+/// Widens the two low bytes of `codes`.
+static __device__ __forceinline__ uint32_t smm_cvt_f16x2_e4m3x2(uint32_t codes) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes)));
+    return pair;
+}
+
+/// Keeps subnormals, which the decoders rely on.
+static __device__ __forceinline__ uint32_t smm_mul_bf16x2(uint32_t a, uint32_t b) {
+    uint32_t product;
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
+#endif
+
+static __device__ __forceinline__ uint32_t smm_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}

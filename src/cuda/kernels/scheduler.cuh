@@ -1,0 +1,145 @@
+// The tile scheduler: the only device code that knows how a product is grouped.
+//
+// Tiles are numbered group after group. A whole warp looks them up together, in rising order. Where counts are on the
+// device it keeps a window of 32 groups, one to a lane, and slides it forward, so any number of groups needs no memory.
+// It makes bad counts safe by the rules in scalemm.h.
+#pragma once
+
+#include "cuda/kernels/warp.cuh"
+#include "cuda/problem.h"
+
+/// Whether tiles can be looked up without reading device memory, and so before the preceding kernel has ended.
+static __device__ __forceinline__ bool smm_schedule_is_static(const smm_schedule &schedule) {
+    return schedule.grouping == SMM_GROUPING_DENSE || schedule.grouping == SMM_GROUPING_BATCHED;
+}
+
+/// A group's rows are cut into parts of kPartRows, and those are shared evenly among its tiles of up to kTileRows.
+template <int kTileRows, int kPartRows = kTileRows>
+class TileScheduler {
+  public:
+    /// Reads device memory unless the schedule is static.
+    __device__ __forceinline__ explicit TileScheduler(const smm_schedule &schedule) : schedule_(schedule) {
+        groups_ = schedule.grouping == SMM_GROUPING_ROW_INDEX ? schedule.row_runs->count : schedule.groups;
+    }
+
+    /// Finds a tile, or returns false if `index` is past the last. All lanes pass the same index, never a falling one.
+    __device__ __forceinline__ bool find(uint32_t index, smm_tile &tile) {
+        tile.group_row = 0;
+        tile.k_begin = 0;
+        tile.k_size = schedule_.k;
+        uint32_t rows = schedule_.m;
+        if (smm_schedule_is_static(schedule_)) {
+            const uint32_t tiles = tiles_of(rows);
+            const uint32_t group = index / tiles;
+            if (group >= groups_) {
+                return false;
+            }
+            tile.group = static_cast<int32_t>(group);
+            index -= group * tiles;
+        } else {
+            while (index >= window_tiles_end_) {
+                if (next_group_ >= groups_) {
+                    return false;
+                }
+                slide_window();
+            }
+            const int lane = __ffs(static_cast<int>(__ballot_sync(kAllLanes, index < tiles_end_))) - 1;
+            const uint32_t first = __shfl_sync(kAllLanes, first_, lane);
+            const uint32_t size = __shfl_sync(kAllLanes, size_, lane);
+            if (smm_groups_along_k(schedule_.grouping)) {
+                tile.k_begin = static_cast<int32_t>(first);
+                tile.k_size = static_cast<int32_t>(size);
+            } else {
+                tile.group_row = static_cast<int32_t>(first);
+                rows = size;
+            }
+            tile.group = schedule_.grouping == SMM_GROUPING_ROW_INDEX ? schedule_.counts[first]
+                                                                      : static_cast<int32_t>(next_group_) - 32 + lane;
+            index -= __shfl_sync(kAllLanes, tiles_end_, lane) - tiles_of(rows);
+        }
+        place(index, rows, tile);
+        return true;
+    }
+
+    /// Under SMM_GROUPING_OFFSETS, the first group's first row.
+    __device__ __forceinline__ uint32_t rows_begin() const {
+        return clamped(0, schedule_.m);
+    }
+
+    /// Under SMM_GROUPING_OFFSETS and once find() has returned false, the row after the last group.
+    __device__ __forceinline__ uint32_t rows_end() const {
+        return max(reached_, rows_begin());
+    }
+
+  private:
+    __device__ __forceinline__ uint32_t tiles_of(uint32_t rows) const {
+        return (rows + kTileRows - 1) / kTileRows * schedule_.column_tiles;
+    }
+
+    __device__ __forceinline__ uint32_t clamped(uint32_t index, int32_t limit) const {
+        return min(max(schedule_.counts[index], 0), limit);
+    }
+
+    __device__ __forceinline__ void place(uint32_t index, uint32_t rows, smm_tile &tile) const {
+        const uint32_t row_tiles = (rows + kTileRows - 1) / kTileRows;
+        const smm_tile_place at = smm_place_tile(index, row_tiles, schedule_.column_tiles, schedule_.band);
+        uint32_t begin = at.row_tile;
+        uint32_t end = begin + 1;
+        if constexpr (kPartRows != kTileRows) {
+            const uint32_t parts = (rows + kPartRows - 1) / kPartRows;
+            begin = smm_share_start(parts, row_tiles, begin);
+            end = smm_share_start(parts, row_tiles, end);
+        }
+        tile.row = tile.group_row + static_cast<int32_t>(begin * kPartRows);
+        tile.rows = static_cast<int32_t>(min(end * kPartRows, rows) - begin * kPartRows);
+        tile.column_tile = static_cast<int32_t>(at.column_tile);
+    }
+
+    /// Sets this lane's group from its end, which is no less than the lane's below, and moves `reached_` past them all.
+    __device__ __forceinline__ void follow_ends(uint32_t end, uint32_t alignment) {
+        const uint32_t below = __shfl_up_sync(kAllLanes, end, 1);
+        first_ = ((smm_lane() == 0 ? reached_ : below) + alignment - 1) / alignment * alignment;
+        size_ = end - min(first_, end);
+        reached_ = __shfl_sync(kAllLanes, end, 31);
+    }
+
+    __device__ __forceinline__ void slide_window() {
+        const uint32_t group = next_group_ + smm_lane();
+        const bool exists = group < groups_;
+        const smm_grouping grouping = schedule_.grouping;
+        const uint32_t alignment = schedule_.group_alignment;
+        first_ = 0;
+        if (grouping == SMM_GROUPING_MASKED) {
+            size_ = exists ? clamped(group, schedule_.m) : 0;
+        } else if (grouping == SMM_GROUPING_ROW_INDEX) {
+            const smm_row_run *runs = schedule_.row_runs->runs;
+            first_ = exists ? runs[group].first : 0;
+            size_ = exists ? runs[group].end - first_ : 0;
+        } else if (smm_groups_along_k(grouping)) {
+            const uint32_t k = schedule_.k;
+            const auto add = [k](uint32_t a, uint32_t b) { return min(a + b, k); };
+            const uint32_t size = exists ? clamped(group, schedule_.k) / alignment * alignment : 0;
+            follow_ends(add(reached_, smm_warp_scan(size, add)), 1);
+        } else {
+            const bool offsets = grouping == SMM_GROUPING_OFFSETS;
+            const uint32_t end = exists ? clamped(group + offsets, schedule_.m) : 0;
+            reached_ = offsets ? rows_end() : reached_;
+            follow_ends(smm_warp_scan(max(end, reached_), [](uint32_t a, uint32_t b) { return max(a, b); }),
+                        offsets ? 1 : alignment);
+        }
+        const uint32_t rows = smm_groups_along_k(grouping) ? schedule_.m : size_;
+        tiles_end_ = window_tiles_end_ + smm_warp_scan_sum(exists ? tiles_of(rows) : 0);
+        window_tiles_end_ = __shfl_sync(kAllLanes, tiles_end_, 31);
+        next_group_ += 32;
+    }
+
+    const smm_schedule &schedule_;
+    uint32_t groups_;
+    uint32_t next_group_ = 0;  // The first after the window.
+    uint32_t window_tiles_end_ = 0;
+    uint32_t reached_ = 0;  // The furthest row, or column of K, that a group so far ends at.
+    // This lane's group: its rows or its part of K, and the number of the first tile after it.
+    uint32_t first_ = 0;
+    uint32_t size_ = 0;
+    uint32_t tiles_end_ = 0;
+};
