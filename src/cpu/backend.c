@@ -13,6 +13,11 @@
 
 // Fastest first.
 static const smm_cpu_kernel *const kernels[] = {
+#ifdef __x86_64__
+    &smm_cpu_avx512_kernel,
+    &smm_cpu_avx2_kernel,
+#endif
+    &smm_cpu_plain_kernel,
     &smm_cpu_reference_kernel,
 };
 

@@ -60,3 +60,19 @@ smm_status smm_cpu_device_query(int32_t index, smm_device *device) {
     device->processors = (int32_t)smm_max(host.processors, omp_get_max_threads());
     return SMM_OK;
 }
+
+bool smm_cpu_has_baseline(void) {
+    return true;
+}
+
+#ifdef __x86_64__
+// F16C is older than AVX2, and no processor has the one without the other.
+bool smm_cpu_has_avx2(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+bool smm_cpu_has_avx512(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+}
+#endif

@@ -1,4 +1,5 @@
 // The oracle: each element is decoded on its own, and products are summed in FP64 in the order of K.
+#include "cpu/device.h"
 #include "cpu/epilogue.h"
 #include "cpu/kernel.h"
 
@@ -8,10 +9,6 @@ typedef struct reference_scratch {
     double b[K_STEP][SMM_TILE_MAX_COLUMNS];
     double sums[][SMM_TILE_MAX_COLUMNS];
 } reference_scratch;
-
-static bool runs_anywhere(void) {
-    return true;
-}
 
 static size_t scratch_bytes(int64_t rows) {
     return sizeof(reference_scratch) + (size_t)rows * sizeof(double[SMM_TILE_MAX_COLUMNS]);
@@ -53,6 +50,6 @@ const smm_cpu_kernel smm_cpu_reference_kernel = {.name = "reference",
                                                  .tile_m = 1,
                                                  .tile_n = SMM_TILE_COLUMN_STEP,
                                                  .tile_k = K_STEP,
-                                                 .runs_here = runs_anywhere,
+                                                 .runs_here = smm_cpu_has_baseline,
                                                  .scratch_bytes = scratch_bytes,
                                                  .compute = compute};

@@ -28,7 +28,8 @@ static inline int64_t smm_view_index(const smm_view *view, int64_t row, int64_t 
 /// The index of a row's scale for block `k_block` of the whole operand.
 static inline int64_t smm_view_scale_index(const smm_view *view, int64_t row, int64_t k_block) {
     const int64_t stored = smm_stored_row(view->row_order, (int32_t)row) + view->scale_row_shift;
-    const int64_t row_block = view->scales->block_rows == 1 ? stored : stored / view->scales->block_rows;
+    const int64_t row_block =
+        view->scales->block_rows == 1 ? stored : (uint32_t)stored / (uint32_t)view->scales->block_rows;
     return view->scale_origin + smm_scale_offset(view->scales, view->k_blocks, row_block, k_block);
 }
 

@@ -1,0 +1,58 @@
+// The tuned kernel for AVX2 with FMA and F16C: 16 registers of 8 lanes.
+enum { LANES = 8, TILE_ROWS = 6, PANEL_VECTORS = 2, STREAM_SUMS = 8 };
+
+#include "cpu/device.h"
+#include "cpu/tuned/body.h"
+#include "cpu/tuned/x86.h"
+
+SPECIALISED vector splat(float value) {
+    return _mm256_set1_ps(value);
+}
+
+SPECIALISED vector multiply_add(vector a, vector b, vector sum) {
+    return _mm256_fmadd_ps(a, b, sum);
+}
+
+SPECIALISED void decode_run(smm_type type, const uint8_t *codes, vector values[RUN_VECTORS]) {
+    if (type == SMM_TYPE_BF16) {
+        UNROLLED for (int64_t i = 0; i < RUN_VECTORS; i++) {
+            const __m256i widened = _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(codes + 16 * i)));
+            values[i] = _mm256_castsi256_ps(_mm256_slli_epi32(widened, 16));
+        }
+        return;
+    }
+    const __m256i halves = load_run_as_f16(type, codes);
+    values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+
+// Looks up both bytes of each element's bf16. Unpacking them keeps each run within one half of a register.
+SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, const float *scales, vector values[E2M1_CHUNK_VECTORS]) {
+    static const uint8_t low_bytes[16] = {0x00, 0x00, 0x80, 0xC0, 0x00, 0x40, 0x80, 0xC0,
+                                          0x00, 0x00, 0x80, 0xC0, 0x00, 0x40, 0x80, 0xC0};
+    static const uint8_t high_bytes[16] = {0x00, 0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
+                                           0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
+    const __m256i low_table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)low_bytes));
+    const __m256i high_table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)high_bytes));
+    const __m256i pairs = _mm256_loadu_si256((const void *)codes);
+    UNROLLED for (int64_t nibble = 0; nibble < 2; nibble++) {
+        const __m256i indices = _mm256_and_si256(nibble ? _mm256_srli_epi16(pairs, 4) : pairs, _mm256_set1_epi8(0xF));
+        const __m256i low = _mm256_shuffle_epi8(low_table, indices);
+        const __m256i high = _mm256_shuffle_epi8(high_table, indices);
+        UNROLLED for (int64_t run = 0; run < 2; run++) {
+            const __m256i words = run ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
+            const vector scale = _mm256_blend_ps(splat(scales[run]), splat(scales[run + 2]), 0xF0);
+            vector *decoded = values + 4 * nibble + 2 * run;
+            decoded[0] = _mm256_castsi256_ps(_mm256_slli_epi32(words, 16)) * scale;
+            decoded[1] = _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(~0xFFFF))) * scale;
+        }
+    }
+}
+
+SPECIALISED int e2m1_chunk_element(int index, int lane) {
+    const int run = lane / 4 * 2 + index / 2 % 2;
+    const int byte = lane % 4 * 2 + index % 2;
+    return run * RUN + byte * 2 + index / 4;
+}
+
+const smm_cpu_kernel smm_cpu_avx2_kernel = TUNED_KERNEL("cpu_avx2", "AVX2", smm_cpu_has_avx2);

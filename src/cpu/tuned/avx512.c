@@ -1,0 +1,41 @@
+// The tuned kernel for AVX-512: 32 registers of 16 lanes.
+enum { LANES = 16, TILE_ROWS = 12, PANEL_VECTORS = 2, STREAM_SUMS = 16 };
+
+#include "cpu/device.h"
+#include "cpu/tuned/body.h"
+#include "cpu/tuned/x86.h"
+
+SPECIALISED vector splat(float value) {
+    return _mm512_set1_ps(value);
+}
+
+SPECIALISED vector multiply_add(vector a, vector b, vector sum) {
+    return _mm512_fmadd_ps(a, b, sum);
+}
+
+SPECIALISED void decode_run(smm_type type, const uint8_t *codes, vector values[RUN_VECTORS]) {
+    if (type == SMM_TYPE_BF16) {
+        const __m512i widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)codes));
+        values[0] = _mm512_castsi512_ps(_mm512_slli_epi32(widened, 16));
+        return;
+    }
+    values[0] = _mm512_cvtph_ps(load_run_as_f16(type, codes));
+}
+
+// Each lane holds eight elements of one run, and a permute looks up the lowest four bits of each lane.
+SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, const float *scales, vector values[E2M1_CHUNK_VECTORS]) {
+    const vector table = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    const __m512i lane_runs = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
+    const vector scale = _mm512_permutexvar_ps(lane_runs, _mm512_castps256_ps512(_mm256_loadu_ps(scales)));
+    __m512i nibbles = _mm512_loadu_si512(codes);
+    UNROLLED for (int i = 0; i < E2M1_CHUNK_VECTORS; i++) {
+        values[i] = _mm512_permutexvar_ps(nibbles, table) * scale;
+        nibbles = _mm512_srli_epi32(nibbles, 4);
+    }
+}
+
+SPECIALISED int e2m1_chunk_element(int index, int lane) {
+    return lane * E2M1_CHUNK_VECTORS + index;
+}
+
+const smm_cpu_kernel smm_cpu_avx512_kernel = TUNED_KERNEL("cpu_avx512", "AVX-512", smm_cpu_has_avx512);

@@ -1,0 +1,182 @@
+// From part of an operand's row to scaled f32 values.
+#ifndef SMM_CPU_TUNED_DECODE_H
+#define SMM_CPU_TUNED_DECODE_H
+
+#include "cpu/kernel.h"
+#include "cpu/tuned/vector.h"
+
+enum {
+    K_STEP = 256,       // The most elements that decode_row() takes.
+    SCALE_SPAN = 4096,  // The most that expand_scales() takes.
+    SCALE_ROOM = SCALE_SPAN / RUN + RUN,
+};
+
+/// Whether runs counted from the segment's start each have one scale, and start on a byte.
+static bool has_whole_runs(const smm_view *view) {
+    return view->first_k % RUN == 0;
+}
+
+SPECIALISED const uint8_t *codes_at(const smm_view *view, int64_t row, int64_t k) {
+    return (const uint8_t *)view->data + smm_type_bytes(view->type, smm_view_index(view, row, k));
+}
+
+SPECIALISED void store_run(smm_type type, const uint8_t *codes, const float *scale, float *values) {
+    vector run[RUN_VECTORS];
+    decode_run(type, codes, run);
+    UNROLLED for (int64_t i = 0; i < RUN_VECTORS; i++) {
+        const vector exact = run[i] * decode_shortfall(type);
+        store(values + i * LANES, scale ? exact * *scale : exact);
+    }
+}
+
+// Writes whole runs, but reads only `count` elements. `scales` has one for each run, or is NULL.
+SPECIALISED void decode_typed(smm_type type, const uint8_t *codes, int64_t count, const float *scales, float *values) {
+    const int64_t run_bytes = smm_type_bytes(type, RUN);
+    const int64_t runs = count / RUN;
+    for (int64_t run = 0; run < runs; run++) {
+        store_run(type, codes + run * run_bytes, scales ? scales + run : NULL, values + run * RUN);
+    }
+    if (count % RUN) {
+        uint8_t padded[RUN * sizeof(uint16_t)] = {0};
+        memcpy(padded, codes + runs * run_bytes, (size_t)smm_type_bytes(type, count % RUN));
+        store_run(type, padded, scales ? scales + runs : NULL, values + runs * RUN);
+    }
+}
+
+// Calls `function` with `type` as a constant first argument.
+#define WITH_ELEMENT_TYPE(type, function, ...)    \
+    switch (type) {                               \
+        case SMM_TYPE_E4M3:                       \
+            function(SMM_TYPE_E4M3, __VA_ARGS__); \
+            break;                                \
+        case SMM_TYPE_E5M2:                       \
+            function(SMM_TYPE_E5M2, __VA_ARGS__); \
+            break;                                \
+        case SMM_TYPE_E2M1:                       \
+            function(SMM_TYPE_E2M1, __VA_ARGS__); \
+            break;                                \
+        case SMM_TYPE_F16:                        \
+            function(SMM_TYPE_F16, __VA_ARGS__);  \
+            break;                                \
+        default:                                  \
+            function(SMM_TYPE_BF16, __VA_ARGS__); \
+    }
+
+// Returns a row's one-byte scales side by side: where they lie if they are so already, or else in `gathered`.
+static const uint8_t *gather_scale_codes(const smm_view *view, const uint8_t *row, int64_t first, int64_t count,
+                                         uint8_t *gathered) {
+    const smm_scales *scales = view->scales;
+    if (scales->layout == SMM_SCALES_STRIDED && scales->k_stride == 1) {
+        return row + first;
+    }
+    if (scales->layout != SMM_SCALES_STRIDED && first % 4 == 0) {
+        const int64_t tile_bytes = smm_scale_offset(scales, view->k_blocks, 0, 4);
+        for (int64_t i = 0; i < count; i += 4) {
+            memcpy(gathered + i, row + (first + i) / 4 * tile_bytes, 4);
+        }
+        return gathered;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        gathered[i] = row[smm_scale_offset(scales, view->k_blocks, 0, first + i)];
+    }
+    return gathered;
+}
+
+static void load_scales(const smm_view *view, int64_t row, int64_t first, int64_t count, float *restrict values) {
+    const int64_t origin = smm_view_scale_index(view, row, 0);
+    if (view->scales->type == SMM_TYPE_F32) {
+        for (int64_t i = 0; i < count; i++) {
+            values[i] = ((const float *)view->scale_data)[origin + (first + i) * view->scales->k_stride];
+        }
+        return;
+    }
+    uint8_t gathered[SCALE_ROOM];
+    const uint8_t *codes = gather_scale_codes(view, (const uint8_t *)view->scale_data + origin, first, count, gathered);
+    if (view->scales->type == SMM_TYPE_E4M3) {
+        decode_typed(SMM_TYPE_E4M3, codes, count, NULL, values);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        values[i] = smm_decode_e8m0(codes[i]);
+    }
+}
+
+SPECIALISED void fill(float *values, int64_t first, int64_t end, float value) {
+    for (int64_t i = first; i < end; i += LANES) {
+        store(values + i, splat(value));
+    }
+}
+
+/// Writes the scale of each run in `count` elements from `k`, and may write over the rest of `scales`.
+static void expand_scales(const smm_view *view, int64_t row, int64_t k, int64_t count, float scales[SCALE_ROOM]) {
+    const uint32_t runs = (uint32_t)smm_ceil_div(count, RUN);
+    if (view->scales->type == SMM_TYPE_NONE) {
+        fill(scales, 0, runs, 1);
+        return;
+    }
+    const uint32_t first_run = (uint32_t)((view->first_k + k) / RUN);
+    const uint32_t block_runs = (uint32_t)(view->scales->block_k / RUN);
+    if (block_runs == 1) {
+        load_scales(view, row, first_run, runs, scales);
+        return;
+    }
+    const uint32_t skipped = first_run % block_runs;
+    const int64_t blocks = (skipped + runs + block_runs - 1) / block_runs;
+    float values[SCALE_ROOM];
+    load_scales(view, row, first_run / block_runs, blocks, values);
+    if (block_runs == 2 && skipped == 0) {
+        for (int64_t i = 0; i < blocks; i++) {
+            scales[2 * i] = scales[2 * i + 1] = values[i];
+        }
+        return;
+    }
+    for (int64_t i = 0, first = -(int64_t)skipped; i < blocks; i++, first += block_runs) {
+        fill(scales, smm_max(first, 0), smm_min(first + block_runs, runs), values[i]);
+    }
+}
+
+// For an operand whose K is not contiguous, which is never e2m1.
+static void gather_codes(const smm_view *view, int64_t row, int64_t k, int64_t count, uint16_t *gathered) {
+    const int64_t first = smm_view_index(view, row, k);
+    const int64_t stride = view->k_stride;
+    if (smm_type_bits(view->type) == 16) {
+        for (int64_t i = 0; i < count; i++) {
+            gathered[i] = ((const uint16_t *)view->data)[first + i * stride];
+        }
+        return;
+    }
+    const uint8_t *codes = view->data;
+    for (int64_t i = 0; i < count; i++) {
+        ((uint8_t *)gathered)[i] = codes[first + i * stride];
+    }
+}
+
+/// Decodes and scales up to K_STEP elements from `k`, a multiple of RUN. `values` has room for whole runs.
+static void decode_row(const smm_view *view, int64_t row, int64_t k, int64_t count, float *values) {
+    if (!has_whole_runs(view)) {
+        for (int64_t i = 0; i < count; i++) {
+            values[i] = smm_view_element(view, row, k + i) * smm_view_scale(view, row, k + i);
+        }
+        return;
+    }
+    float scales[SCALE_ROOM];
+    expand_scales(view, row, k, count, scales);
+    uint16_t gathered[K_STEP];
+    const uint8_t *codes = codes_at(view, row, k);
+    if (view->k_stride != 1) {
+        gather_codes(view, row, k, count, gathered);
+        codes = (const uint8_t *)gathered;
+    }
+    WITH_ELEMENT_TYPE(view->type, decode_typed, codes, count, scales, values)
+}
+
+/// Rows lie too far apart for the processor to see the next one coming.
+static void prefetch_row(const smm_view *view, int64_t row, int64_t k, int64_t count) {
+    const uint8_t *codes = codes_at(view, row, k);
+    const int64_t bytes = view->k_stride == 1 ? smm_type_bytes(view->type, count) : 0;
+    for (int64_t i = 0; i < bytes; i += SMM_CACHE_LINE) {
+        __builtin_prefetch(codes + i);
+    }
+}
+
+#endif

@@ -1,0 +1,47 @@
+// The tuned kernels are one body, compiled once for each instruction set. A set's source file defines LANES, TILE_ROWS,
+// PANEL_VECTORS and STREAM_SUMS, includes cpu/tuned/body.h, and defines the functions declared here.
+#ifndef SMM_CPU_TUNED_VECTOR_H
+#define SMM_CPU_TUNED_VECTOR_H
+
+#include "cpu/tile.h"
+
+// For functions whose types and loop counts must become constants in each caller.
+#define SPECIALISED static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float vector __attribute__((vector_size(LANES * sizeof(float))));
+
+enum {
+    RUN = 16,  // Elements along K that always share a scale.
+    RUN_VECTORS = RUN / LANES,
+    E2M1_CHUNK_VECTORS = 8,  // One load of e2m1 fills this many vectors.
+    E2M1_CHUNK = E2M1_CHUNK_VECTORS * LANES,
+};
+
+SPECIALISED vector splat(float value);
+SPECIALISED vector multiply_add(vector a, vector b, vector sum);
+
+/// Decodes RUN elements, each exactly, but divided by decode_shortfall(type).
+SPECIALISED void decode_run(smm_type type, const uint8_t *codes, vector values[RUN_VECTORS]);
+SPECIALISED float decode_shortfall(smm_type type);
+
+/// Decodes E2M1_CHUNK elements in whatever order is quickest, and multiplies each by the scale of its run.
+/// It may read LANES scales.
+SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, const float *scales, vector values[E2M1_CHUNK_VECTORS]);
+
+/// Which element of the chunk lands in lane `lane` of vector `index`.
+SPECIALISED int e2m1_chunk_element(int index, int lane);
+
+SPECIALISED void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride);
+
+SPECIALISED vector load(const float *from) {
+    vector value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+SPECIALISED void store(float *to, vector value) {
+    memcpy(to, &value, sizeof value);
+}
+
+#endif
