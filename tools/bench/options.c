@@ -1,0 +1,358 @@
+#include "options.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "messages.h"
+
+// clang-format off
+const char *const routine_names[] = {
+    "", "gemm_fp8_nt_groupwise", "group_gemm_fp8_nt_groupwise", "bmm_fp8", "mm_fp4", "grouped_gemm_nt_masked",
+    "mm_mxfp8", "mm_bf16", "matmul_gelu", "matmul_fp8", NULL};
+const char *const backend_names[] = {
+    "", "scalemm", "portable", "cpu", "cublas", "cudnn", "cublaslt", "cutlass", "trtllm", "trtllm_low_latency", "tgv",
+    "cute-dsl", "cutile", "b12x", "tinygemm", "auto", NULL};
+// clang-format on
+const char *const dtype_names[] = {"", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16", "float32", NULL};
+const char *const scale_major_names[] = {"", "MN", "K", NULL};
+static const char *const device_names[] = {"", "auto", "cpu", "cuda", NULL};
+static const char *const suite_names[] = {"", "skinny-gelu", "padding", "deepseek", NULL};
+
+typedef enum flag_kind { SWITCH, COUNTED, NUMBER, CHOICE, CHOICES, TEXT } flag_kind;
+
+/// Where a flag has an effect: BIT(routine) for each routine, or one of these.
+#define ANY_ROUTINE INT64_C(0xFFFF)
+#define NO_ROUTINE INT64_C(0)
+#define WHOLE_RUN BIT(16)
+#define GROUPWISE (BIT(ROUTINE_GROUPWISE) | BIT(ROUTINE_GROUP_GROUPWISE))
+#define FOUR_BIT (BIT(ROUTINE_MM_FP4) | BIT(ROUTINE_MASKED))
+#define TYPED (ANY_ROUTINE & ~BIT(ROUTINE_MM_FP4))
+
+typedef struct flag {
+    const char *name;
+    size_t offset;
+    flag_kind kind;
+    int64_t scope;
+    const char *help;
+    const char *const *choices;
+    int64_t least, most;
+    char letter;
+} flag;
+
+#define FLAG(field, flag_kind, where, ...) \
+    { .name = #field, .offset = offsetof(options, field), .kind = (flag_kind), .scope = (where), .help = __VA_ARGS__ }
+#define SIZE .least = 1, .most = INT32_MAX
+
+static const flag flags[] = {
+    FLAG(routine, CHOICE, ANY_ROUTINE, "the product to run", .choices = routine_names, .letter = 'R'),
+    FLAG(m, NUMBER, ANY_ROUTINE, "rows of A, in each group", SIZE),
+    FLAG(n, NUMBER, ANY_ROUTINE, "columns of the result", SIZE),
+    FLAG(k, NUMBER, ANY_ROUTINE, "length of each sum", SIZE),
+    FLAG(batch_size, NUMBER, BIT(ROUTINE_BMM_FP8), "matrices in a batch (1)", SIZE),
+    FLAG(group_size, NUMBER, BIT(ROUTINE_GROUP_GROUPWISE) | BIT(ROUTINE_MASKED), "number of groups (1)", SIZE),
+    FLAG(masked_m, NUMBER, BIT(ROUTINE_MASKED), "rows in use in each masked group (all)", SIZE),
+    FLAG(tile_size, NUMBER, GROUPWISE, "side of a scale block, a multiple of 16 (128)", SIZE),
+    FLAG(input_dtype, CHOICE, TYPED, "type of A (the routine's own)", .choices = dtype_names),
+    FLAG(mat2_dtype, CHOICE, TYPED, "type of B (the routine's own)", .choices = dtype_names),
+    FLAG(out_dtype, CHOICE, ANY_ROUTINE, "type of the result (bfloat16, or a 16-bit A's)", .choices = dtype_names),
+    FLAG(scale_major_mode, CHOICE, GROUPWISE, "the scales' contiguous axis (MN)", .choices = scale_major_names),
+    FLAG(use_128x4_sf_layout, SWITCH, FOUR_BIT | BIT(ROUTINE_MM_MXFP8), "tile A's scales 128x4 in mm_fp4, not 8x4"),
+    FLAG(use_nvfp4, SWITCH, FOUR_BIT, "NVFP4 operands (the default)"),
+    FLAG(use_mxfp4, SWITCH, FOUR_BIT, "MXFP4 operands"),
+    FLAG(bias, SWITCH, BIT(ROUTINE_MM_BF16), "add a bias in mm_bf16"),
+    FLAG(row_major_b, SWITCH, BIT(ROUTINE_MM_BF16), "store B as row-major K x N in mm_bf16"),
+    FLAG(uniform, SWITCH, ANY_ROUTINE, "draw inputs from [0, 1), not from a normal distribution"),
+    FLAG(backends, CHOICES, ANY_ROUTINE, "what to run beside scalemm", .choices = backend_names),
+    FLAG(device, CHOICE, ANY_ROUTINE, "where to run (auto: a GPU if there is one)", .choices = device_names),
+    FLAG(kernel, TEXT, ANY_ROUTINE, "force a kernel on the scalemm back end; --info lists them"),
+    FLAG(num_iters, NUMBER, ANY_ROUTINE, "timed samples (30)", .least = 1, .most = 1000000, .letter = 'n'),
+    FLAG(dry_run_iters, NUMBER, ANY_ROUTINE, "untimed samples before them (5)", .most = 1000000, .letter = 'd'),
+    FLAG(no_cuda_graph, SWITCH, ANY_ROUTINE, "time plain launches between events"),
+    FLAG(random_seed, NUMBER, ANY_ROUTINE, "seed of the inputs (42)", .least = INT64_MIN, .most = INT64_MAX),
+    FLAG(refcheck, SWITCH, ANY_ROUTINE, "check results against an FP64 product"),
+    FLAG(allow_output_mismatch, SWITCH, ANY_ROUTINE, "report a wrong result, but time it and carry on"),
+    FLAG(explain, SWITCH, ANY_ROUTINE, "print the plan"),
+    FLAG(verbose, COUNTED, ANY_ROUTINE, "say more; -vv says most", .letter = 'v'),
+    FLAG(case_tag, TEXT, ANY_ROUTINE, "a label for the results file"),
+    FLAG(generate_repro_command, SWITCH, ANY_ROUTINE, "print and record the command that repeats each case"),
+    FLAG(repro_command, TEXT, ANY_ROUTINE, "a command to record, if none is generated"),
+    FLAG(output_path, TEXT, WHOLE_RUN, "write results to this CSV file"),
+    FLAG(testlist, TEXT, WHOLE_RUN, "run each line of this file; other flags become its defaults"),
+    FLAG(suite, CHOICE, WHOLE_RUN, "run a built-in suite", .choices = suite_names),
+    FLAG(limit, NUMBER, WHOLE_RUN, "stop a suite or list after this many cases", SIZE),
+    FLAG(info, SWITCH, WHOLE_RUN, "list devices, back ends and kernels"),
+    FLAG(version, SWITCH, WHOLE_RUN, "print the library's version"),
+    FLAG(help, SWITCH, WHOLE_RUN, "print this text", .letter = 'h'),
+    FLAG(mma_sm, NUMBER, NO_ROUTINE, "FlashInfer's tuning; only recorded", .least = 1, .most = 2),
+    FLAG(autotune, SWITCH, NO_ROUTINE, "FlashInfer's tuning; no effect"),
+    FLAG(autotune_cache, TEXT, NO_ROUTINE, "FlashInfer's tuning; no effect"),
+    FLAG(enable_pdl, SWITCH, NO_ROUTINE, "FlashInfer's tuning; no effect"),
+    FLAG(use_cupti, SWITCH, NO_ROUTINE, "FlashInfer's choice of timer; no effect"),
+    FLAG(use_cuda_events, SWITCH, NO_ROUTINE, "FlashInfer's choice of timer; no effect"),
+};
+static const flag *const flags_end = flags + COUNT_OF(flags);
+
+options default_options(void) {
+    return (options){.batch_size = 1,
+                     .group_size = 1,
+                     .tile_size = 128,
+                     .scale_major_mode = MAJOR_MN,
+                     .device = DEVICE_AUTO,
+                     .num_iters = 30,
+                     .dry_run_iters = 5,
+                     .random_seed = 42,
+                     .mma_sm = 1};
+}
+
+static int64_t number_of(const options *given, const flag *which) {
+    return *(const int64_t *)((const char *)given + which->offset);
+}
+
+static const char *text_of(const options *given, const flag *which) {
+    return *(const char *const *)((const char *)given + which->offset);
+}
+
+static bool is_set(const options *given, const flag *which) {
+    options defaults = default_options();
+    return which->kind == TEXT ? text_of(given, which) != NULL : number_of(given, which) != number_of(&defaults, which);
+}
+
+static const char *list_choices(const char *const *choices) {
+    static char text[512];
+    text[0] = '\0';
+    for (int i = 1; choices[i]; i++) {
+        append(text, sizeof text, "%s%s", i > 1 ? ", " : "", choices[i]);
+    }
+    return text;
+}
+
+// ---- Parsing ----
+
+/// Finds the flag that "--name" or "--name=value" spells in full, or alone begins.
+static const flag *find_long(const char *word) {
+    const char *name = word + 2;
+    size_t length = strcspn(name, "=");
+    const flag *found = NULL;
+    int matches = 0;
+    for (const flag *each = flags; each < flags_end; each++) {
+        if (strncmp(each->name, name, length) == 0) {
+            if (!each->name[length]) {
+                return each;
+            }
+            found = each;
+            matches++;
+        }
+    }
+    if (matches == 1) {
+        return found;
+    }
+    char choices[1024] = "";
+    for (const flag *each = flags; each < flags_end; each++) {
+        if (!matches || strncmp(each->name, name, length) == 0) {
+            append(choices, sizeof choices, "%s--%s", *choices ? ", " : "", each->name);
+        }
+    }
+    set_failure("%s flag '%.80s'; choose from %s", matches ? "ambiguous" : "unknown", word, choices);
+    return NULL;
+}
+
+/// Finds the flag that a word names, and the value joined to it, if any.
+static const flag *find_flag(const char *word, const char **joined) {
+    if (strncmp(word, "--", 2) == 0) {
+        const char *equals = strchr(word, '=');
+        *joined = equals ? equals + 1 : NULL;
+        return find_long(word);
+    }
+    for (const flag *each = flags; each < flags_end; each++) {
+        if (word[0] == '-' && each->letter && word[1] == each->letter) {
+            *joined = word[2] ? word + 2 + (word[2] == '=') : NULL;
+            return each;
+        }
+    }
+    set_failure("'%.80s' is neither a flag nor a flag's value; flags start with --, or are -R, -n, -d, -v or -h", word);
+    return NULL;
+}
+
+static bool looks_like_flag(const char *word) {
+    return word[0] == '-' && word[1] && (word[1] < '0' || word[1] > '9') && !strchr(word, ' ');
+}
+
+static bool set_value(const flag *which, const char *value, options *out) {
+    void *field = (char *)out + which->offset;
+    int64_t *number = field;
+    if (which->kind == TEXT) {
+        *(const char **)field = value;
+        return true;
+    }
+    if (which->kind == NUMBER) {
+        char *end = NULL;
+        errno = 0;
+        *number = strtoll(value, &end, 10);
+        if (errno || end == value || *end || *number < which->least || *number > which->most) {
+            return FAIL("--%s is '%.80s' but must be a whole number from %" PRId64 " to %" PRId64, which->name, value,
+                        which->least, which->most);
+        }
+        return true;
+    }
+    for (int i = 1; which->choices[i]; i++) {
+        if (strcmp(which->choices[i], value) == 0) {
+            *number = which->kind == CHOICES ? *number | BIT(i) : i;
+            return true;
+        }
+    }
+    return FAIL("--%s is '%.80s'; choose from %s", which->name, value, list_choices(which->choices));
+}
+
+/// Applies the flag at word[*at], and moves past it and its values.
+static bool parse_flag(int count, char *const *word, int *at, bool in_list, options *out) {
+    const char *value = NULL;
+    const flag *which = find_flag(word[(*at)++], &value);
+    if (!which) {
+        return false;
+    }
+    // FlashInfer's lists may carry an --output_path, which the outer one overrides.
+    if (in_list && which->scope == WHOLE_RUN && which->offset != offsetof(options, output_path)) {
+        return FAIL("--%s belongs on the command line, not in a test list", which->name);
+    }
+    int64_t *number = (int64_t *)((char *)out + which->offset);
+    if (which->kind == SWITCH || which->kind == COUNTED) {
+        if (value && (which->kind == SWITCH || value[strspn(value, "v")])) {
+            return FAIL("--%s takes no value, but was given '%.80s'", which->name, value);
+        }
+        *number = which->kind == COUNTED && (value || *number) ? 2 : 1;
+        return true;
+    }
+    if (!value && (*at == count || looks_like_flag(word[*at]))) {
+        return FAIL("--%s needs a value%s%s", which->name, which->choices ? "; choose from " : "",
+                    which->choices ? list_choices(which->choices) : "");
+    }
+    if (which->kind == CHOICES) {
+        *number = 0;
+    }
+    bool good = set_value(which, value ? value : word[(*at)++], out);
+    while (good && which->kind == CHOICES && *at < count && !looks_like_flag(word[*at])) {
+        good = set_value(which, word[(*at)++], out);
+    }
+    return good;
+}
+
+bool parse_options(int count, char *const *word, bool in_list, options *out) {
+    for (int at = 0; at < count;) {
+        if (!parse_flag(count, word, &at, in_list, out)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool require_case(const options *given) {
+    if (!given->routine) {
+        return FAIL("--routine is required; choose from %s", list_choices(routine_names));
+    }
+    if (!given->m || !given->n || !given->k) {
+        return FAIL("--m, --n and --k are required, but%s%s%s did not appear", given->m ? "" : " --m",
+                    given->n ? "" : " --n", given->k ? "" : " --k");
+    }
+    return true;
+}
+
+const char *foreign_routine(int count, char *const *word) {
+    // Families, not "any other name", so that a misspelt GEMM is an error and not a silent skip.
+    static const char *const families[] = {"Wrapper", "attention", "moe",   "norm",         "quantize", "sampling",
+                                           "softmax", "top_k",     "top_p", "rope",         "_state_",  "delta_rule",
+                                           "kda",     "allreduce", "_comm", "silu_and_mul", "kv_cache"};
+    static const char *const other_gemms[] = {"mm_fp8", "bmm_mxfp8", "bmm_bf16", "mm_bf16_fp4", "tinygemm_bf16"};
+    const char *name = "";
+    for (int i = 0; i < count; i++) {
+        const char *joined = NULL;
+        const flag *which = find_flag(word[i], &joined);
+        if (which && which->choices == routine_names && (joined || i + 1 < count)) {
+            name = joined ? joined : word[i + 1];
+        }
+    }
+    bool foreign = false;
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        foreign = foreign || strstr(name, families[i]);
+    }
+    for (size_t i = 0; i < COUNT_OF(other_gemms); i++) {
+        foreign = foreign || strcmp(name, other_gemms[i]) == 0;
+    }
+    return foreign ? name : NULL;
+}
+
+// ---- Printing ----
+
+static void append_quoted(char *text, size_t capacity, const char *value) {
+    append(text, capacity, "'");
+    for (size_t run = strcspn(value, "'"); value[run]; run = strcspn(value, "'")) {
+        append(text, capacity, "%.*s'\\''", (int)run, value);
+        value += run + 1;
+    }
+    append(text, capacity, "%s'", value);
+}
+
+static void append_flag(char *text, size_t capacity, const options *given, const flag *which) {
+    const char *gap = *text ? " " : "";
+    if (which->kind == COUNTED) {
+        append(text, capacity, "%s%s", gap, number_of(given, which) > 1 ? "-vv" : "-v");
+        return;
+    }
+    append(text, capacity, "%s--%s", gap, which->name);
+    if (which->kind == TEXT) {
+        append(text, capacity, "=");  // Joined, because the value may start with a dash.
+        append_quoted(text, capacity, text_of(given, which));
+    } else if (which->kind == NUMBER) {
+        append(text, capacity, " %" PRId64, number_of(given, which));
+    }
+    for (int i = 1; which->choices && which->choices[i]; i++) {
+        if (which->kind == CHOICES ? (number_of(given, which) & BIT(i)) != 0 : number_of(given, which) == i) {
+            append(text, capacity, " %s", which->choices[i]);
+        }
+    }
+}
+
+void format_case(const options *given, char *text, size_t capacity) {
+    text[0] = '\0';
+    for (const flag *each = flags; each < flags_end; each++) {
+        if (each->scope != WHOLE_RUN && is_set(given, each)) {
+            append_flag(text, capacity, given, each);
+        }
+    }
+}
+
+void note_idle_flags(const options *given) {
+    for (const flag *each = flags; each < flags_end; each++) {
+        if (!(each->scope & (WHOLE_RUN | BIT(given->routine))) && is_set(given, each)) {
+            say("INFO", "--%s has no effect on %s", each->name, routine_names[given->routine]);
+        }
+    }
+}
+
+void print_help(void) {
+    static const char *const operands[] = {"", "", " N", " NAME", " NAME...", " TEXT"};
+    puts(
+        "Checks and times a matrix product, beside other libraries.\n\n"
+        "  scalemm-bench --routine NAME --m M --n N --k K [FLAG...]\n"
+        "  scalemm-bench --testlist FILE [FLAG...]\n"
+        "  scalemm-bench --suite NAME [FLAG...]\n"
+        "  scalemm-bench --info\n");
+    for (const flag *each = flags; each < flags_end; each++) {
+        char usage[64] = "";
+        if (each->letter) {
+            append(usage, sizeof usage, "-%c, ", each->letter);
+        }
+        append(usage, sizeof usage, "--%s%s", each->name, operands[each->kind]);
+        printf("  %-26s %s\n", usage, each->help);
+        for (int i = 1, column = 0; each->choices && each->choices[i]; i++) {
+            column += printf("%*s%s", column ? 1 : 31, "", each->choices[i]);
+            if (column > 80 || !each->choices[i + 1]) {
+                putchar('\n');
+                column = 0;
+            }
+        }
+    }
+    puts("\nThe exit status is 0 if all went well, 1 if a case failed, and 2 if the command line was refused.");
+}
