@@ -1,0 +1,256 @@
+"""Forms: all that a call fixes ahead of its tensors. They mirror the structs of src/ffi, which does the checking.
+
+Each public function builds its form once for each combination of its settings. After that a call is one allocation and
+one crossing into C.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, ClassVar
+
+from scalemm._arrays import OUTPUT_DTYPES, DType, Tensor, dtype_name, framework_of
+from scalemm._checks import choose
+from scalemm._library import library
+
+
+class Type(IntEnum):
+    NONE = 0
+    F32 = 1
+    F16 = 2
+    BF16 = 3
+    E4M3 = 4
+    E5M2 = 5
+    E2M1 = 6
+    E8M0 = 7
+
+
+class Axes(IntEnum):
+    ROWS_FIRST = 0
+    COLUMNS_FIRST = 1
+    GROUPS_LAST = 2
+    FOLDED = 3
+
+
+class ScaleLayout(IntEnum):
+    STRIDED = 0
+    TILED_128X4 = 1
+    TILED_8X4 = 2
+    TILED_128X4_PER_GROUP = 3
+
+
+class ScaleOrder(IntEnum):
+    K = 0
+    MN = 1
+    SQUARE_K = 2
+    SQUARE_MN = 3
+    SQUARE_K_FASTEST = 4
+    SQUARE_ROWS_FASTEST = 5
+    SQUARE_REFUSED = 6
+
+
+class RowOrder(IntEnum):
+    IN_ORDER = 0
+    SHUFFLED = 1
+
+
+class GlobalScale(IntEnum):
+    MULTIPLIES = 1
+    DIVIDES = 2
+
+
+class ScaleRule(IntEnum):
+    GIVEN = 0
+    AMAX = 1
+    POW2 = 2
+
+
+class Grouping(IntEnum):
+    DENSE = 0
+    BATCHED = 1
+    OFFSETS = 2
+    ALIGNED_ENDS = 3
+    MASKED = 4
+    ROW_INDEX = 5
+    K_SIZES = 6
+    K_PACKED = 7
+
+
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    GELU = 2
+    GELU_TANH = 3
+    SILU = 4
+    SWIGLU = 5
+    SWIGLU_OSS = 6
+
+
+TYPE_NAMES = {
+    Type.F32: "float32",
+    Type.F16: "float16",
+    Type.BF16: "bfloat16",
+    Type.E4M3: "float8_e4m3fn",
+    Type.E5M2: "float8_e5m2",
+    Type.E2M1: "float4_e2m1fn",
+    Type.E8M0: "float8_e8m0fnu",
+}
+
+
+def type_named(name: str, dtype: DType, *choices: Type) -> Type:
+    return choose(name, dtype_name(dtype), {TYPE_NAMES[choice]: choice for choice in choices})
+
+
+def activation_named(name: str | None) -> Activation:
+    return choose("activation", name, {kind.name.lower() if kind else None: kind for kind in Activation})
+
+
+@dataclass(frozen=True)
+class Types:
+    """The dtypes that an argument may have."""
+
+    allowed: int = 0
+    bytes: Type = Type.NONE
+    recast: bool = False
+
+    @staticmethod
+    def of(*types: Type) -> Types:
+        return Types(sum(1 << each for each in types))
+
+    @staticmethod
+    def or_bytes(only: Type, *, recast: bool = False) -> Types:
+        """One type, which may also come as one-byte integers or, with `recast`, as any one-byte dtype."""
+        return Types(1 << only, only, recast)
+
+
+NOTHING = Types()
+F32 = Types.of(Type.F32)
+FP8 = Types.of(Type.E4M3, Type.E5M2)
+FP4 = Types.or_bytes(Type.E2M1)
+FP8_OR_FP4 = Types(FP8.allowed | FP4.allowed, Type.E2M1)
+HALVES = Types.of(Type.F16, Type.BF16)
+WIDE = Types.of(Type.F32, Type.F16, Type.BF16)
+REAL = Types(WIDE.allowed | FP8.allowed)
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    types: Types
+    scale_name: str = "scales"
+    scale_types: Types = NOTHING
+    block_rows: int = 0
+    block_k: int = 0
+    scale_layout: ScaleLayout = ScaleLayout.STRIDED
+    scale_order: ScaleOrder = ScaleOrder.K
+    axes: Axes = Axes.ROWS_FIRST
+    row_order: RowOrder = RowOrder.IN_ORDER
+    global_name: str = "global_scale"
+    global_scale: GlobalScale = GlobalScale.MULTIPLIES
+    cast_type: Type = Type.NONE
+    scale_rule: ScaleRule = ScaleRule.GIVEN
+
+
+def _settings(form: Any, prefix: str = "") -> Iterator[str | int]:
+    for field in fields(form):
+        value = getattr(form, field.name)
+        if is_dataclass(value):
+            yield from _settings(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name
+            yield value if isinstance(value, str) else int(value)
+
+
+class _Form:
+    binder: ClassVar[str]
+
+    @cached_property
+    def function(self) -> Callable[..., None]:
+        bound: Callable[..., None] = library()[self.binder](*_settings(self))
+        return bound
+
+
+_known_outputs: dict[DType, int] = {}
+
+
+def _check_out_dtype(dtype: DType, types: Types) -> None:
+    """Remembers the dtype's bit in `Types.allowed`, so that later calls need not spell its name."""
+    choices = [kind for kind, name in TYPE_NAMES.items() if name in OUTPUT_DTYPES and types.allowed >> kind & 1]
+    _known_outputs[dtype] = 1 << type_named("out_dtype", dtype, *choices)
+
+
+@dataclass(frozen=True)
+class Gemm(_Form):
+    binder = "bind_gemm"
+
+    a: Operand
+    b: Operand
+    grouping: Grouping = Grouping.DENSE
+    counts_name: str = "m_indptr"
+    out_name: str = "out"
+    out_types: Types = WIDE
+    out_axes: Axes = Axes.ROWS_FIRST
+    group_alignment: int = 0
+    activation: Activation = Activation.NONE
+    sm_limit: int = 0
+
+    @cached_property
+    def _out_shape(self) -> Callable[[Any, Any], tuple[int, ...]]:
+        n_axis = -1 if self.b.axes == Axes.COLUMNS_FIRST else -2
+        halves = int(self.activation >= Activation.SWIGLU)
+        if self.out_axes == Axes.FOLDED:
+            return lambda a, b: (*a[:-1], b[n_axis] >> halves)
+        if self.grouping in (Grouping.BATCHED, Grouping.MASKED):
+            return lambda a, b: (b[0] if len(b) > 2 and (len(a) < 3 or a[0] == 1) else a[0], a[-2], b[n_axis] >> halves)
+        return lambda a, b: (a[-2], b[n_axis] >> halves)
+
+    def run(self, out: Tensor | None, out_dtype: DType | None, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+        """Returns `out`, or a new tensor of `out_dtype`, by default bfloat16.
+
+        `rest` is any leading part of: a_scales, b_scales, counts, alpha, bias, c, a_global_scale, b_global_scale,
+        output_scale, expected_rows.
+        """
+        framework = framework_of(a, self.a.name)
+        is_new = out is None
+        if out is None:
+            dtype = "bfloat16" if out_dtype is None else out_dtype
+            if not _known_outputs.get(dtype, 0) & self.out_types.allowed:
+                _check_out_dtype(dtype, self.out_types)
+            try:
+                shape = self._out_shape(a.shape, b.shape)
+            except (AttributeError, IndexError):
+                shape = ()  # The library will say what is wrong with the operands.
+            out = framework.empty(a, shape, dtype)
+        elif out_dtype is not None and (found := getattr(out, "dtype", out_dtype)) is not out_dtype:
+            if dtype_name(found) != dtype_name(out_dtype):
+                raise ValueError(f"{self.out_name} has dtype {found} but must have the dtype asked for, {out_dtype}")
+        framework.call(self.function, (is_new, out, a, b, *rest))
+        return out
+
+
+@dataclass(frozen=True)
+class Quantize(_Form):
+    """Its function takes real, data, scales, global_scale and counts."""
+
+    binder = "bind_quantize"
+
+    real: Operand
+    quantized: Operand
+    grouping: Grouping = Grouping.DENSE
+    floors_amax: bool = False
+    compute_global_scale: bool = False
+    inverse: bool = False
+
+
+@dataclass(frozen=True)
+class Repack(_Form):
+    """Its function takes groups, rows and K, then the data and scales of the source, then those of the target."""
+
+    binder = "bind_repack"
+
+    source: Operand
+    target: Operand
+    grouped: bool = False

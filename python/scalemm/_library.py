@@ -1,0 +1,31 @@
+"""Finds and loads libscalemm_ffi. Nothing is loaded before the first call."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_FILE_NAME = "libscalemm_ffi.so"
+
+
+def library_path() -> Path:
+    """The library's file: in SCALEMM_LIBRARY_DIR if that is set, else beside the package or in a checkout's build/."""
+    package = Path(__file__).resolve().parent
+    chosen = os.environ.get("SCALEMM_LIBRARY_DIR")
+    folders = [Path(chosen)] if chosen else [package, package.parent.parent / "build"]
+    for folder in folders:
+        if (folder / _FILE_NAME).is_file():
+            return folder / _FILE_NAME
+    raise ImportError(
+        f"{_FILE_NAME} is not in {' or '.join(map(str, folders))}: "
+        "build it with `make`, or set SCALEMM_LIBRARY_DIR to the folder that holds it"
+    )
+
+
+@cache
+def library() -> Any:
+    import tvm_ffi  # noqa: PLC0415 - It imports PyTorch and starts CUDA, which importing scalemm must not.
+
+    return tvm_ffi.load_module(str(library_path()))

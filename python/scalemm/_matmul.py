@@ -1,0 +1,238 @@
+"""Products of unquantised operands, and PyTorch's scaled product, in any shape and layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+
+from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of
+from scalemm._checks import ceil_div, check_choice, check_rank, round_up
+from scalemm._forms import (
+    F32,
+    FP8,
+    FP8_OR_FP4,
+    HALVES,
+    NOTHING,
+    REAL,
+    Axes,
+    Gemm,
+    Grouping,
+    Operand,
+    ScaleLayout,
+    ScaleOrder,
+    ScaleRule,
+    Type,
+    Types,
+    activation_named,
+    type_named,
+)
+
+
+def _product(a: Operand, b: Operand, batched: bool, activation: str | None) -> Gemm:
+    grouping = Grouping.BATCHED if batched else Grouping.DENSE
+    b = replace(b, axes=Axes.COLUMNS_FIRST)
+    return Gemm(a, b, grouping, out_types=REAL, activation=activation_named(activation))
+
+
+def _is_batched(a: Tensor, b: Tensor) -> bool:
+    return getattr(a, "ndim", 2) > 2 or getattr(b, "ndim", 2) > 2
+
+
+def _default_dtype(a: Tensor, out: Tensor | None, out_dtype: DType | None) -> DType | None:
+    if (
+        out_dtype is None
+        and out is None
+        and getattr(a, "itemsize", 0) == 2
+        and getattr(a.dtype, "is_floating_point", 1)
+    ):
+        return a.dtype
+    return out_dtype
+
+
+@cache
+def _matmul(batched: bool, activation: str | None) -> Gemm:
+    return _product(Operand("a", HALVES), Operand("b", HALVES), batched, activation)
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+) -> Tensor:
+    """`activation(a @ b + bias)` for float16 or bfloat16 `a` (M, K) and `b` (K, N), with any sizes and strides.
+
+    Either operand may have a leading batch axis. `bias` is (N,) or (batch, N). `activation` is "relu", "gelu",
+    "gelu_tanh" or "silu", or one of the gated "swiglu" and "swiglu_oss", which halve N. The result is rounded once,
+    by default to the dtype of `a`.
+    """
+    form = _matmul(_is_batched(a, b), activation)
+    return form.run(out, _default_dtype(a, out, out_dtype), a, b, None, None, None, None, bias)
+
+
+def _cast_operand(name: str, is_fp8: bool, has_scale: bool, cast_type: Type) -> Operand:
+    operand = Operand(name, FP8 if is_fp8 else HALVES, f"scale_{name}", F32 if has_scale else NOTHING)
+    if is_fp8:
+        return operand
+    return replace(operand, cast_type=cast_type, scale_rule=ScaleRule.GIVEN if has_scale else ScaleRule.AMAX)
+
+
+@cache
+def _matmul_fp8(
+    a: tuple[bool, bool], b: tuple[bool, bool], fp8_dtype: DType, batched: bool, activation: str | None
+) -> Gemm:
+    cast_type = type_named("fp8_dtype", fp8_dtype, Type.E4M3, Type.E5M2)
+    return _product(_cast_operand("a", *a, cast_type), _cast_operand("b", *b, cast_type), batched, activation)
+
+
+def matmul_fp8(
+    a: Tensor,
+    b: Tensor,
+    *,
+    scale_a: Tensor | float | None = None,
+    scale_b: Tensor | float | None = None,
+    fp8_dtype: DType = "float8_e4m3fn",
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+) -> Tensor:
+    """`matmul` in FP8: a 16-bit operand is cast to `fp8_dtype` inside the call, and an FP8 one is used as it is.
+
+    Each operand has one scale, with `real = fp8 * scale`. None takes it from the largest magnitude of each matrix, or
+    means 1 for an operand that is already FP8. The result has the dtype of a 16-bit `a`, and otherwise bfloat16.
+    """
+    form = _matmul_fp8(
+        (getattr(a, "itemsize", 0) == 1, scale_a is not None),
+        (getattr(b, "itemsize", 0) == 1, scale_b is not None),
+        fp8_dtype,
+        _is_batched(a, b),
+        activation,
+    )
+    out_dtype = _default_dtype(a, out, out_dtype)
+    return form.run(out, out_dtype, a, b, as_tensor(scale_a, a), as_tensor(scale_b, a), None, None, bias)
+
+
+_TILED_SCALES = {"float8_e4m3fn": (Type.E4M3, 16), "float8_e8m0fnu": (Type.E8M0, 32)}
+
+
+def _scale_blocks(shape: tuple[int, ...], rows: int) -> tuple[int, int]:
+    """The block that f32 scales of this (row blocks, K blocks) shape must be meant for."""
+    if all(size == 1 for size in shape):
+        return 0, 0
+    block_rows = 128 if shape[0] != rows and shape[0] == ceil_div(rows, 128) else 1
+    return block_rows, 0 if shape[-1] == 1 else 128
+
+
+@cache
+def _scaled_operand(name: str, scale_name: str, scale_dtype: DType, blocks: tuple[int, int]) -> Operand:
+    if tiled := _TILED_SCALES.get(dtype_name(scale_dtype)):
+        return Operand(name, FP8_OR_FP4, scale_name, Types.of(tiled[0]), 1, tiled[1], ScaleLayout.TILED_128X4)
+    return Operand(name, FP8, scale_name, F32, *blocks, scale_order=ScaleOrder.MN if name == "mat2" else ScaleOrder.K)
+
+
+@cache
+def _scaled_mm(a_dtype: DType, a_blocks: tuple[int, int], b_dtype: DType, b_blocks: tuple[int, int]) -> Gemm:
+    a = _scaled_operand("input", "scale_a", a_dtype, a_blocks)
+    return _product(a, _scaled_operand("mat2", "scale_b", b_dtype, b_blocks), False, None)
+
+
+def scaled_mm(
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: DType | None = None,
+    use_fast_accum: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch._scaled_mm` with no limits on sizes, strides or the mix of FP8 types.
+
+    As there, the shapes and dtypes of the scales choose the scaling, `out_dtype` defaults to the dtype of `input`, and
+    `scale_result` multiplies an FP8 result only. Sums are always accurate, so `use_fast_accum` is only a hint.
+    """
+    for name, tensor in (("input", input), ("mat2", mat2), ("scale_a", scale_a), ("scale_b", scale_b)):
+        framework_of(tensor, name)
+    check_rank("input", input, 2)
+    check_rank("mat2", mat2, 2)
+    a_blocks = _scale_blocks(tuple(scale_a.shape), input.shape[0])
+    b_blocks = _scale_blocks(tuple(scale_b.shape)[::-1], mat2.shape[1])
+    if out_dtype is None:
+        out_dtype = (input if out is None else out).dtype
+    if scale_result is not None and not dtype_name(out_dtype).startswith("float8"):
+        scale_result = None
+    form = _scaled_mm(scale_a.dtype, a_blocks, scale_b.dtype, b_blocks)
+    return form.run(out, out_dtype, input, mat2, scale_a, scale_b, None, None, bias, None, None, None, scale_result)
+
+
+def pad_tensor_for_matmul(tensor: Tensor, dims: int | Iterable[int]) -> Tensor:
+    """Appends zeros so that each axis in `dims` is a multiple of 16, as torchao does. No call here needs it."""
+    framework = framework_of(tensor, "tensor")
+    check_rank("tensor", tensor, 2)
+    axes = (dims,) if isinstance(dims, int) else tuple(dims)
+    for axis in axes:
+        check_choice("an axis in dims", axis, (0, 1, -2, -1))
+    shape = [round_up(size, 16) if axis - 2 in axes or axis in axes else size for axis, size in enumerate(tensor.shape)]
+    padded = framework.full(tensor, shape, 0, tensor.dtype)
+    padded[: tensor.shape[0], : tensor.shape[1]] = tensor
+    return padded
+
+
+_BF16_BACKENDS = ("cudnn", "cutlass", "cublaslt", "tgv", "tinygemm", "cutile", "auto")
+
+
+@cache
+def _flashinfer(a_name: str, b_name: str, grouping: Grouping, backend: str) -> Gemm:
+    check_choice("backend", backend, _BF16_BACKENDS)
+    b_axes = Axes.ROWS_FIRST if grouping == Grouping.OFFSETS else Axes.COLUMNS_FIRST
+    return Gemm(Operand(a_name, HALVES), Operand(b_name, HALVES, axes=b_axes), grouping)
+
+
+def mm_bf16(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    pdl: bool = False,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+    backend: str = "cudnn",
+    *,
+    skip_check: bool = False,
+) -> Tensor:
+    """`a @ b + bias` for `a` (M, K) and `b` (K, N). `out_dtype` defaults to bfloat16."""
+    return _flashinfer("a", "b", Grouping.DENSE, backend).run(out, out_dtype, a, b, None, None, None, None, bias)
+
+
+def bmm_bf16(
+    A: Tensor,
+    B: Tensor,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+    backend: str = "cudnn",
+    *,
+    skip_check: bool = False,
+) -> Tensor:
+    """`A @ B` for `A` (batch, M, K) and `B` (batch, K, N). `out_dtype` defaults to bfloat16."""
+    return _flashinfer("A", "B", Grouping.BATCHED, backend).run(out, out_dtype, A, B)
+
+
+def grouped_mm_bf16(
+    a: Tensor,
+    b: Tensor,
+    m_indptr: Tensor,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+    *,
+    backend: str = "cudnn",
+    tactic: int = -1,
+    skip_check: bool = False,
+) -> Tensor:
+    """`a[m_indptr[g]:m_indptr[g + 1]] @ b[g].T` for `a` (T, K) and `b` (G, N, K)."""
+    return _flashinfer("a", "b", Grouping.OFFSETS, backend).run(out, out_dtype, a, b, None, None, m_indptr)

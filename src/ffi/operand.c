@@ -1,0 +1,172 @@
+#include "operand.h"
+
+#include <inttypes.h>
+
+enum { TILE_ROWS = 128, TILE_BLOCKS = 4, TILE_BYTES = TILE_ROWS * TILE_BLOCKS };
+
+/// A block size of 0 spans the axis.
+static int64_t block_count(int64_t size, int64_t block) {
+    return block <= 0 ? 1 : size / block + (size % block != 0);
+}
+
+int ffi_read_operand(const ffi_operand_form *form, const TVMFFIAny *data, const TVMFFIAny *scales,
+                     const TVMFFIAny *global_scale, ffi_operand *operand) {
+    FFI_TRY(ffi_read_tensor(data, form->name, &operand->data));
+    FFI_TRY(ffi_read_tensor(scales, form->scale_name, &operand->scales));
+    return ffi_read_tensor(global_scale, form->global_name, &operand->global_scale);
+}
+
+int ffi_describe_data(const ffi_operand_form *form, const ffi_tensor *data, bool grouped, smm_operand *desc,
+                      ffi_matrix *extents) {
+    FFI_TRY(ffi_read_type(data, &form->types, &desc->type));
+    FFI_TRY(ffi_read_matrix(data, (ffi_axes)form->axes, grouped, extents));
+    if (desc->type == SMM_TYPE_E2M1) {
+        FFI_TRY(ffi_unpack_nibbles(data, extents));
+    }
+    // Frameworks give an axis of one element any stride. An aligned one spares the plan a needless copy.
+    if (extents->rows.size == 1 && extents->columns.stride == 1) {
+        extents->rows.stride = 32 * block_count(extents->columns.size, 32);
+    }
+    if (extents->groups.size == 1) {
+        extents->groups.stride = 0;
+    }
+    desc->row_order = (smm_row_order)form->row_order;
+    desc->alignment = ffi_alignment(data);
+    return ffi_matrix_strides(data, extents, &desc->row_stride, &desc->k_stride, &desc->group_stride);
+}
+
+static bool same_sizes(const ffi_matrix *a, const ffi_matrix *b) {
+    return a->groups.size == b->groups.size && a->rows.size == b->rows.size && a->columns.size == b->columns.size;
+}
+
+/// Whether scales that fit either way round have their K axis first.
+static int square_is_swapped(ffi_scale_order order, const ffi_tensor *scales, const ffi_matrix *as_k, bool *swapped) {
+    const bool last_is_fastest = as_k->columns.stride <= as_k->rows.stride;
+    if (order == FFI_SCALES_SQUARE_REFUSED && as_k->rows.size > 1) {
+        return FFI_INVALID("%s has shape %s, which fits both layouts, so scale_major_mode must be \"K\" or \"MN\"",
+                           scales->name, ffi_shape_text(scales).chars);
+    }
+    *swapped = order == FFI_SCALES_SQUARE_MN || (order == FFI_SCALES_SQUARE_K_FASTEST && !last_is_fastest) ||
+               (order == FFI_SCALES_SQUARE_ROWS_FASTEST && last_is_fastest);
+    return 0;
+}
+
+static int read_scale_grid(const ffi_operand_form *form, const ffi_operand *operand, const ffi_matrix *wanted,
+                           bool grouped, ffi_matrix *grid) {
+    const ffi_scale_order order = (ffi_scale_order)form->scale_order;
+    const ffi_tensor *scales = &operand->scales;
+    if (scales->rank == 2 + grouped) {
+        ffi_matrix as_k;
+        FFI_TRY(ffi_read_matrix(scales, FFI_AXES_ROWS_FIRST, grouped, &as_k));
+        const ffi_matrix as_mn = {as_k.groups, as_k.columns, as_k.rows};
+        const bool fits_k = order != FFI_SCALES_MN && same_sizes(&as_k, wanted);
+        bool swapped = order != FFI_SCALES_K && same_sizes(&as_mn, wanted);
+        if (fits_k && swapped) {
+            FFI_TRY(square_is_swapped(order, scales, &as_k, &swapped));
+        }
+        if (fits_k || swapped) {
+            *grid = swapped ? as_mn : as_k;
+            return 0;
+        }
+    }
+    const bool mn = order == FFI_SCALES_MN || order == FFI_SCALES_SQUARE_MN;
+    return FFI_INVALID("%s has shape %s but must have shape %s: one scale for each %" PRId64 " x %" PRId64
+                       " block of %s, whose shape is %s",
+                       scales->name, ffi_shape_text(scales).chars,
+                       ffi_matrix_text(wanted, mn ? FFI_AXES_COLUMNS_FIRST : FFI_AXES_ROWS_FIRST, grouped).chars,
+                       form->block_rows, form->block_k, operand->data.name, ffi_shape_text(&operand->data).chars);
+}
+
+static int describe_strided_scales(const ffi_operand_form *form, const ffi_operand *operand, const ffi_matrix *extents,
+                                   bool grouped, smm_scales *desc) {
+    const ffi_tensor *scales = &operand->scales;
+    ffi_matrix grid = {{extents->groups.size, 0},
+                       {block_count(extents->rows.size, form->block_rows), 0},
+                       {block_count(extents->columns.size, form->block_k), 0}};
+    if (form->block_rows == 0 && form->block_k == 0) {
+        const int64_t count = ffi_element_count(scales);
+        if (count != 1 && (count != grid.groups.size || scales->shape[0] != count)) {
+            return FFI_INVALID("%s has shape %s but must hold one scale%s", scales->name, ffi_shape_text(scales).chars,
+                               grouped ? ", or one for each group" : "");
+        }
+        grid.groups.stride = count > 1 ? scales->strides[0] : 0;
+    } else {
+        const ffi_matrix wanted = grid;
+        FFI_TRY(read_scale_grid(form, operand, &wanted, grouped, &grid));
+    }
+    if (grid.groups.size == 1) {
+        grid.groups.stride = 0;
+    }
+    return ffi_matrix_strides(scales, &grid, &desc->row_stride, &desc->k_stride, &desc->group_stride);
+}
+
+/// The six-axis view of tiles does carry meaning, and a copy made contiguous has lost the layout.
+static int check_six_axis_view(const ffi_operand_form *form, const ffi_tensor *scales, const ffi_matrix *extents) {
+    const int64_t row_tiles = block_count(extents->rows.size, TILE_ROWS);
+    const int64_t k_tiles = block_count(block_count(extents->columns.size, form->block_k), TILE_BLOCKS);
+    const int64_t shape[] = {32, 4, row_tiles, TILE_BLOCKS, k_tiles, extents->groups.size};
+    const int64_t strides[] = {16, 4, TILE_BYTES * k_tiles, 1, TILE_BYTES, TILE_BYTES * k_tiles * row_tiles};
+    for (int32_t i = 0; i < scales->rank; i++) {
+        if (scales->shape[i] != shape[i] || (shape[i] > 1 && scales->strides[i] != strides[i])) {
+            return FFI_INVALID("%s has shape %s and strides %s but must have shape %s and strides %s", scales->name,
+                               ffi_shape_text(scales).chars, ffi_tuple_text(scales->strides, 6).chars,
+                               ffi_tuple_text(shape, 6).chars, ffi_tuple_text(strides, 6).chars);
+        }
+    }
+    return 0;
+}
+
+int ffi_check_factors(const ffi_tensor *tensor, int64_t groups) {
+    static const ffi_types f32 = {.allowed = FFI_TYPE_BIT(SMM_TYPE_F32)};
+    smm_type type = SMM_TYPE_NONE;
+    FFI_TRY(ffi_read_type(tensor, &f32, &type));
+    const int64_t count = ffi_element_count(tensor);
+    if (count != 1 && count != groups) {
+        return FFI_INVALID("%s has shape %s but must hold one value%s", tensor->name, ffi_shape_text(tensor).chars,
+                           groups != 1 ? ", or one for each group" : "");
+    }
+    return ffi_check_buffer(tensor, 0, "it");
+}
+
+int ffi_describe_scales(const ffi_operand_form *form, const ffi_operand *operand, const ffi_matrix *extents,
+                        bool grouped, smm_operand *desc) {
+    if (operand->global_scale.present) {
+        FFI_TRY(ffi_check_factors(&operand->global_scale, extents->groups.size));
+        desc->global_scale = (smm_global_scale)form->global_scale;
+        desc->global_scale_per_group = ffi_element_count(&operand->global_scale) != 1;
+    }
+    if (form->scale_types.allowed == 0) {
+        return operand->scales.present
+                   ? FFI_INVALID("%s is given but must be None for this %s", form->scale_name, form->name)
+                   : 0;
+    }
+    FFI_TRY(ffi_read_type(&operand->scales, &form->scale_types, &desc->scales.type));
+    desc->scales.layout = (smm_scale_layout)form->scale_layout;
+    desc->scales.block_rows = form->block_rows;
+    desc->scales.block_k = form->block_k;
+    desc->scales_alignment = ffi_alignment(&operand->scales);
+    if (desc->scales.layout == SMM_SCALES_STRIDED) {
+        return describe_strided_scales(form, operand, extents, grouped, &desc->scales);
+    }
+    if (form->axes == FFI_AXES_GROUPS_LAST && operand->scales.rank == 6) {
+        return check_six_axis_view(form, &operand->scales, extents);
+    }
+    return 0;
+}
+
+size_t ffi_tiled_bytes(const smm_scales *scales, const ffi_matrix *extents) {
+    const int64_t tile_rows = scales->layout == SMM_SCALES_TILED_8X4 ? 8 : TILE_ROWS;
+    const int64_t k_tiles = block_count(block_count(extents->columns.size, scales->block_k), TILE_BLOCKS);
+    return (size_t)(extents->groups.size * block_count(extents->rows.size, tile_rows) * tile_rows * k_tiles *
+                    TILE_BLOCKS);
+}
+
+int ffi_check_tiled_scales(const ffi_operand *operand, const smm_operand *desc, size_t bytes) {
+    static const char *const layouts[] = {
+        [SMM_SCALES_TILED_128X4] = "the 128x4 layout",
+        [SMM_SCALES_TILED_8X4] = "the 8x4 layout",
+        [SMM_SCALES_TILED_128X4_PER_GROUP] = "the 128x4 layout, padded for each group,",
+    };
+    const smm_scale_layout layout = desc->scales.layout;
+    return layout == SMM_SCALES_STRIDED ? 0 : ffi_check_buffer(&operand->scales, bytes, layouts[layout]);
+}

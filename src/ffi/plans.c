@@ -1,0 +1,197 @@
+#include "plans.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+// Ranking kernels costs more than launching one, so each thread keeps its plans in a small set-associative table.
+enum { SET_BITS = 7, SETS = 1 << SET_BITS, WAYS = 4, KERNEL_CAPACITY = 256 };
+
+typedef struct plan_key {
+    smm_gemm_desc desc;
+    int64_t device;
+    int64_t processors;
+} plan_key;
+
+typedef struct plan_entry {
+    plan_key key;
+    smm_plan *plan;
+    smm_plan_info info;
+} plan_entry;
+
+typedef struct plan_table {
+    uint64_t hashes[SETS][WAYS];
+    plan_entry entries[SETS][WAYS];
+    uint8_t oldest[SETS];
+} plan_table;
+
+typedef struct thread_state {
+    int32_t sm_limit;
+    bool batch_invariant;
+    bool dry_run;
+    char kernel[KERNEL_CAPACITY];
+    TVMFFIAny observer;
+    plan_table *table;
+} thread_state;
+
+static _Thread_local thread_state state;
+static pthread_key_t table_owner;
+static pthread_once_t table_owner_once = PTHREAD_ONCE_INIT;
+
+static void clear_table(plan_table *table) {
+    for (int set = 0; table != NULL && set < SETS; set++) {
+        for (int way = 0; way < WAYS; way++) {
+            smm_plan_destroy(table->entries[set][way].plan);
+            table->entries[set][way].plan = NULL;
+        }
+    }
+}
+
+static void destroy_table(void *table) {
+    clear_table(table);
+    free(table);
+}
+
+static void create_table_owner(void) {
+    (void)pthread_key_create(&table_owner, destroy_table);
+}
+
+static int create_table(void) {
+    state.table = calloc(1, sizeof *state.table);
+    if (state.table == NULL) {
+        ffi_raise("MemoryError", "no memory for this thread's plans");
+        return -1;
+    }
+    (void)pthread_once(&table_owner_once, create_table_owner);
+    (void)pthread_setspecific(table_owner, state.table);
+    return 0;
+}
+
+static uint64_t hash_key(const plan_key *key) {
+    uint64_t hash = 0;
+    for (size_t offset = 0; offset < sizeof *key; offset += sizeof hash) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)key + offset, sizeof word);
+        hash = (hash + word) * UINT64_C(0x9E3779B97F4A7C15);
+    }
+    return hash;
+}
+
+static bool same_bytes(const void *a, const void *b, size_t size) {
+    return memcmp(a, b, size) == 0;
+}
+
+static int find_entry(plan_table *table, const plan_key *key, const smm_device *device, const plan_entry **found) {
+    const uint64_t hash = hash_key(key);
+    const size_t set = hash >> (64 - SET_BITS);
+    for (int way = 0; way < WAYS; way++) {
+        *found = &table->entries[set][way];
+        if (table->hashes[set][way] == hash && (*found)->plan != NULL && same_bytes(&(*found)->key, key, sizeof *key)) {
+            return 0;
+        }
+    }
+    smm_plan *plan = NULL;
+    FFI_TRY(ffi_check(smm_plan_create(&key->desc, device, &plan)));
+    const int way = table->oldest[set]++ % WAYS;
+    plan_entry *entry = &table->entries[set][way];
+    smm_plan_destroy(entry->plan);
+    table->hashes[set][way] = hash;
+    memcpy(&entry->key, key, sizeof *key);
+    entry->plan = plan;
+    entry->info.size = sizeof entry->info;
+    *found = entry;
+    return ffi_check(smm_plan_query(plan, &entry->info));
+}
+
+int ffi_query_device(DLDevice where, smm_device *device) {
+    device->size = sizeof *device;
+    return ffi_check(
+        smm_device_query(where.device_type == kDLCPU ? SMM_DEVICE_CPU : SMM_DEVICE_CUDA, where.device_id, device));
+}
+
+int32_t ffi_sm_limit(void) {
+    return state.sm_limit;
+}
+
+void *ffi_current_stream(DLDevice where) {
+    return where.device_type == kDLCPU ? NULL : TVMFFIEnvGetStream(where.device_type, where.device_id);
+}
+
+int ffi_find_plan(smm_gemm_desc *desc, DLDevice where, ffi_plan *plan) {
+    const thread_state *thread = &state;
+    if (thread->sm_limit > 0 && (desc->sm_limit == 0 || thread->sm_limit < desc->sm_limit)) {
+        desc->sm_limit = thread->sm_limit;
+    }
+    desc->batch_invariant = thread->batch_invariant;
+    desc->kernel = thread->kernel[0] != '\0' ? thread->kernel : NULL;
+
+    smm_device device;
+    FFI_TRY(ffi_query_device(where, &device));
+    plan_key key;
+    memcpy(&key.desc, desc, sizeof *desc);
+    key.device = where.device_type == kDLCPU ? -1 : where.device_id;
+    key.processors = device.processors;
+    if (thread->table == NULL) {
+        FFI_TRY(create_table());
+    }
+    const plan_entry *entry = NULL;
+    FFI_TRY(find_entry(thread->table, &key, &device, &entry));
+    *plan = (ffi_plan){entry->plan, entry->info, thread->dry_run};
+    return 0;
+}
+
+int ffi_report_plan(const ffi_plan *plan) {
+    if (state.observer.type_index != kTVMFFIFunction) {
+        return 0;
+    }
+    char steps[4096];
+    (void)smm_plan_describe(plan->plan, steps, sizeof steps);
+    TVMFFIAny facts[] = {ffi_string(plan->info.kernel), ffi_string(steps), ffi_int(plan->info.launches),
+                         ffi_int((int64_t)plan->info.workspace_bytes)};
+    TVMFFIAny ignored = {0};
+    FFI_TRY(TVMFFIFunctionCall(state.observer.v_obj, facts, FFI_COUNT(facts), &ignored));
+    ffi_release(&ignored);
+    return 0;
+}
+
+/// set_options(sm_count, batch_invariant, kernel, dry_run, observer): 0, "" and None mean none.
+static int set_options(ffi_args args, TVMFFIAny *result) {
+    (void)result;
+    int64_t sm_count = 0;
+    int64_t batch_invariant = 0;
+    int64_t dry_run = 0;
+    char kernel[KERNEL_CAPACITY] = "";
+    FFI_TRY(ffi_read_int(ffi_arg(args, 0), "sm_count", &sm_count));
+    FFI_TRY(ffi_read_int(ffi_arg(args, 1), "batch_invariant", &batch_invariant));
+    FFI_TRY(ffi_read_string(ffi_arg(args, 2), "kernel", kernel, sizeof kernel));
+    FFI_TRY(ffi_read_int(ffi_arg(args, 3), "dry_run", &dry_run));
+    if (strcmp(kernel, state.kernel) != 0) {
+        clear_table(state.table);  // Keys hold the name's address, not its text.
+        memcpy(state.kernel, kernel, sizeof kernel);
+    }
+    state.sm_limit = sm_count < INT32_MAX ? (int32_t)sm_count : INT32_MAX;
+    state.batch_invariant = batch_invariant != 0;
+    state.dry_run = dry_run != 0;
+    ffi_release(&state.observer);
+    return TVMFFIAnyViewToOwnedAny(ffi_arg(args, 4), &state.observer);
+}
+FFI_EXPORT(set_options)
+
+/// list_kernels(visit): calls visit(name, on_gpu, tile_m, tile_n, tile_k) for each kernel.
+static int list_kernels(ffi_args args, TVMFFIAny *result) {
+    const TVMFFIAny *visit = ffi_arg(args, 0);
+    if (visit->type_index != kTVMFFIFunction) {
+        return FFI_INVALID("visit must be a function");
+    }
+    for (int32_t i = 0; i < smm_kernel_count(); i++) {
+        smm_kernel_info info = {.size = sizeof info};
+        FFI_TRY(ffi_check(smm_kernel_query(i, &info)));
+        TVMFFIAny facts[] = {ffi_string(info.name), ffi_int(info.device_kind == SMM_DEVICE_CUDA), ffi_int(info.tile_m),
+                             ffi_int(info.tile_n), ffi_int(info.tile_k)};
+        FFI_TRY(TVMFFIFunctionCall(visit->v_obj, facts, FFI_COUNT(facts), result));
+        ffi_release(result);
+    }
+    return 0;
+}
+FFI_EXPORT(list_kernels)

@@ -1,0 +1,27 @@
+// Each thread's options, and the plans it has made.
+#ifndef SMM_FFI_PLANS_H
+#define SMM_FFI_PLANS_H
+
+#include "value.h"
+
+typedef struct ffi_plan {
+    const smm_plan *plan;  ///< Valid until the thread next asks for one.
+    smm_plan_info info;
+    bool dry_run;  ///< The caller only wants to know the plan.
+} ffi_plan;
+
+int ffi_query_device(DLDevice where, smm_device *device);
+
+/// The thread's limit on SMs; 0 for none.
+int32_t ffi_sm_limit(void);
+
+/// The stream on which the caller's framework is working.
+void *ffi_current_stream(DLDevice where);
+
+/// Applies the thread's options to `desc`, whose padding must be zeroed, and finds or makes its plan.
+int ffi_find_plan(smm_gemm_desc *desc, DLDevice where, ffi_plan *plan);
+
+/// Tells the thread's observer, if it has one, of a plan that is about to run.
+int ffi_report_plan(const ffi_plan *plan);
+
+#endif
