@@ -1,15 +1,16 @@
-add_executable(scalemm-bench
+add_library(bench_objects OBJECT
     backend.c case.c info.c inputs.c main.c messages.c numbers.c options.c place.c problem.c refcheck.c results.c
     suites.c testlist.c timing.c)
-target_link_libraries(scalemm-bench PRIVATE scalemm::scalemm_static m)
+# Static, so that the command runs wherever it is copied.
+target_link_libraries(bench_objects PUBLIC scalemm::scalemm_static m)
 
 # Only NVIDIA's headers are needed here: the libraries are loaded at run time.
 if(SCALEMM_CUDA)
     include(CheckCSourceCompiles)
-    target_sources(scalemm-bench PRIVATE loader.c place_cuda.c)
-    target_compile_definitions(scalemm-bench PRIVATE BENCH_CUDA)
-    target_include_directories(scalemm-bench SYSTEM PRIVATE ${SCALEMM_CUDA_INCLUDE})
-    target_link_libraries(scalemm-bench PRIVATE ${CMAKE_DL_LIBS})
+    target_sources(bench_objects PRIVATE loader.c place_cuda.c)
+    target_compile_definitions(bench_objects PRIVATE BENCH_CUDA)
+    target_include_directories(bench_objects SYSTEM PRIVATE ${SCALEMM_CUDA_INCLUDE})
+    target_link_libraries(bench_objects PUBLIC ${CMAKE_DL_LIBS})
 
     # Adds a peer if its header is found, and is new enough to have `symbol`.
     function(add_peer name header symbol)
@@ -21,9 +22,9 @@ if(SCALEMM_CUDA)
             check_c_source_compiles("#include <${header}>\nint main(void) { return ${symbol}; }" SCALEMM_HAS_${upper})
         endif()
         if(SCALEMM_HAS_${upper})
-            target_sources(scalemm-bench PRIVATE backend_${name}.c)
-            target_compile_definitions(scalemm-bench PRIVATE BENCH_${upper})
-            target_include_directories(scalemm-bench SYSTEM PRIVATE ${SCALEMM_${upper}_INCLUDE})
+            target_sources(bench_objects PRIVATE backend_${name}.c)
+            target_compile_definitions(bench_objects PRIVATE BENCH_${upper})
+            target_include_directories(bench_objects SYSTEM PRIVATE ${SCALEMM_${upper}_INCLUDE})
         else()
             message(STATUS "scalemm-bench: no usable ${header} in SCALEMM_${upper}_INCLUDE, so no ${name} back end")
         endif()
@@ -32,8 +33,17 @@ if(SCALEMM_CUDA)
     add_peer(cudnn cudnn_graph.h CUDNN_DATA_FP8_E4M3)
 endif()
 
+add_executable(scalemm-bench)
+target_link_libraries(scalemm-bench PRIVATE bench_objects)
 if(SKBUILD)
     install(TARGETS scalemm-bench DESTINATION ${SKBUILD_SCRIPTS_DIR})
 else()
     install(TARGETS scalemm-bench)
+endif()
+
+# The same command over a library that spoils one element, for the tests of --refcheck.
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+    add_executable(scalemm-bench-faulty ${PROJECT_SOURCE_DIR}/tests/bench/faulty_gemm.c)
+    target_link_libraries(scalemm-bench-faulty PRIVATE bench_objects)
+    target_link_options(scalemm-bench-faulty PRIVATE -Wl,--wrap=smm_gemm)
 endif()

@@ -53,6 +53,10 @@ static int run_list(FILE *file, const options *outer, results_file *results) {
             failures++;
         }
     }
+    if (!cases && !skipped) {
+        say("ERROR", "--testlist '%s' holds no cases", outer->testlist);
+        return 1;
+    }
     say("INFO", "Cases: %d done, %d failed, %d skipped", cases - failures, failures, skipped);
     return failures;
 }
