@@ -1,6 +1,6 @@
 """Scaled low-precision matrix products. Importing the package loads no library and does not start CUDA."""
 
-from scalemm import deep_gemm, gemm, grouped_mm
+from scalemm import cute_dsl, deep_gemm, gemm, grouped_mm, testing, tvm
 from scalemm._gemm_blockscaled import (
     bmm_mxfp8,
     group_gemm_mxfp4_nt_groupwise,
@@ -55,6 +55,7 @@ __all__ = [
     "bmm_bf16",
     "bmm_fp8",
     "bmm_mxfp8",
+    "cute_dsl",
     "deep_gemm",
     "dequantize",
     "explain",
@@ -95,5 +96,7 @@ __all__ = [
     "scaled_mm",
     "shuffle_matrix_a",
     "shuffle_matrix_sf_a",
+    "testing",
+    "tvm",
     "unshuffle_matrix_a",
 ]

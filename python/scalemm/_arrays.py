@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -20,8 +21,14 @@ OUTPUT_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2
 _NARROW_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
 
 
+@cache
 def dtype_name(dtype: DType) -> str:
     return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
+def half_dtype_of(tensor: Tensor) -> str:
+    """The dtype of a result that follows its operand: float16 for float16, and bfloat16 for all else."""
+    return "float16" if dtype_name(getattr(tensor, "dtype", None)) == "float16" else "bfloat16"
 
 
 class Framework(ABC):
@@ -47,19 +54,20 @@ class Framework(ABC):
 
 class _Torch(Framework):
     def __init__(self) -> None:
-        self._torch = import_module("torch")
-        if not hasattr(self._torch.Tensor, "__dlpack_c_exchange_api__") and not hasattr(
-            self._torch.Tensor, "__c_dlpack_exchange_api__"
-        ):
-            raise ImportError(f"PyTorch is version {self._torch.__version__} but scalemm needs 2.10 or later")
-        self._grad_enabled = self._torch.is_grad_enabled
+        torch = import_module("torch")
+        # Older releases cannot lend their allocator, and tvm_ffi would compile a stand-in for it.
+        if torch.__version__ < "2.10.0a0":
+            raise ImportError(f"PyTorch is version {torch.__version__} but scalemm needs 2.10 or later")
+        self._grad_enabled = torch.is_grad_enabled
+        self._dtypes = {name: getattr(torch, name) for name in (*OUTPUT_DTYPES, "float8_e8m0fnu", "uint8", "int32")}
 
     def _dtype(self, dtype: DType) -> DType:
-        return getattr(self._torch, dtype) if type(dtype) is str else dtype
+        return self._dtypes.get(dtype, dtype)
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: DType) -> Tensor:
         # Not through DLPack: PyTorch would not own that memory, and record_stream() would silently do nothing.
-        return like.new_empty(shape, dtype=self._dtype(dtype))
+        # It parses sizes much faster one by one than as a tuple.
+        return like.new_empty(*(shape or [()]), dtype=self._dtypes.get(dtype, dtype))
 
     def full(self, like: Tensor, shape: Sequence[int], value: float, dtype: DType) -> Tensor:
         return like.new_full(shape, value, dtype=self._dtype(dtype))
@@ -73,7 +81,7 @@ class _Torch(Framework):
     def call(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
         if self._grad_enabled():
             for arg in args:
-                if getattr(arg, "requires_grad", False):
+                if arg is not None and getattr(arg, "requires_grad", False):
                     raise ValueError(
                         f"a tensor of shape {tuple(arg.shape)} requires grad, but scalemm computes no gradients: "
                         "detach it, or call under torch.no_grad()"
@@ -134,7 +142,7 @@ def framework_of(tensor: Tensor, name: str) -> Framework:
 
 def as_tensor(value: Tensor | float | None, like: Tensor) -> Tensor | None:
     """Puts a plain number on the device of `like`, at the cost of a launch. Anything else is returned as it is."""
-    if isinstance(value, (int, float)):
+    if value is not None and isinstance(value, (int, float)):
         return framework_of(like, "the first operand").full(like, (), value, "float32")
     return value
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from scalemm._arrays import OUTPUT_DTYPES, DType, Tensor, dtype_name, framework_of
@@ -100,6 +100,7 @@ TYPE_NAMES = {
 }
 
 
+@cache
 def type_named(name: str, dtype: DType, *choices: Type) -> Type:
     return choose(name, dtype_name(dtype), {TYPE_NAMES[choice]: choice for choice in choices})
 
@@ -173,13 +174,10 @@ class _Form:
         return bound
 
 
-_known_outputs: dict[DType, int] = {}
-
-
-def _check_out_dtype(dtype: DType, types: Types) -> None:
-    """Remembers the dtype's bit in `Types.allowed`, so that later calls need not spell its name."""
-    choices = [kind for kind, name in TYPE_NAMES.items() if name in OUTPUT_DTYPES and types.allowed >> kind & 1]
-    _known_outputs[dtype] = 1 << type_named("out_dtype", dtype, *choices)
+@cache
+def _output_name(dtype: DType | None, allowed: int) -> str:
+    choices = [kind for kind, name in TYPE_NAMES.items() if name in OUTPUT_DTYPES and allowed >> kind & 1]
+    return TYPE_NAMES[type_named("out_dtype", "bfloat16" if dtype is None else dtype, *choices)]
 
 
 @dataclass(frozen=True)
@@ -216,17 +214,13 @@ class Gemm(_Form):
         framework = framework_of(a, self.a.name)
         is_new = out is None
         if out is None:
-            dtype = "bfloat16" if out_dtype is None else out_dtype
-            if not _known_outputs.get(dtype, 0) & self.out_types.allowed:
-                _check_out_dtype(dtype, self.out_types)
             try:
                 shape = self._out_shape(a.shape, b.shape)
             except (AttributeError, IndexError):
                 shape = ()  # The library will say what is wrong with the operands.
-            out = framework.empty(a, shape, dtype)
-        elif out_dtype is not None and (found := getattr(out, "dtype", out_dtype)) is not out_dtype:
-            if dtype_name(found) != dtype_name(out_dtype):
-                raise ValueError(f"{self.out_name} has dtype {found} but must have the dtype asked for, {out_dtype}")
+            out = framework.empty(a, shape, _output_name(out_dtype, self.out_types.allowed))
+        elif out_dtype is not None and dtype_name(getattr(out, "dtype", out_dtype)) != dtype_name(out_dtype):
+            raise ValueError(f"{self.out_name} has dtype {out.dtype} but must have the dtype asked for, {out_dtype}")
         framework.call(self.function, (is_new, out, a, b, *rest))
         return out
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from scalemm._arrays import DType, Tensor, as_tensor, dtype_name
-from scalemm._checks import check_choice, check_count, unpack_pair
+from scalemm._checks import ceil_div, check_choice, check_count, unpack_pair
 from scalemm._forms import FP4, FP8, Axes, Gemm, Grouping, Operand, RowOrder, ScaleLayout, Type, Types, type_named
 
 _BACKENDS = ("auto", "cudnn", "cutlass", "trtllm", "cute-dsl", "b12x")
@@ -205,6 +205,15 @@ def masked_form(
     )
     out_types = Types.or_bytes(output, recast=True) if output in (Type.E4M3, Type.E5M2) else Types.of(output)
     return Gemm(a, b, Grouping.MASKED, "masked_m", "out", out_types, Axes.GROUPS_LAST, sm_limit=sm_count or 0)
+
+
+def groups_last(tensor: Tensor, axes: Sequence[int] = (1, 2, 0)) -> Tensor:
+    return tensor.permute(axes) if hasattr(tensor, "permute") else tensor.transpose(axes)
+
+
+def six_axis_view(tiles: Tensor, groups: int, rows: int, blocks: int) -> Tensor:
+    """Each group's 128x4 buffer, in the shape that `grouped_gemm_nt_masked` documents."""
+    return groups_last(tiles.reshape(groups, ceil_div(rows, 128), ceil_div(blocks, 4), 32, 4, 4), (3, 4, 1, 5, 2, 0))
 
 
 _UNSUPPORTED_KEYWORDS = {

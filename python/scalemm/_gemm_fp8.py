@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from scalemm._arrays import DType, Tensor, as_tensor, framework_of
+from scalemm._arrays import DType, Tensor, as_tensor, framework_of, half_dtype_of
 from scalemm._checks import check_blocks, check_choice, check_rank, choose
 from scalemm._forms import F32, FP8, HALVES, NOTHING, Axes, Gemm, Grouping, Operand, ScaleOrder, ScaleRule, Type
 
@@ -28,13 +28,13 @@ def _block_operands(granularity: tuple[int, ...], a_order: ScaleOrder, b_order: 
 
 
 @cache
-def _groupwise(grouping: Grouping, mode: str | None, mma_sm: int, granularity: tuple[int, ...], backend: str) -> Gemm:
+def _groupwise(grouped: bool, mode: str | None, mma_sm: int, granularity: tuple[int, ...], backend: str) -> Gemm:
     check_choice("mma_sm", mma_sm, (1, 2))
     orders = choose("backend", backend, _ORDERS_WITHOUT_MODE)
-    if mode is not None or grouping != Grouping.DENSE:
+    if mode is not None or grouped:
         order = choose("scale_major_mode", mode, _MODES)
         orders = order, order
-    return Gemm(*_block_operands(granularity, *orders), grouping)
+    return Gemm(*_block_operands(granularity, *orders), Grouping.OFFSETS if grouped else Grouping.DENSE)
 
 
 def gemm_fp8_nt_groupwise(
@@ -56,7 +56,7 @@ def gemm_fp8_nt_groupwise(
     Scales have shape (row blocks, K blocks) in mode "K" and (K blocks, row blocks) in mode "MN". The shape decides,
     and `scale_major_mode` settles a square one. A given `out` overrides `out_dtype`, which defaults to bfloat16.
     """
-    form = _groupwise(Grouping.DENSE, scale_major_mode, mma_sm, tuple(scale_granularity_mnk), backend)
+    form = _groupwise(False, scale_major_mode, mma_sm, tuple(scale_granularity_mnk), backend)
     return form.run(out, out_dtype if out is None else None, a, b, a_scale, b_scale)
 
 
@@ -95,7 +95,7 @@ def group_gemm_fp8_nt_groupwise(
 
     Groups may have any size. Rows of no group are left alone in a given `out`, and are zero in a new one.
     """
-    form = _groupwise(Grouping.OFFSETS, scale_major_mode, mma_sm, tuple(scale_granularity_mnk), backend)
+    form = _groupwise(True, scale_major_mode, mma_sm, tuple(scale_granularity_mnk), backend)
     return form.run(out, out_dtype, a, b, a_scale, b_scale, m_indptr)
 
 
@@ -218,6 +218,6 @@ def fp8_blockscale_gemm_sm90(
         check_rank(name, tensor, 2)
     per_row = getattr(weight_scale, "shape", ())[:1] == weight.shape[:1]
     form = _sm90(input.itemsize == 1, weight.itemsize == 1, 1 if per_row else 128)
-    if out is None and out_dtype is None and input.itemsize == 2:
-        out_dtype = input.dtype
+    if out is None and out_dtype is None:
+        out_dtype = half_dtype_of(input)
     return form.run(out, out_dtype, input, weight, input_scale, weight_scale)

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 _FILE_NAME = "libscalemm_ffi.so"
+
+# tvm_ffi imports ml_dtypes where that is installed, which can take most of a second. Unlike tvm_ffi it does not start
+# CUDA, so that wait can be part of importing and need not delay the first call.
+with suppress(ImportError):
+    import_module("ml_dtypes")
 
 
 def library_path() -> Path:
@@ -26,6 +33,5 @@ def library_path() -> Path:
 
 @cache
 def library() -> Any:
-    import tvm_ffi  # noqa: PLC0415 - It imports PyTorch and starts CUDA, which importing scalemm must not.
-
-    return tvm_ffi.load_module(str(library_path()))
+    # Imported late, because it imports PyTorch and starts CUDA.
+    return import_module("tvm_ffi").load_module(str(library_path()))

@@ -7,7 +7,7 @@ from functools import cache
 from math import prod
 from typing import Any
 
-from scalemm._arrays import DType, Tensor, framework_of
+from scalemm._arrays import DType, Tensor, framework_of, half_dtype_of
 from scalemm._forms import HALVES, REAL, Axes, Gemm, Grouping, Operand, activation_named
 from scalemm._quantized import FORMATS, Quantized
 
@@ -40,7 +40,7 @@ def _form(x_format: str | None, weight_format: str | None, grouped: bool, folded
 def _result_dtype(x: Tensor | Quantized) -> DType | None:
     if isinstance(x, Quantized):
         return x.dtype if x.dtype in ("float32", "float16") else None
-    return x.dtype if getattr(x, "itemsize", 0) == 2 else None
+    return half_dtype_of(x)
 
 
 def _run(

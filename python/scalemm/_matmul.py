@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from math import prod
 
-from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of
+from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of, half_dtype_of
 from scalemm._checks import ceil_div, check_choice, check_rank, round_up
 from scalemm._forms import (
     F32,
@@ -40,13 +41,8 @@ def _is_batched(a: Tensor, b: Tensor) -> bool:
 
 
 def _default_dtype(a: Tensor, out: Tensor | None, out_dtype: DType | None) -> DType | None:
-    if (
-        out_dtype is None
-        and out is None
-        and getattr(a, "itemsize", 0) == 2
-        and getattr(a.dtype, "is_floating_point", 1)
-    ):
-        return a.dtype
+    if out_dtype is None and out is None:
+        return half_dtype_of(a)
     return out_dtype
 
 
@@ -120,15 +116,15 @@ def matmul_fp8(
 _TILED_SCALES = {"float8_e4m3fn": (Type.E4M3, 16), "float8_e8m0fnu": (Type.E8M0, 32)}
 
 
-def _scale_blocks(shape: tuple[int, ...], rows: int) -> tuple[int, int]:
-    """The block that f32 scales of this (row blocks, K blocks) shape must be meant for."""
-    if all(size == 1 for size in shape):
+def _scale_blocks(operand: Tensor, scales: Tensor, row_axis: int) -> tuple[int, int]:
+    """The block that f32 scales of this shape must be meant for. `row_axis` is 0 for A and -1 for B."""
+    shape = scales.shape
+    if prod(shape) == 1:
         return 0, 0
-    block_rows = 128 if shape[0] != rows and shape[0] == ceil_div(rows, 128) else 1
-    return block_rows, 0 if shape[-1] == 1 else 128
+    row_blocks, rows = shape[row_axis], operand.shape[row_axis]
+    return 128 if row_blocks != rows and row_blocks == ceil_div(rows, 128) else 1, 0 if shape[~row_axis] == 1 else 128
 
 
-@cache
 def _scaled_operand(name: str, scale_name: str, scale_dtype: DType, blocks: tuple[int, int]) -> Operand:
     if tiled := _TILED_SCALES.get(dtype_name(scale_dtype)):
         return Operand(name, FP8_OR_FP4, scale_name, Types.of(tiled[0]), 1, tiled[1], ScaleLayout.TILED_128X4)
@@ -158,12 +154,10 @@ def scaled_mm(
     As there, the shapes and dtypes of the scales choose the scaling, `out_dtype` defaults to the dtype of `input`, and
     `scale_result` multiplies an FP8 result only. Sums are always accurate, so `use_fast_accum` is only a hint.
     """
-    for name, tensor in (("input", input), ("mat2", mat2), ("scale_a", scale_a), ("scale_b", scale_b)):
-        framework_of(tensor, name)
-    check_rank("input", input, 2)
-    check_rank("mat2", mat2, 2)
-    a_blocks = _scale_blocks(tuple(scale_a.shape), input.shape[0])
-    b_blocks = _scale_blocks(tuple(scale_b.shape)[::-1], mat2.shape[1])
+    try:
+        a_blocks, b_blocks = _scale_blocks(input, scale_a, 0), _scale_blocks(mat2, scale_b, -1)
+    except (AttributeError, IndexError):
+        raise ValueError("input and mat2 must be matrices, and scale_a and scale_b must be tensors") from None
     if out_dtype is None:
         out_dtype = (input if out is None else out).dtype
     if scale_result is not None and not dtype_name(out_dtype).startswith("float8"):

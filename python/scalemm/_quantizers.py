@@ -26,6 +26,7 @@ from scalemm._forms import (
     Types,
     type_named,
 )
+from scalemm._gemm_blockscaled import groups_last, six_axis_view
 
 
 class SfLayout(IntEnum):
@@ -209,12 +210,11 @@ def scaled_fp4_grouped_quantize(a: Tensor, mask: Tensor, a_global_sf: Tensor) ->
     framework = framework_of(a, "a")
     groups, rows, k = a.shape
     data = framework.empty(a, (groups, rows, k // 2), "uint8")
-    scales = framework.empty(a, (groups, ceil_div(rows, 128), ceil_div(k, 64), 32, 4, 4), "float8_e4m3fn")
     scheme = _Scheme(Type.E2M1, Type.E4M3, 16, SfLayout.layout_128x4)
+    scales = framework.empty(a, (groups, *scheme.scales_shape(rows, k)), "float8_e4m3fn")
     form = _form(scheme, ("a", "the elements", "the scales", "a_global_sf"), masked=True)
     framework.call(form.function, (a, data, scales, as_tensor(a_global_sf, a), mask))
-    permute = type(data).permute if hasattr(data, "permute") else type(data).transpose
-    return permute(data, 1, 2, 0), permute(scales, 3, 4, 1, 5, 2, 0)
+    return groups_last(data), six_axis_view(scales, groups, rows, k // 16)
 
 
 def _dequantize(

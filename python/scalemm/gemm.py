@@ -39,15 +39,18 @@ from scalemm._quantizers import (
     nvfp4_quantize,
     scaled_fp4_grouped_quantize,
 )
+from scalemm.cute_dsl.blockscaled_gemm import Sm100BlockScaledPersistentDenseGemmKernel, create_scale_factor_tensor
 
 __all__ = [
     "SfLayout",
+    "Sm100BlockScaledPersistentDenseGemmKernel",
     "batch_deepgemm_fp8_nt_groupwise",
     "block_scale_deinterleave",
     "block_scale_interleave",
     "bmm_bf16",
     "bmm_fp8",
     "bmm_mxfp8",
+    "create_scale_factor_tensor",
     "fp4_quantize",
     "fp8_blockscale_gemm_sm90",
     "gemm_fp8_nt_blockscaled",
