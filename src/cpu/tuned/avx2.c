@@ -1,5 +1,5 @@
 // The tuned kernel for AVX2 with FMA and F16C: 16 registers of 8 lanes.
-enum { LANES = 8, TILE_ROWS = 6, PANEL_VECTORS = 2, STREAM_SUMS = 8 };
+enum { LANES = 8, TILE_ROWS = 6, PANEL_VECTORS = 2 };
 
 #include "cpu/device.h"
 #include "cpu/tuned/body.h"
@@ -27,7 +27,7 @@ SPECIALISED void decode_run(smm_type type, const uint8_t *codes, vector values[R
 }
 
 // Looks up both bytes of each element's bf16. Unpacking them keeps each run within one half of a register.
-SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, const float *scales, vector values[E2M1_CHUNK_VECTORS]) {
+SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, vector values[E2M1_CHUNK_VECTORS]) {
     static const uint8_t low_bytes[16] = {0x00, 0x00, 0x80, 0xC0, 0x00, 0x40, 0x80, 0xC0,
                                           0x00, 0x00, 0x80, 0xC0, 0x00, 0x40, 0x80, 0xC0};
     static const uint8_t high_bytes[16] = {0x00, 0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
@@ -41,17 +41,19 @@ SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, const float *scales, ve
         const __m256i high = _mm256_shuffle_epi8(high_table, indices);
         UNROLLED for (int64_t run = 0; run < 2; run++) {
             const __m256i words = run ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
-            const vector scale = _mm256_blend_ps(splat(scales[run]), splat(scales[run + 2]), 0xF0);
-            vector *decoded = values + 4 * nibble + 2 * run;
-            decoded[0] = _mm256_castsi256_ps(_mm256_slli_epi32(words, 16)) * scale;
-            decoded[1] = _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(~0xFFFF))) * scale;
+            values[4 * nibble + run] = _mm256_castsi256_ps(_mm256_slli_epi32(words, 16));
+            values[4 * nibble + 2 + run] = _mm256_castsi256_ps(_mm256_and_si256(words, _mm256_set1_epi32(~0xFFFF)));
         }
     }
 }
 
+SPECIALISED vector e2m1_chunk_scales(const float *scales, int64_t parity) {
+    return _mm256_blend_ps(splat(scales[parity]), splat(scales[parity + 2]), 0xF0);
+}
+
 SPECIALISED int e2m1_chunk_element(int index, int lane) {
-    const int run = lane / 4 * 2 + index / 2 % 2;
-    const int byte = lane % 4 * 2 + index % 2;
+    const int run = lane / 4 * 2 + index % 2;
+    const int byte = lane % 4 * 2 + index / 2 % 2;
     return run * RUN + byte * 2 + index / 4;
 }
 

@@ -1,5 +1,5 @@
 // The tuned kernel for AVX-512: 32 registers of 16 lanes.
-enum { LANES = 16, TILE_ROWS = 12, PANEL_VECTORS = 2, STREAM_SUMS = 16 };
+enum { LANES = 16, TILE_ROWS = 12, PANEL_VECTORS = 2 };
 
 #include "cpu/device.h"
 #include "cpu/tuned/body.h"
@@ -23,15 +23,19 @@ SPECIALISED void decode_run(smm_type type, const uint8_t *codes, vector values[R
 }
 
 // Each lane holds eight elements of one run, and a permute looks up the lowest four bits of each lane.
-SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, const float *scales, vector values[E2M1_CHUNK_VECTORS]) {
+SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, vector values[E2M1_CHUNK_VECTORS]) {
     const vector table = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-    const __m512i lane_runs = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
-    const vector scale = _mm512_permutexvar_ps(lane_runs, _mm512_castps256_ps512(_mm256_loadu_ps(scales)));
     __m512i nibbles = _mm512_loadu_si512(codes);
     UNROLLED for (int i = 0; i < E2M1_CHUNK_VECTORS; i++) {
-        values[i] = _mm512_permutexvar_ps(nibbles, table) * scale;
+        values[i] = _mm512_permutexvar_ps(nibbles, table);
         nibbles = _mm512_srli_epi32(nibbles, 4);
     }
+}
+
+SPECIALISED vector e2m1_chunk_scales(const float *scales, int64_t parity) {
+    (void)parity;
+    const __m512i lane_runs = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
+    return _mm512_permutexvar_ps(lane_runs, _mm512_castps256_ps512(_mm256_loadu_ps(scales)));
 }
 
 SPECIALISED int e2m1_chunk_element(int index, int lane) {

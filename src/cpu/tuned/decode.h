@@ -170,13 +170,29 @@ static void decode_row(const smm_view *view, int64_t row, int64_t k, int64_t cou
     WITH_ELEMENT_TYPE(view->type, decode_typed, codes, count, scales, values)
 }
 
-/// Rows lie too far apart for the processor to see the next one coming.
-static void prefetch_row(const smm_view *view, int64_t row, int64_t k, int64_t count) {
-    const uint8_t *codes = codes_at(view, row, k);
-    const int64_t bytes = view->k_stride == 1 ? smm_type_bytes(view->type, count) : 0;
-    for (int64_t i = 0; i < bytes; i += SMM_CACHE_LINE) {
-        __builtin_prefetch(codes + i);
+SPECIALISED void prefetch_bytes(const uint8_t *first, int64_t count) {
+    const int64_t skipped = (int64_t)((uintptr_t)first % SMM_CACHE_LINE);
+    for (int64_t i = 0; i < skipped + count; i += SMM_CACHE_LINE) {
+        __builtin_prefetch(first + i - skipped);
     }
+}
+
+// Only one-byte scales are dense enough to be worth it.
+SPECIALISED void prefetch_scales(const smm_view *view, int64_t row, int64_t k, int64_t count) {
+    if (view->scales->k_stride == 1 && view->scales->type != SMM_TYPE_F32) {
+        const uint32_t block_k = (uint32_t)view->scales->block_k;
+        const int64_t first = smm_view_scale_index(view, row, (uint32_t)(view->first_k + k) / block_k);
+        prefetch_bytes((const uint8_t *)view->scale_data + first, (uint32_t)count / block_k);
+    }
+}
+
+/// Rows lie too far apart for the processor to see the next one coming. These functions must be inlined, or the
+/// compiler finds that they do nothing and drops the calls.
+SPECIALISED void prefetch_row(const smm_view *view, int64_t row, int64_t k, int64_t count) {
+    if (view->k_stride == 1) {
+        prefetch_bytes(codes_at(view, row, k), smm_type_bytes(view->type, count));
+    }
+    prefetch_scales(view, row, k, count);
 }
 
 #endif

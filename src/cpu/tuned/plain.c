@@ -1,5 +1,5 @@
 // The tuned kernel for any processor. The compiler maps its vectors to SSE2, NEON or scalars.
-enum { LANES = 4, TILE_ROWS = 2, PANEL_VECTORS = 4, STREAM_SUMS = 8 };
+enum { LANES = 4, TILE_ROWS = 2, PANEL_VECTORS = 4 };
 
 #include "cpu/device.h"
 #include "cpu/tuned/body.h"
@@ -61,14 +61,18 @@ SPECIALISED float decode_shortfall(smm_type type) {
     return 1;
 }
 
-SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, const float *scales, vector values[E2M1_CHUNK_VECTORS]) {
+SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, vector values[E2M1_CHUNK_VECTORS]) {
     UNROLLED for (int64_t i = 0; i < E2M1_CHUNK_VECTORS; i++) {
-        values[i] = decode_vector(SMM_TYPE_E2M1, codes + i * LANES / 2) * scales[i / RUN_VECTORS];
+        values[i] = decode_vector(SMM_TYPE_E2M1, codes + e2m1_chunk_element((int)i, 0) / 2);
     }
 }
 
+SPECIALISED vector e2m1_chunk_scales(const float *scales, int64_t parity) {
+    return splat(scales[parity]);
+}
+
 SPECIALISED int e2m1_chunk_element(int index, int lane) {
-    return index * LANES + lane;
+    return index % 2 * RUN + index / 2 * LANES + lane;
 }
 
 SPECIALISED void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {

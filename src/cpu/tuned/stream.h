@@ -6,11 +6,11 @@
 #include "cpu/epilogue.h"
 #include "cpu/tuned/decode.h"
 
-enum { STREAM_MAX_ROWS = 8, STREAM_MAX_COLUMNS = 4 };
+enum { STREAM_MAX_ROWS = 8, STREAM_PREFETCH_ROWS = 4 };
 
 typedef struct stream_scratch {
     float a[SCALE_SPAN];  // Shared equally among the rows.
-    float scales[STREAM_MAX_COLUMNS][SCALE_ROOM];
+    float scales[SCALE_ROOM];
     float sums[STREAM_MAX_ROWS][SMM_TILE_MAX_COLUMNS];
 } stream_scratch;
 
@@ -22,9 +22,15 @@ typedef struct stream_span {
     int64_t a_pitch;
 } stream_span;
 
+SPECIALISED int64_t stream_step(smm_type type) {
+    return type == SMM_TYPE_E2M1 ? E2M1_CHUNK : 2 * RUN;
+}
+
 static bool can_stream(const smm_tile *tile) {
-    return tile->segment.rows <= STREAM_MAX_ROWS && !tile->desc->batch_invariant && tile->b.k_stride == 1 &&
-           has_whole_runs(&tile->b);
+    const smm_view *b = &tile->b;
+    const int64_t one_scale = b->type == SMM_TYPE_E2M1 ? RUN : stream_step(b->type);
+    return tile->segment.rows <= STREAM_MAX_ROWS && !tile->desc->batch_invariant && b->k_stride == 1 &&
+           b->first_k % one_scale == 0 && b->scales->block_k % one_scale == 0;
 }
 
 static void reorder_for_e2m1(float *chunk) {
@@ -51,19 +57,40 @@ static void decode_a(const smm_tile *tile, const stream_span *span, stream_scrat
     memset(scratch->a + used, 0, (size_t)(SCALE_SPAN - used) * sizeof(float));
 }
 
-SPECIALISED int64_t stream_step(smm_type type) {
-    return type == SMM_TYPE_E2M1 ? E2M1_CHUNK : 2 * RUN;
-}
-
-SPECIALISED void decode_step(smm_type type, const uint8_t *codes, const float *scales, vector *values) {
+// Adds one step of one column to `partial`, which has a vector for each row of A.
+SPECIALISED void multiply_step(smm_type type, int64_t rows, const uint8_t *codes, const float *run_scales,
+                               const float *a, vector *partial) {
+    const int64_t vectors = stream_step(type) / LANES;
+    const int64_t sets = type == SMM_TYPE_E2M1 ? 2 : 1;  // Vector i takes scales[i % sets].
+    vector b[E2M1_CHUNK_VECTORS];
+    vector scales[2];
     if (type == SMM_TYPE_E2M1) {
-        decode_e2m1_chunk(codes, scales, values);
+        decode_e2m1_chunk(codes, b);
+        scales[0] = e2m1_chunk_scales(run_scales, 0);
+        scales[1] = e2m1_chunk_scales(run_scales, 1);
+    } else {
+        decode_run(type, codes, b);
+        decode_run(type, codes + smm_type_bytes(type, RUN), b + RUN_VECTORS);
+        scales[0] = splat(run_scales[0]);
+    }
+    // Scale whichever are fewer: B's vectors, or the sums that they go into.
+    if (rows * sets >= vectors) {
+        UNROLLED for (int64_t i = 0; i < vectors; i++) {
+            const vector scaled = b[i] * scales[i % sets];
+            UNROLLED for (int64_t row = 0; row < rows; row++) {
+                partial[row] = multiply_add(load(a + row * (SCALE_SPAN / rows) + i * LANES), scaled, partial[row]);
+            }
+        }
         return;
     }
-    UNROLLED for (int64_t run = 0; run < 2; run++) {
-        decode_run(type, codes + smm_type_bytes(type, run * RUN), values + run * RUN_VECTORS);
-        UNROLLED for (int64_t i = 0; i < RUN_VECTORS; i++) {
-            values[run * RUN_VECTORS + i] *= scales[run];
+    UNROLLED for (int64_t row = 0; row < rows; row++) {
+        const float *a_row = a + row * (SCALE_SPAN / rows);
+        UNROLLED for (int64_t set = 0; set < sets; set++) {
+            vector sum = load(a_row + set * LANES) * b[set];
+            UNROLLED for (int64_t i = set + sets; i < vectors; i += sets) {
+                sum = multiply_add(load(a_row + i * LANES), b[i], sum);
+            }
+            partial[row] = multiply_add(sum, scales[set], partial[row]);
         }
     }
 }
@@ -78,71 +105,61 @@ SPECIALISED float sum_lanes(vector value) {
     return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
-SPECIALISED int64_t stream_columns(int64_t rows) {
-    return smm_min(STREAM_SUMS / rows, STREAM_MAX_COLUMNS);
-}
-
-// Adds to the sums of stream_columns(rows) columns from `first`. Past the tile's edge it repeats the last column.
-SPECIALISED void stream_block(smm_type type, int64_t rows, const smm_tile *tile, const stream_span *span, int64_t first,
-                              stream_scratch *scratch) {
-    const int64_t columns = stream_columns(rows);
-    const uint8_t *codes[STREAM_MAX_COLUMNS];
-    const uint8_t *upcoming[STREAM_MAX_COLUMNS];
-    vector partial[STREAM_MAX_COLUMNS][STREAM_MAX_ROWS];
-    UNROLLED for (int64_t column = 0; column < columns; column++) {
-        const int64_t b_row = smm_tile_b_row(tile, smm_min(first + column, tile->columns - 1));
-        const int64_t later_row = smm_tile_b_row(tile, smm_min(first + column + STREAM_MAX_COLUMNS, tile->columns - 1));
-        codes[column] = codes_at(&tile->b, b_row, span->k);
-        upcoming[column] = codes_at(&tile->b, later_row, span->k);
-        expand_scales(&tile->b, b_row, span->k, span->vectorised, scratch->scales[column]);
-        UNROLLED for (int64_t row = 0; row < rows; row++) {
-            partial[column][row] = splat(0);
-        }
-    }
+SPECIALISED void stream_columns(smm_type type, int64_t rows, const smm_tile *tile, const stream_span *span,
+                                stream_scratch *scratch) {
     const int64_t step = stream_step(type);
     const int64_t steps = span->vectorised / step;
-    for (int64_t done = 0; done < steps; done++) {
-        const int64_t offset = done * smm_type_bytes(type, step);
-        UNROLLED for (int64_t column = 0; column < columns; column++) {
-            __builtin_prefetch(upcoming[column] + offset, 0, 2);
-            vector b[E2M1_CHUNK_VECTORS];
-            decode_step(type, codes[column] + offset, &scratch->scales[column][done * (step / RUN)], b);
-            UNROLLED for (int64_t i = 0; i < step / LANES; i++) {
-                UNROLLED for (int64_t row = 0; row < rows; row++) {
-                    const vector a = load(scratch->a + row * (SCALE_SPAN / rows) + done * step + i * LANES);
-                    partial[column][row] = multiply_add(a, b[i], partial[column][row]);
-                }
-            }
+    int64_t expanded = -1;  // Which scales are in the scratch; the rows of a block share theirs.
+    for (int64_t column = 0; column < tile->columns; column++) {
+        const int64_t b_row = smm_tile_b_row(tile, column);
+        const int64_t later_row = smm_tile_b_row(tile, smm_min(column + STREAM_PREFETCH_ROWS, tile->columns - 1));
+        const int64_t scale_index = smm_view_scale_index(&tile->b, b_row, 0);
+        if (scale_index != expanded) {
+            expanded = scale_index;
+            expand_scales(&tile->b, b_row, span->k, span->vectorised, scratch->scales);
+            prefetch_scales(&tile->b, later_row, span->k, span->vectorised);
         }
-    }
-    UNROLLED for (int64_t column = 0; column < columns; column++) {
+        const uint8_t *codes = codes_at(&tile->b, b_row, span->k);
+        const uint8_t *later_codes = codes_at(&tile->b, later_row, span->k);
+        vector partial[STREAM_MAX_ROWS];
         UNROLLED for (int64_t row = 0; row < rows; row++) {
-            scratch->sums[row][first + column] += sum_lanes(partial[column][row]) * decode_shortfall(type);
+            partial[row] = splat(0);
         }
-    }
-}
-
-SPECIALISED void stream_blocks(smm_type type, int64_t rows, const smm_tile *tile, const stream_span *span,
-                               stream_scratch *scratch) {
-    for (int64_t first = 0; first < tile->columns; first += stream_columns(rows)) {
-        stream_block(type, rows, tile, span, first, scratch);
+        for (int64_t done = 0; done < steps; done++) {
+            const int64_t offset = done * smm_type_bytes(type, step);
+            __builtin_prefetch(later_codes + offset, 0, 2);
+            multiply_step(type, rows, codes + offset, scratch->scales + done * (step / RUN), scratch->a + done * step,
+                          partial);
+        }
+        UNROLLED for (int64_t row = 0; row < rows; row++) {
+            scratch->sums[row][column] += sum_lanes(partial[row]) * decode_shortfall(type);
+        }
     }
 }
 
 SPECIALISED void stream_typed(smm_type type, const smm_tile *tile, const stream_span *span, stream_scratch *scratch) {
     switch (SCALE_SPAN / span->a_pitch) {
         case 1:
-            stream_blocks(type, 1, tile, span, scratch);
+            stream_columns(type, 1, tile, span, scratch);
             break;
         case 2:
-            stream_blocks(type, 2, tile, span, scratch);
+            stream_columns(type, 2, tile, span, scratch);
             break;
         case 4:
-            stream_blocks(type, 4, tile, span, scratch);
+            stream_columns(type, 4, tile, span, scratch);
             break;
         default:
-            stream_blocks(type, STREAM_MAX_ROWS, tile, span, scratch);
+            stream_columns(type, STREAM_MAX_ROWS, tile, span, scratch);
     }
+}
+
+// GCC interleaves independent sums on x86 only when asked. That gains a fifth here, but makes the packed path spill.
+#ifndef __clang__
+__attribute__((noinline, optimize("schedule-insns", "sched-pressure")))
+#endif
+static void
+add_steps(const smm_tile *tile, const stream_span *span, stream_scratch *scratch) {
+    WITH_ELEMENT_TYPE(tile->b.type, stream_typed, tile, span, scratch)
 }
 
 static void add_remainder(const smm_tile *tile, const stream_span *span, stream_scratch *scratch) {
@@ -173,7 +190,7 @@ static void compute_streamed(const smm_tile *tile, stream_scratch *scratch) {
         span.vectorised = span.count - span.count % stream_step(tile->b.type);
         decode_a(tile, &span, scratch);
         if (span.vectorised) {
-            WITH_ELEMENT_TYPE(tile->b.type, stream_typed, tile, &span, scratch)
+            add_steps(tile, &span, scratch);
         }
         add_remainder(tile, &span, scratch);
     }

@@ -1,5 +1,5 @@
-// The tuned kernels are one body, compiled once for each instruction set. A set's source file defines LANES, TILE_ROWS,
-// PANEL_VECTORS and STREAM_SUMS, includes cpu/tuned/body.h, and defines the functions declared here.
+// The tuned kernels are one body, compiled once for each instruction set. A set's source file defines LANES, TILE_ROWS
+// and PANEL_VECTORS, includes cpu/tuned/body.h, and defines the functions declared here.
 #ifndef SMM_CPU_TUNED_VECTOR_H
 #define SMM_CPU_TUNED_VECTOR_H
 
@@ -25,9 +25,12 @@ SPECIALISED vector multiply_add(vector a, vector b, vector sum);
 SPECIALISED void decode_run(smm_type type, const uint8_t *codes, vector values[RUN_VECTORS]);
 SPECIALISED float decode_shortfall(smm_type type);
 
-/// Decodes E2M1_CHUNK elements in whatever order is quickest, and multiplies each by the scale of its run.
-/// It may read LANES scales.
-SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, const float *scales, vector values[E2M1_CHUNK_VECTORS]);
+/// Decodes E2M1_CHUNK elements exactly, in whatever order is quickest, so long as the even vectors share one vector of
+/// scales and the odd ones another.
+SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, vector values[E2M1_CHUNK_VECTORS]);
+
+/// Those scales, for `parity` 0 or 1, from the scales of the chunk's runs.
+SPECIALISED vector e2m1_chunk_scales(const float *scales, int64_t parity);
 
 /// Which element of the chunk lands in lane `lane` of vector `index`.
 SPECIALISED int e2m1_chunk_element(int index, int lane);
