@@ -1,0 +1,65 @@
+# A front for CMake.
+#
+#   make        the libraries, scalemm-bench and the Python binding, in build/
+#   make run    a checked, timed FP8 GEMM, on the GPU if there is one
+#   make test   the C and Python tests
+#   make lint   formatting, static analysis and types; `make format` rewrites the formatting
+#
+# CMAKE_ARGS and PYTEST_ARGS are passed on, as in `make test CMAKE_ARGS=-DSCALEMM_CUDA=OFF PYTEST_ARGS="-k nvfp4"`.
+
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
+
+BIN := $(abspath $(VENV))/bin
+# uv installs PyTorch in a fraction of pip's time. Like pip, it is to trust the system's certificates.
+INSTALL := $(BIN)/uv pip install --native-tls --quiet --python $(BIN)/python
+C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
+
+# The system's CMake and Ninja are used if they will do; otherwise both come from the virtual environment.
+CMAKE_VERSION := $(word 3,$(shell command -v ninja >/dev/null && cmake --version 2>/dev/null))
+ifneq ($(firstword $(shell printf '%s\n' 3.25 $(or $(CMAKE_VERSION),0) | sort -V)),3.25)
+TOOLS := $(VENV)/tools.installed
+TOOL_PATH := PATH="$(BIN):$$PATH"
+endif
+CONFIGURE := $(TOOL_PATH) cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
+
+.PHONY: all run test lint format clean
+
+all: $(TOOLS) $(VENV)/build.installed
+	$(CONFIGURE)
+	$(TOOL_PATH) cmake --build $(BUILD)
+
+run: $(TOOLS)
+	$(CONFIGURE)
+	$(TOOL_PATH) cmake --build $(BUILD) --target scalemm-bench
+	$(BUILD)/scalemm-bench --routine gemm_fp8_nt_groupwise --m 256 --n 4096 --k 4096 --refcheck
+
+test: all $(VENV)/test.installed
+	$(TOOL_PATH) ctest --test-dir $(BUILD) --output-on-failure
+	SCALEMM_LIBRARY_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: all $(VENV)/test.installed
+	clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	.ci/tidy $(BUILD)
+
+format: $(VENV)/test.installed
+	clang-format -i $(C_FILES)
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf $(BUILD)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --requirement requirements/installer.txt
+
+$(VENV)/%.installed: requirements/%.txt | $(BIN)/uv
+	@echo "Installing $< into $(VENV)"
+	@$(INSTALL) --requirement $<
+	@touch $@

@@ -1,0 +1,155 @@
+// The tuned CPU kernels against the reference, and their promises about threads.
+#include <math.h>
+#include <omp.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "random_product.h"
+
+enum { RANDOM_PRODUCTS = 600, MANY_THREADS = 7 };
+
+// The tuned kernels that this processor can run, ending with NULL.
+static const char *kernels[8];
+
+static int find_kernels(void **state) {
+    (void)state;
+    omp_set_num_threads(MANY_THREADS);
+    smm_gemm_desc desc = plain_product(0, 0, 0);
+    const smm_gemm_args args = {.size = sizeof args};
+    smm_kernel_info info = {.size = sizeof info};
+    size_t count = 0;
+    for (int32_t i = 0; i < smm_kernel_count() && smm_kernel_query(i, &info) == SMM_OK; i++) {
+        desc.kernel = info.name;
+        if (strncmp(info.name, "cpu_", 4) == 0 && multiply(&desc, &args) == SMM_OK) {
+            print_message("Testing %s\n", info.name);
+            kernels[count++] = info.name;
+        }
+    }
+    return count == 0;
+}
+
+// Returns a new D, which the caller frees.
+static void *result_of(product problem, const char *kernel, int32_t threads) {
+    problem.desc.kernel = kernel;
+    problem.desc.sm_limit = threads;
+    problem.args.d = malloc(problem.d_bytes);
+    memset(problem.args.d, 0x5A, problem.d_bytes);
+    assert_ok(multiply(&problem.desc, &problem.args));
+    return problem.args.d;
+}
+
+TEST(exact_sums_match_the_reference) {
+    for (int seed = 0; seed < RANDOM_PRODUCTS; seed++) {
+        product problem = random_product(seed);
+        void *expected = result_of(problem, "reference", 1);
+        for (const char **kernel = kernels; *kernel; kernel++) {
+            void *actual = result_of(problem, *kernel, 1 + seed % 3);
+            if (memcmp(actual, expected, problem.d_bytes) != 0) {
+                fail_msg("%s differs from the reference with seed %d", *kernel, seed);
+            }
+            free(actual);
+        }
+        free(expected);
+        free_product(&problem);
+    }
+}
+
+static void check_every_code(const char *kernel, smm_type type, int64_t m) {
+    enum { K = 160 };
+    const int64_t codes = INT64_C(1) << smm_min(smm_type_bits(type), 8);
+    product problem = {.desc = plain_product(m, codes, K)};
+    problem.desc.b.type = type;
+    fill_product(&problem);
+    memset((void *)problem.args.a.data, (int)smm_encode_e4m3(1), m * K);
+    memset((void *)problem.args.b.data, 0, smm_type_bytes(type, codes * K));
+    for (int64_t code = 0; code < codes; code++) {
+        smm_store_code(type, (void *)problem.args.b.data, code * K + code * 11 % K, code);
+    }
+    float *d = result_of(problem, kernel, 1);
+    for (int64_t code = 0; code < codes; code++) {
+        const float value = smm_decode(type, code);
+        assert_true(isnan(value) ? isnan(d[code]) : d[code] == value);
+    }
+    free(d);
+    free_product(&problem);
+}
+
+TEST(every_code_is_decoded_by_both_paths) {
+    for (const char **kernel = kernels; *kernel; kernel++) {
+        for (smm_type type = SMM_TYPE_E4M3; type <= SMM_TYPE_E2M1; type++) {
+            check_every_code(*kernel, type, 1);
+            check_every_code(*kernel, type, 9);
+        }
+    }
+}
+
+// Its scales make the sums inexact, so that their order shows in the bits.
+static product inexact_product(int64_t m) {
+    enum { N = 300, K = 1000, K_BLOCKS = 8 };
+    product problem = {.desc = plain_product(m, N, K)};
+    problem.desc.b.scales = (smm_scales){.type = SMM_TYPE_F32, .block_rows = 1, .block_k = 128};
+    fill_product(&problem);
+    for (int i = 0; i < N * K_BLOCKS; i++) {
+        ((float *)problem.args.b.scales)[i] = 1 / (float)(3 + below(1000));
+    }
+    return problem;
+}
+
+TEST(bits_do_not_depend_on_the_threads) {
+    const int64_t heights[] = {1, 3, 8, 9, 530};
+    for (size_t i = 0; i < LENGTH(heights); i++) {
+        product problem = inexact_product(heights[i]);
+        for (const char **kernel = kernels; *kernel; kernel++) {
+            void *expected = result_of(problem, *kernel, 1);
+            for (int32_t threads = 2; threads <= MANY_THREADS; threads += MANY_THREADS - 2) {
+                void *actual = result_of(problem, *kernel, threads);
+                assert_memory_equal(actual, expected, problem.d_bytes);
+                free(actual);
+            }
+            free(expected);
+        }
+        free_product(&problem);
+    }
+}
+
+TEST(batch_invariance_gives_a_row_the_same_bits_alone) {
+    product problem = inexact_product(33);
+    problem.desc.batch_invariant = true;
+    product first_row = problem;
+    first_row.desc.m = 1;
+    first_row.d_bytes /= 33;
+    for (const char **kernel = kernels; *kernel; kernel++) {
+        void *together = result_of(problem, *kernel, 0);
+        void *alone = result_of(first_row, *kernel, 0);
+        assert_memory_equal(alone, together, first_row.d_bytes);
+        free(together);
+        free(alone);
+    }
+    free_product(&problem);
+}
+
+TEST(a_child_forked_after_a_parallel_call_still_computes) {
+    product problem = inexact_product(64);
+    void *expected = result_of(problem, NULL, 0);
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        _exit(memcmp(result_of(problem, NULL, 0), expected, problem.d_bytes) != 0);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    free(expected);
+    free_product(&problem);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(exact_sums_match_the_reference),
+        cmocka_unit_test(every_code_is_decoded_by_both_paths),
+        cmocka_unit_test(bits_do_not_depend_on_the_threads),
+        cmocka_unit_test(batch_invariance_gives_a_row_the_same_bits_alone),
+        cmocka_unit_test(a_child_forked_after_a_parallel_call_still_computes),
+    };
+    return cmocka_run_group_tests(tests, find_kernels, NULL);
+}
