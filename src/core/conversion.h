@@ -14,6 +14,8 @@ typedef enum smm_conversion_kind {
     SMM_CONVERSION_EXPAND,      ///< SMM_PREPASS_EXPAND, on a GPU alone.
 } smm_conversion_kind;
 
+enum { SMM_EXPAND_RUN = 64 };
+
 /// An operand with its defaults spelled out as in a plan, and its buffers. Real values are an operand without scales.
 typedef struct smm_side {
     void *data;
@@ -88,15 +90,17 @@ SMM_INLINE float smm_read_scale(const smm_conversion *conversion, const smm_side
     return type == SMM_TYPE_E4M3 ? smm_decode_e4m3(code) : smm_decode_e8m0(code);
 }
 
+SMM_INLINE void smm_put_scale(const smm_side *side, int64_t index, uint32_t code) {
+    if (side->layout.scales.type == SMM_TYPE_F32) {
+        ((float *)side->scales)[index] = smm_f32_from_bits(code);
+    } else {
+        ((uint8_t *)side->scales)[index] = (uint8_t)code;
+    }
+}
+
 SMM_INLINE void smm_write_scale(const smm_conversion *conversion, int32_t group, int64_t row_block, int64_t k_block,
                                 uint32_t code) {
-    const smm_side *to = &conversion->to;
-    const int64_t index = smm_scale_index(conversion, to, group, row_block, k_block);
-    if (to->layout.scales.type == SMM_TYPE_F32) {
-        ((float *)to->scales)[index] = smm_f32_from_bits(code);
-    } else {
-        ((uint8_t *)to->scales)[index] = (uint8_t)code;
-    }
+    smm_put_scale(&conversion->to, smm_scale_index(conversion, &conversion->to, group, row_block, k_block), code);
 }
 
 /// 1 where there is none.

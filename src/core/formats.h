@@ -1,5 +1,4 @@
-// The number formats, for host and device code: their traits, and conversions written in integer arithmetic so that
-// every machine gives the same bits.
+// The number formats, for host and device code: their traits, and conversions that give the same bits on every machine.
 //
 // Encoding rounds once, to nearest even. f16 and bf16 overflow to infinity; the narrower formats saturate. Every NaN
 // becomes the code with the sign clear and all other bits set, as on a GPU (+6 in e2m1, which has no NaN).
@@ -109,7 +108,16 @@ SMM_INLINE float smm_decode_bf16(uint32_t code) {
 }
 
 SMM_INLINE float smm_decode_e4m3(uint32_t code) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    float value;
+    asm("{ .reg .b32 pair; .reg .b16 low, high; cvt.rn.f16x2.e4m3x2 pair, %1; mov.b32 {low, high}, pair;"
+        "cvt.f32.f16 %0, low; }"
+        : "=f"(value)
+        : "h"((uint16_t)code));
+    return value;
+#else
     return smm_decode_narrow(smm_format_of(SMM_TYPE_E4M3), code);
+#endif
 }
 
 SMM_INLINE float smm_decode_e5m2(uint32_t code) {
@@ -175,7 +183,13 @@ SMM_INLINE uint32_t smm_encode_bf16(float value) {
 }
 
 SMM_INLINE uint32_t smm_encode_e4m3(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    uint16_t code;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(code) : "f"(value));
+    return code;
+#else
     return smm_encode_narrow(smm_format_of(SMM_TYPE_E4M3), value);
+#endif
 }
 
 SMM_INLINE uint32_t smm_encode_e5m2(float value) {

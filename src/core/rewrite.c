@@ -2,8 +2,6 @@
 
 #include "core/backend.h"
 
-enum { EXPANDED_RUN = 64 };
-
 static const smm_scales no_scales = {.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS};
 
 static size_t aligned_bytes(smm_type type, int64_t count) {
@@ -13,7 +11,7 @@ static size_t aligned_bytes(smm_type type, int64_t count) {
 static size_t lay_out_data(const smm_conversion *conversion, bool has_group_axis, smm_operand *result) {
     int64_t columns = smm_max(conversion->k, 1);
     if (conversion->kind == SMM_CONVERSION_EXPAND) {
-        columns = smm_round_up(columns, EXPANDED_RUN) * (result->type == SMM_TYPE_F16 ? 2 : 1);
+        columns = smm_round_up(columns, SMM_EXPAND_RUN) * (result->type == SMM_TYPE_F16 ? 2 : 1);
         result->type = SMM_TYPE_BF16;
     } else if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
         result->type = result->cast_type;

@@ -1,0 +1,20 @@
+// Shapes a conversion's work for the GPU: how it is cut into tiles, and how its memory is reached.
+#ifndef SMM_CUDA_CONVERT_JOB_H
+#define SMM_CUDA_CONVERT_JOB_H
+
+#include "cuda/kernels/convert/job.h"
+
+/// How quantising finds its scales. Only SMM_REDUCTION_SLOTS needs a workspace.
+smm_reduction smm_choose_reduction(const smm_conversion *conversion);
+
+/// The threads of a block, unless its scale blocks decide them.
+uint32_t smm_default_threads(const smm_conversion *conversion);
+
+/// Sets up a routine that goes by chunks, and returns the threads of a block. It has no tiles if there are no elements,
+/// and UINT32_MAX if there are too many.
+uint32_t smm_plan_chunk_job(smm_routine routine, const smm_conversion *conversion, smm_convert_job *job);
+
+void smm_plan_item_job(smm_routine routine, const smm_conversion *conversion, int64_t items, uint32_t threads,
+                       smm_convert_job *job);
+
+#endif

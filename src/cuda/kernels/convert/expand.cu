@@ -1,0 +1,97 @@
+// SMM_PREPASS_EXPAND (cuda/prepass.h): elements times their scales, as bf16, reordered within each run of 64.
+//
+// Four neighbouring threads hold a run, thread q its chunk q. Elements 8w + i and 8w + 4 + i of that chunk make word q
+// of the output's vector 4w + i. So the four transpose their words, and thread i writes vectors i and 4 + i.
+#include "cuda/kernels/convert/codec.cuh"
+#include "cuda/kernels/convert/scales.cuh"
+
+constexpr int elements = SMM_QUANTIZE_CHUNK;
+
+/// Word i of thread q becomes word q of thread i, within each four threads.
+SMM_DEVICE void transpose_quad(uint32_t (&words)[4]) {
+#pragma unroll
+    for (int distance = 1; distance <= 2; distance *= 2) {
+        const bool is_upper = threadIdx.x & distance;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            if (!(i & distance)) {
+                const uint32_t sent = is_upper ? words[i] : words[i | distance];
+                const uint32_t received = __shfl_xor_sync(smm_all_lanes, sent, distance);
+                words[i] = is_upper ? received : words[i];
+                words[i | distance] = is_upper ? words[i | distance] : received;
+            }
+        }
+    }
+}
+
+SMM_DEVICE void write_run(const float (&values)[elements], char *run, bool exists) {
+#pragma unroll
+    for (int w = 0; w < 2; w++) {
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            words[i] = smm_encode_pair<SMM_TYPE_BF16>(values[8 * w + i], values[8 * w + 4 + i]);
+        }
+        transpose_quad(words);
+        if (exists) {
+            smm_store_vectors(run + 64 * w + 16 * (threadIdx.x % 4), words);
+        }
+    }
+}
+
+/// Writes two runs: the values cut to bf16, then what was cut off.
+SMM_DEVICE void write_split_runs(float (&values)[elements], char *run, bool exists) {
+    float cut[elements];
+#pragma unroll
+    for (int i = 0; i < elements; i++) {
+        cut[i] = __uint_as_float(__float_as_uint(values[i]) & 0xFFFF0000U);
+        values[i] = fabsf(cut[i]) <= FLT_MAX ? values[i] - cut[i] : 0.0F;
+    }
+    write_run(cut, run, exists);
+    write_run(values, run + 2 * SMM_EXPAND_RUN, exists);
+}
+
+template <int Bits>
+SMM_DEVICE void expand(const smm_convert_job &job) {
+    const smm_side &from = job.conversion.from;
+
+    const bool splits = Bits == 16 && from.layout.type == SMM_TYPE_F16;
+    smm_scale_rows scale_rows = {};
+    smm_for_each_tile<elements>(job, [&](const smm_place &place) {
+        smm_chunk<Bits, elements> chunks[2];
+        float scales[2];
+        smm_load_chunks(job, place, chunks);
+        smm_read_scales(job, from, place, scale_rows, scales);
+        char *run = place.target - threadIdx.x % 4 * job.target.chunk;
+#pragma unroll
+        for (int r = 0; r < 2; r++, run += job.target.pair) {
+            if (!__any_sync(smm_all_lanes, r < place.rows)) {
+                break;
+            }
+            float values[elements];
+            smm_decode_chunk(from.layout.type, chunks[r], values);
+#pragma unroll
+            for (int i = 0; i < elements; i++) {
+                values[i] = i < place.elements ? __fmul_rn(values[i], scales[r]) : 0.0F;
+            }
+            if (splits) {
+                write_split_runs(values, run, r < place.rows);
+            } else {
+                write_run(values, run, r < place.rows);
+            }
+        }
+    });
+}
+
+extern "C" __global__ void __maxnreg__(96) SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {
+    smm_run_only_job(params, [](const smm_convert_job &job) {
+        const smm_type type = job.conversion.from.layout.type;
+        if (type == SMM_TYPE_E2M1) {
+            expand<4>(job);
+        } else if (type == SMM_TYPE_E4M3 || type == SMM_TYPE_E5M2) {
+            expand<8>(job);
+        } else {
+            expand<16>(job);
+        }
+    });
+}
