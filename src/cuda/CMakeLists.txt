@@ -8,3 +8,4 @@ find_path(SCALEMM_CUDA_INCLUDE cuda.h HINTS ${nvcc_folder}/../include ${nvcc_fol
 target_include_directories(scalemm_objects SYSTEM PRIVATE ${SCALEMM_CUDA_INCLUDE})
 target_sources(scalemm_objects PRIVATE driver.c problem.c)
 smm_add_kernel(row_runs SOURCE kernels/row_runs.cu ARCHS portable)
+include(convert.cmake)

@@ -39,7 +39,7 @@ SMM_DEVICE void convert_column_block(const smm_conversion &conversion, smm_block
     }
 }
 
-extern "C" __global__ void __launch_bounds__(SMM_CONVERT_MAX_THREADS)
+extern "C" __global__ void __launch_bounds__(SMM_CONVERT_MAX_THREADS, 1)
     SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {
     const smm_convert_job &job = params.jobs[smm_start_block(params) ? 0 : 1];
     const smm_conversion &conversion = job.conversion;
