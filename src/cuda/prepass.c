@@ -55,6 +55,9 @@ void smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepa
             *results[i] = rewrite->result;
         }
     }
+    if (prepasses->b.kind != SMM_PREPASS_NONE) {
+        prepasses->rewritten.b_is_constant = false;  // The kernel just before writes it.
+    }
     if (unpacks) {
         prepasses->rewritten.grouping = SMM_GROUPING_K_SIZES;
     }
