@@ -1,0 +1,32 @@
+// A family of GPU kernels. The back end offers a descriptor to each in turn, the fastest first.
+#ifndef SMM_CUDA_FAMILY_H
+#define SMM_CUDA_FAMILY_H
+
+#include "cuda/forcing.h"
+#include "cuda/prepass.h"
+
+/// What a family chose. It is the back end's state in a plan.
+typedef struct smm_cuda_choice {
+    const struct smm_cuda_family *family;
+    smm_prepasses prepasses;
+    int32_t kernel;  ///< Among the family's.
+    int32_t blocks;
+    int32_t settings[SMM_SETTING_COUNT];  ///< 0 for those that the family does not have.
+    size_t workspace_bytes;               ///< The main kernel's own, with smm_schedule_workspace_bytes() first.
+    int32_t launches;                     ///< The same, but for the one that a row index needs.
+} smm_cuda_choice;
+
+typedef struct smm_cuda_family {
+    int32_t kernel_count;
+    void (*kernel_query)(int32_t index, smm_kernel_info *info);
+    /// Fills `choice`, which starts as zeros, or returns false if no kernel that `forcing` allows can do the product.
+    bool (*choose)(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
+                   smm_cuda_choice *choice);
+    /// Queues `choice->prepasses.rewritten`. `args` follow the pre-passes; their workspace is the main kernel's own,
+    /// on 128 bytes. The device's context is current.
+    smm_status (*run)(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args, void *stream);
+} smm_cuda_family;
+
+extern const smm_cuda_family smm_hopper_family;
+
+#endif

@@ -1,0 +1,70 @@
+// The table of Hopper kernels, and the choice of the legal one that is predicted to be fastest.
+#include <math.h>
+
+#include "cuda/hopper/hopper.h"
+
+enum { HOPPER_CAPABILITY = 90 };
+
+#define SMM_KERNEL(name, ...) extern smm_cuda_image smm_image_##name;
+#include "cuda/hopper/kernels.def"
+#undef SMM_KERNEL
+
+#define SMM_KERNEL(name, loop, tile_m, tile_n, tile_k, residents, tma_store, a, b, scales) \
+    {&smm_image_##name, SMM_LOOP_##loop, tile_m, tile_n, tile_k, residents, tma_store, SMM_TYPE_##a, SMM_TYPE_##b, SMM_TYPE_##scales},
+const smm_hopper_kernel smm_hopper_kernels[] = {
+#include "cuda/hopper/kernels.def"
+};
+#undef SMM_KERNEL
+
+enum { KERNEL_COUNT = sizeof smm_hopper_kernels / sizeof smm_hopper_kernels[0] };
+
+static void kernel_query(int32_t index, smm_kernel_info *info) {
+    const smm_hopper_kernel *kernel = &smm_hopper_kernels[index];
+    info->name = kernel->image->name;
+    info->tile_m = kernel->tile_m;
+    info->tile_n = kernel->tile_n;
+    info->tile_k = kernel->tile_k;
+}
+
+// A whole name means that kernel alone, even if longer names start with it.
+static int32_t find_named_kernel(const smm_forcing *forcing) {
+    for (int32_t i = 0; i < KERNEL_COUNT && forcing->prefix_length > 0; i++) {
+        const char *name = smm_hopper_kernels[i].image->name;
+        if (smm_forcing_allows_kernel(forcing, name) && name[forcing->prefix_length] == '\0') {
+            return i;
+        }
+    }
+    return -1;
+}
+
+static bool choose(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
+                   smm_cuda_choice *choice) {
+    smm_hopper_needs needs;
+    if (device->capability != HOPPER_CAPABILITY || !smm_hopper_find_needs(desc, &needs)) {
+        return false;
+    }
+    smm_prepasses_plan(desc, needs.a_prepass, needs.b_prepass, &choice->prepasses);
+    const smm_gemm_desc *rewritten = &choice->prepasses.rewritten;
+    const int32_t named = find_named_kernel(forcing);
+    smm_hopper_launch best = {.microseconds = INFINITY};
+    for (int32_t i = 0; i < KERNEL_COUNT; i++) {
+        const smm_hopper_kernel *kernel = &smm_hopper_kernels[i];
+        if ((named < 0 || i == named) && smm_hopper_kernel_is_legal(kernel, &needs, rewritten) &&
+            smm_forcing_allows_kernel(forcing, kernel->image->name) &&
+            smm_hopper_improve_launch(kernel, rewritten, device, forcing, &best)) {
+            choice->kernel = i;
+        }
+    }
+    choice->blocks = best.blocks;
+    for (int i = 0; i < SMM_SETTING_COUNT; i++) {
+        choice->settings[i] = forcing->settings[i];
+    }
+    choice->settings[SMM_SETTING_SPLIT] = best.split;
+    choice->settings[SMM_SETTING_MULTICAST] = best.multicast;
+    choice->settings[SMM_SETTING_PER_SM] = best.per_sm;
+    choice->workspace_bytes = smm_schedule_workspace_bytes(rewritten);
+    choice->launches = 1;
+    return best.blocks > 0;
+}
+
+const smm_cuda_family smm_hopper_family = {KERNEL_COUNT, kernel_query, choose, smm_hopper_run};

@@ -1,0 +1,68 @@
+// The host side of the Hopper kernels, shared among its files.
+#ifndef SMM_CUDA_HOPPER_HOPPER_H
+#define SMM_CUDA_HOPPER_HOPPER_H
+
+#include "cuda/driver.h"
+#include "cuda/family.h"
+#include "cuda/kernels/hopper/params.h"
+
+/// A row of kernels.def.
+typedef struct smm_hopper_kernel {
+    smm_cuda_image *image;
+    smm_hopper_loop loop;
+    int32_t tile_m;
+    int32_t tile_n;
+    int32_t tile_k;
+    int32_t residents;
+    bool tma_store;
+    smm_type a_type;
+    smm_type b_type;
+    smm_type b_scale_type;
+} smm_hopper_kernel;
+
+extern const smm_hopper_kernel smm_hopper_kernels[];
+
+// ---- legality.c ----
+
+/// What a product asks of a kernel, once its pre-passes have run.
+typedef struct smm_hopper_needs {
+    smm_hopper_loop loop;  ///< SMM_LOOP_FP8 stands for both orientations.
+    smm_prepass_kind a_prepass;
+    smm_prepass_kind b_prepass;
+    smm_type a_type;  ///< As in the table.
+    smm_type b_type;
+    smm_type b_scale_type;
+} smm_hopper_needs;
+
+/// False if no main loop takes these formats.
+bool smm_hopper_find_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs);
+
+/// `desc` is the rewritten one, as in all that follows.
+bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs, const smm_gemm_desc *desc);
+
+/// Whether TMA reads B with N, not K, as the contiguous axis.
+bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc);
+
+/// Whether the kernel can leave D to TMA, given an address on 16 bytes and no split of K.
+bool smm_hopper_can_store_by_tma(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
+
+// ---- cost.c ----
+
+/// A way to launch a kernel.
+typedef struct smm_hopper_launch {
+    int32_t split;
+    int32_t multicast;
+    int32_t per_sm;
+    int32_t blocks;
+    float microseconds;  ///< Predicted.
+} smm_hopper_launch;
+
+/// Replaces `best` and returns true if some launch of this kernel that `forcing` allows is predicted to be faster.
+bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device,
+                               const smm_forcing *forcing, smm_hopper_launch *best);
+
+// ---- launch.c ----
+
+smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args, void *stream);
+
+#endif

@@ -1,0 +1,50 @@
+// The main loop for f16 and bf16. Tensor cores keep these sums in f32, so a step's wgmmas are queued behind the last's.
+#pragma once
+
+#include "cuda/kernels/hopper/consumer.cuh"
+
+template <smm_type kType, bool kNMajor, int kActiveSlabs>
+static __device__ __forceinline__ void smm_multiply_16bit(Consumer &consumer, int steps, Sums &sums) {
+    using Form = WgmmaForm<kType, kType, kNMajor>;
+    constexpr int kNextBK = kNMajor ? 16 * kBoxBytes / 16 : kNextK;
+    uint32_t running_slot = 0;
+    smm_pin_registers<kActiveSlabs * kWidth / 2>(sums[0]);
+#pragma unroll 1
+    for (int step = 0; step < steps; step++) {
+        consumer.begin_step(step);
+        const uint32_t stage = smm_stage_address(consumer.stages.slot);
+        const uint64_t b = smm_wgmma_descriptor(stage + kAStageBytes, kNMajor ? kTileK * kBoxBytes : 16);
+        smm_wgmma_fence();
+#pragma unroll
+        for (int slab = 0; slab < kActiveSlabs; slab++) {
+            const uint64_t a = smm_wgmma_descriptor(stage + consumer.part_of(slab) * kPartRows * kBoxBytes);
+#pragma unroll
+            for (int i = 0; i < kTileK / 16; i++) {
+                Wgmma<kWidth>::template from_shared<Form>(sums[slab], a + i * kNextK, b + i * kNextBK, true);
+            }
+        }
+        smm_wgmma_commit();
+        smm_wgmma_wait<1>();
+        if (step > 0) {
+            consumer.release_stage(running_slot);
+        }
+        running_slot = consumer.stages.slot;
+        consumer.end_step(step, steps);
+    }
+    smm_wgmma_wait<0>();
+    smm_pin_registers<kActiveSlabs * kWidth / 2>(sums[0]);
+    if (steps > 0) {
+        consumer.release_stage(running_slot);
+    }
+}
+
+template <int kActiveSlabs>
+static __device__ __forceinline__ void smm_main_loop_16bit(const smm_hopper_params &params, Consumer &consumer,
+                                                           int steps, Sums &sums) {
+    smm_with_constant<SMM_TYPE_F16, SMM_TYPE_BF16>(params.a_type, [&](auto type) {
+        smm_with_constant<0, kTileN % 64 == 0>(params.b_n_major, [&](auto n_major) {
+            smm_multiply_16bit<static_cast<smm_type>(decltype(type)::value), decltype(n_major)::value, kActiveSlabs>(
+                consumer, steps, sums);
+        });
+    });
+}

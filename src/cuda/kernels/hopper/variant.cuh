@@ -1,0 +1,89 @@
+// The variant being compiled. The build passes one row of cuda/hopper/kernels.def as macros; all else follows from it.
+#pragma once
+
+#include "cuda/kernels/hopper/params.h"
+
+constexpr smm_hopper_loop kLoop = SMM_VARIANT_LOOP;
+constexpr int kTileM = SMM_VARIANT_TILE_M;
+constexpr int kTileN = SMM_VARIANT_TILE_N;
+constexpr int kTileK = SMM_VARIANT_TILE_K;
+constexpr int kResidents = SMM_VARIANT_RESIDENTS;
+constexpr bool kTmaStore = SMM_VARIANT_TMA_STORE;
+constexpr smm_type kAType = SMM_VARIANT_A;
+constexpr smm_type kBType = SMM_VARIANT_B;
+constexpr smm_type kBScaleType = SMM_VARIANT_B_SCALES;
+
+static __host__ __device__ constexpr int smm_least(int a, int b) {
+    return a < b ? a : b;
+}
+
+static __host__ __device__ constexpr int smm_most(int a, int b) {
+    return a > b ? a : b;
+}
+
+// ---- Threads ----
+
+constexpr bool kSwapped = smm_hopper_is_swapped(kLoop);
+constexpr int kConsumers = smm_hopper_consumers(kLoop, kTileM, kTileN);
+constexpr int kConsumerThreads = 128 * kConsumers;
+constexpr int kThreads = kConsumerThreads + 128;
+constexpr int kScaleThreads = 64;
+
+constexpr bool kMovesRegisters = kConsumers > 1;
+constexpr int kEntryRegisters = 65536 / (kResidents * kThreads) / 8 * 8;
+constexpr int kProducerRegisters = kEntryRegisters == 168 ? 40 : 32;
+constexpr int kConsumerRegisters = (kEntryRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+
+// ---- A consumer's share of a tile: kSlabs of 64 x kWidth sums. Swapped, a slab's rows are columns of D. ----
+
+constexpr int kPartRows = smm_hopper_part_rows(kTileM);
+constexpr int kParts = kTileM / kPartRows;
+constexpr int kSlabs = kSwapped ? 1 : kParts / kConsumers;
+constexpr int kWidth = kSwapped ? kTileM : kTileN;
+using Sums = float[kSlabs][kWidth / 2];
+
+// ---- A stage: kTileK of both operands, as boxes of rows of up to 128 bytes ----
+
+constexpr int kBoxBytes = SMM_HOPPER_BOX_BYTES;
+constexpr bool kIsFp8 = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED;
+/// f16 rows of A reach the decoding loop as two bf16 terms.
+constexpr int kATerms = kLoop == SMM_LOOP_DECODE && kAType == SMM_TYPE_F16 ? 2 : 1;
+constexpr int kABytesPerK = kIsFp8 ? 1 : 2 * kATerms;
+constexpr int kABoxes = kTileK * kABytesPerK / kBoxBytes;
+constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 ? 4 : 8;
+constexpr int kBRowBytes = kTileK * kBBits / 8;
+constexpr int kAStageBytes = kABoxes * kTileM * kBoxBytes;
+constexpr int kBStageBytes = kTileN * kBRowBytes;
+constexpr int kStageBytes = kAStageBytes + kBStageBytes;
+/// K is split between blocks at multiples of this, so that no word of scales is cut.
+constexpr int kSplitUnit = kLoop == SMM_LOOP_16BIT ? kTileK : smm_most(kTileK, SMM_HOPPER_SCALE_K);
+static_assert(kBRowBytes <= kBoxBytes && kAStageBytes % 1024 == 0 && kBStageBytes % 1024 == 0);
+
+// ---- A chunk: up to four words of scales along K, for each of a tile's entries ----
+
+constexpr bool kHasScales = kLoop != SMM_LOOP_16BIT;
+constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
+constexpr int kChunkWords = 4;
+constexpr int kChunkK = kByteScales ? 256 : kChunkWords * SMM_HOPPER_SCALE_K;
+constexpr int kChunkSteps = kChunkK / kTileK;
+constexpr int kAScaleEntries = kIsFp8 ? kTileM : 0;
+constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
+constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
+static_assert(!kHasScales || kByteScales || kTileK == SMM_HOPPER_SCALE_K);
+
+template <int kValue>
+struct Constant {
+    static constexpr int value = kValue;
+};
+
+/// Calls `function` with `count`, which lies in kLeast..kMost, as a Constant.
+template <int kLeast, int kMost, typename Function>
+static __device__ __forceinline__ void smm_with_constant(int count, Function function) {
+    if constexpr (kLeast == kMost) {
+        function(Constant<kMost>{});
+    } else if (count == kMost) {
+        function(Constant<kMost>{});
+    } else {
+        smm_with_constant<kLeast, kMost - 1>(count, function);
+    }
+}
