@@ -46,7 +46,8 @@ static smm_status refuse(const smm_plan *plan, const smm_forcing *forcing) {
                             plan->desc.kernel);
         }
     }
-    return smm_fail(SMM_ERROR_UNSUPPORTED, "kernel is \"%s\" but the name of no GPU kernel starts so", plan->desc.kernel);
+    return smm_fail(SMM_ERROR_UNSUPPORTED, "kernel is \"%s\" but the name of no GPU kernel starts so",
+                    plan->desc.kernel);
 }
 
 static size_t own_workspace_offset(const smm_cuda_choice *choice) {
@@ -92,8 +93,8 @@ static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
     smm_settings_print(choice->settings, settings);
     return (size_t)snprintf(text, capacity, "%s%s%s%s%s on %d blocks, %zu bytes of workspace\n",
                             steps[choice->prepasses.a.kind][0], steps[choice->prepasses.b.kind][1],
-                            plan->desc.grouping == SMM_GROUPING_ROW_INDEX ? "find runs of rows\n" : "", plan->info.kernel,
-                            settings, choice->blocks, plan->info.workspace_bytes);
+                            plan->desc.grouping == SMM_GROUPING_ROW_INDEX ? "find runs of rows\n" : "",
+                            plan->info.kernel, settings, choice->blocks, plan->info.workspace_bytes);
 }
 
 static smm_status queue_steps(const smm_plan *plan, smm_gemm_args args, void *stream) {

@@ -10,12 +10,9 @@ static const struct {
     const char *name;
     long most;
 } settings[SMM_SETTING_COUNT] = {
-    [SMM_SETTING_SPLIT] = {"split", 8},
-    [SMM_SETTING_MULTICAST] = {"multicast", 2},
-    [SMM_SETTING_PER_SM] = {"per_sm", 2},
-    [SMM_SETTING_EARLY] = {"early", 999},
-    [SMM_SETTING_AHEAD] = {"ahead", 999},
-    [SMM_SETTING_BAND] = {"band", 999},
+    [SMM_SETTING_SPLIT] = {"split", 8},   [SMM_SETTING_MULTICAST] = {"multicast", 2},
+    [SMM_SETTING_PER_SM] = {"per_sm", 2}, [SMM_SETTING_EARLY] = {"early", 999},
+    [SMM_SETTING_AHEAD] = {"ahead", 999}, [SMM_SETTING_BAND] = {"band", 999},
     [SMM_SETTING_EVICT] = {"evict", 2},
 };
 
@@ -36,8 +33,9 @@ static smm_status parse_setting(const char **text, smm_forcing *forcing) {
         *text = end;
         return SMM_OK;
     }
-    return smm_fail(SMM_ERROR_INVALID, "kernel has the setting \"%.*s\" but the known ones are split, multicast and per_sm",
-                    (int)length, *text);
+    return smm_fail(SMM_ERROR_INVALID,
+                    "kernel has the setting \"%.*s\" but the known ones are split, multicast and per_sm", (int)length,
+                    *text);
 }
 
 smm_status smm_forcing_parse(const char *text, smm_forcing *forcing) {
@@ -56,8 +54,8 @@ void smm_settings_print(const int32_t values[SMM_SETTING_COUNT], char text[SMM_S
     text[0] = '\0';
     for (int i = 0; i < SMM_SETTING_COUNT; i++) {
         if (values[i] != 0) {
-            length += (size_t)snprintf(text + length, SMM_SETTINGS_TEXT_BYTES - length, "%c%s=%d", length == 0 ? ':' : ',',
-                                       settings[i].name, values[i]);
+            length += (size_t)snprintf(text + length, SMM_SETTINGS_TEXT_BYTES - length, "%c%s=%d",
+                                       length == 0 ? ':' : ',', settings[i].name, values[i]);
         }
     }
 }

@@ -34,7 +34,8 @@ bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_d
                 const int64_t clusters = is_static ? smm_ceil_div(tiles, rounds) : smm_min(room, most);
                 const float area = (float)(kernel->tile_m * kernel->tile_n);
                 const float step = fmaxf(area / 32, 2.5F * (float)(kernel->tile_m + kernel->tile_n)) * (float)per_sm;
-                const float time = (float)rounds * ((float)smm_ceil_div(steps, split) * step + area / 20) + 500.0F * (float)(split - 1);
+                const float time = (float)rounds * ((float)smm_ceil_div(steps, split) * step + area / 20) +
+                                   500.0F * (float)(split - 1);
                 if (time < best->microseconds) {
                     *best = (smm_hopper_launch){split, multicast, per_sm, (int32_t)clusters * split * multicast, time};
                     improved = true;

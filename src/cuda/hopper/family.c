@@ -10,7 +10,8 @@ enum { HOPPER_CAPABILITY = 90 };
 #undef SMM_KERNEL
 
 #define SMM_KERNEL(name, loop, tile_m, tile_n, tile_k, residents, tma_store, a, b, scales) \
-    {&smm_image_##name, SMM_LOOP_##loop, tile_m, tile_n, tile_k, residents, tma_store, SMM_TYPE_##a, SMM_TYPE_##b, SMM_TYPE_##scales},
+    {&smm_image_##name, SMM_LOOP_##loop, tile_m,       tile_n,       tile_k,               \
+     residents,         tma_store,       SMM_TYPE_##a, SMM_TYPE_##b, SMM_TYPE_##scales},
 const smm_hopper_kernel smm_hopper_kernels[] = {
 #include "cuda/hopper/kernels.def"
 };

@@ -38,7 +38,8 @@ typedef struct smm_hopper_needs {
 bool smm_hopper_find_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs);
 
 /// `desc` is the rewritten one, as in all that follows.
-bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs, const smm_gemm_desc *desc);
+bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs,
+                                const smm_gemm_desc *desc);
 
 /// Whether TMA reads B with N, not K, as the contiguous axis.
 bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc);
@@ -63,6 +64,7 @@ bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_d
 
 // ---- launch.c ----
 
-smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args, void *stream);
+smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args,
+                          void *stream);
 
 #endif

@@ -30,7 +30,8 @@ static smm_cuda_tensor tensor_of(tma_matrix matrix, int64_t groups, uint32_t ele
 }
 
 static tma_matrix k_major_bytes(const smm_operand *operand, const void *data, int64_t rows, int64_t k) {
-    return (tma_matrix){data, smm_type_bytes(operand->type, k), rows, smm_type_bytes(operand->type, operand->row_stride),
+    return (tma_matrix){data, smm_type_bytes(operand->type, k), rows,
+                        smm_type_bytes(operand->type, operand->row_stride),
                         smm_type_bytes(operand->type, operand->group_stride)};
 }
 
@@ -53,7 +54,8 @@ static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
 
 // Splits the row axis so that a box gathers its rows in the order that the kernel wants. Within each set of
 // `inner` x `middle` rows, row i + inner * j comes from i * `inner_rows` + j; the sets lie `set_rows` apart.
-static int32_t reorder_rows(smm_cuda_tensor *tensor, uint32_t inner, uint32_t middle, uint64_t inner_rows, uint64_t set_rows) {
+static int32_t reorder_rows(smm_cuda_tensor *tensor, uint32_t inner, uint32_t middle, uint64_t inner_rows,
+                            uint64_t set_rows) {
     const smm_cuda_tensor plain = *tensor;
     const uint64_t row_bytes = plain.stride_bytes[0];
     const uint32_t set = inner * middle;
@@ -89,7 +91,8 @@ static smm_status map_b(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
     return encode(&tensor, &params->b);
 }
 
-static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, void *data, smm_hopper_params *params) {
+static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, void *data,
+                        smm_hopper_params *params) {
     const tma_matrix matrix = {data, desc->n, desc->m, 2 * desc->d.row_stride, 2 * desc->d.group_stride};
     const int32_t columns = smm_hopper_store_columns(kernel->tile_n);
     smm_cuda_tensor tensor = tensor_of(matrix, desc->groups, 2, columns, smm_hopper_part_rows(kernel->tile_m));
@@ -145,14 +148,20 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     params->early_steps = (int32_t)(device->l2_bytes / 4 / (choice->blocks * b_step_bytes));
     params->b_is_read_once = false;
     const int32_t *set = choice->settings;
-    if (set[SMM_SETTING_EARLY]) params->early_steps = set[SMM_SETTING_EARLY] - 1;
-    if (set[SMM_SETTING_AHEAD]) params->ahead_steps = set[SMM_SETTING_AHEAD] - 1;
-    if (set[SMM_SETTING_BAND]) params->schedule.band = set[SMM_SETTING_BAND];
-    if (set[SMM_SETTING_EVICT]) params->b_is_read_once = set[SMM_SETTING_EVICT] - 1;
-    if (!is_static) params->early_steps = 0;
+    if (set[SMM_SETTING_EARLY])
+        params->early_steps = set[SMM_SETTING_EARLY] - 1;
+    if (set[SMM_SETTING_AHEAD])
+        params->ahead_steps = set[SMM_SETTING_AHEAD] - 1;
+    if (set[SMM_SETTING_BAND])
+        params->schedule.band = set[SMM_SETTING_BAND];
+    if (set[SMM_SETTING_EVICT])
+        params->b_is_read_once = set[SMM_SETTING_EVICT] - 1;
+    if (!is_static)
+        params->early_steps = 0;
 }
 
-smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args, void *stream) {
+smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args,
+                          void *stream) {
     const smm_hopper_kernel *kernel = &smm_hopper_kernels[choice->kernel];
     const smm_gemm_desc *desc = &choice->prepasses.rewritten;
     smm_hopper_params params = {

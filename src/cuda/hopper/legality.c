@@ -65,9 +65,10 @@ static bool tma_takes_b(const smm_gemm_desc *desc) {
 
 static bool has_f32_or_no_scales(const smm_operand *operand, int64_t k) {
     const smm_scales *scales = &operand->scales;
-    const bool rows_by_shift = scales->block_rows == SMM_WHOLE_AXIS || (scales->block_rows & (scales->block_rows - 1)) == 0;
-    return scales->type == SMM_TYPE_NONE ||
-           (scales->type == SMM_TYPE_F32 && rows_by_shift && (scales->block_k == SMM_HOPPER_SCALE_K || scales->block_k >= k));
+    const bool rows_by_shift =
+        scales->block_rows == SMM_WHOLE_AXIS || (scales->block_rows & (scales->block_rows - 1)) == 0;
+    return scales->type == SMM_TYPE_NONE || (scales->type == SMM_TYPE_F32 && rows_by_shift &&
+                                             (scales->block_k == SMM_HOPPER_SCALE_K || scales->block_k >= k));
 }
 
 static bool has_byte_scales(const smm_operand *operand) {
@@ -77,14 +78,17 @@ static bool has_byte_scales(const smm_operand *operand) {
 // The scale warps copy four one-byte scales at a time, as an aligned word.
 static bool has_scale_words(const smm_operand *b) {
     const smm_scales *scales = &b->scales;
-    const bool in_words = scales->layout == SMM_SCALES_TILED_128X4 ||
-                          (scales->layout == SMM_SCALES_STRIDED && scales->k_stride <= 1 && scales->row_stride % 4 == 0);
+    const bool in_words =
+        scales->layout == SMM_SCALES_TILED_128X4 ||
+        (scales->layout == SMM_SCALES_STRIDED && scales->k_stride <= 1 && scales->row_stride % 4 == 0);
     const bool block_fits = scales->block_k == 16 || (scales->block_k == 32 && scales->type == SMM_TYPE_E8M0);
-    return in_words && block_fits && scales->block_rows == 1 && b->scales_alignment >= 4 && scales->group_stride % 4 == 0;
+    return in_words && block_fits && scales->block_rows == 1 && b->scales_alignment >= 4 &&
+           scales->group_stride % 4 == 0;
 }
 
 static bool can_expand(const smm_operand *a) {
-    return a->cast_type == SMM_TYPE_NONE && (a->scales.type == SMM_TYPE_NONE || (has_byte_scales(a) && !is_16bit(a->type)));
+    return a->cast_type == SMM_TYPE_NONE &&
+           (a->scales.type == SMM_TYPE_NONE || (has_byte_scales(a) && !is_16bit(a->type)));
 }
 
 bool smm_hopper_find_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs) {
@@ -130,10 +134,12 @@ static bool takes_type(smm_type taken, smm_type type) {
     return taken == SMM_TYPE_NONE || taken == type;
 }
 
-bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs, const smm_gemm_desc *desc) {
+bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs,
+                                const smm_gemm_desc *desc) {
     const smm_hopper_loop loop = kernel->loop == SMM_LOOP_FP8_SWAPPED ? SMM_LOOP_FP8 : kernel->loop;
-    if (loop != needs->loop || !takes_type(kernel->a_type, needs->a_type) || !takes_type(kernel->b_type, needs->b_type) ||
-        kernel->b_scale_type != needs->b_scale_type || (desc->b.row_order == SMM_ROWS_SHUFFLED && kernel->tile_n % 32 != 0)) {
+    if (loop != needs->loop || !takes_type(kernel->a_type, needs->a_type) ||
+        !takes_type(kernel->b_type, needs->b_type) || kernel->b_scale_type != needs->b_scale_type ||
+        (desc->b.row_order == SMM_ROWS_SHUFFLED && kernel->tile_n % 32 != 0)) {
         return false;
     }
     switch (kernel->loop) {

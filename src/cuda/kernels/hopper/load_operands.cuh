@@ -84,7 +84,8 @@ static __device__ __forceinline__ void smm_load_step(const smm_hopper_params &pa
         if (params.b_reorder_shift != 0) {
             smm_tma_load_5d(stage + offset, &params.b, full, x, y, z);
         } else {
-            smm_tma_load_3d(stage + offset, &params.b, full, x, y, z, params.b_is_read_once ? kEvictFirst : kEvictNormal);
+            smm_tma_load_3d(stage + offset, &params.b, full, x, y, z,
+                            params.b_is_read_once ? kEvictFirst : kEvictNormal);
         }
     });
     smm_for_a_boxes(params, work, step, [&](int offset, int x, int y, int z, int part) {

@@ -26,14 +26,16 @@ static __device__ __forceinline__ WordRange smm_chunk_words(const smm_hopper_par
 template <typename RowOf, typename Visit>
 static __device__ __forceinline__ void smm_for_scale_words(const smm_scale_words &source, int group, int entries,
                                                            WordRange words, RowOf row_of, Visit visit) {
-    const unsigned char *data = source.data != nullptr ? source.data : reinterpret_cast<const unsigned char *>(&kUnitScale);
+    const unsigned char *data =
+        source.data != nullptr ? source.data : reinterpret_cast<const unsigned char *>(&kUnitScale);
     const unsigned char *start = data + group * source.group_stride + words.first * source.word_stride;
     const int thread = threadIdx.x % kScaleThreads;
     if (!kByteScales && source.k_fastest) {
         const int word = thread % kChunkWords;
         start += word * source.word_stride;
 #pragma unroll 2
-        for (int entry = thread / kChunkWords; entry < entries && word < words.count; entry += kScaleThreads / kChunkWords) {
+        for (int entry = thread / kChunkWords; entry < entries && word < words.count;
+             entry += kScaleThreads / kChunkWords) {
             visit(entry, word, start + row_of(entry) * source.row_stride, 4);
         }
         return;

@@ -15,7 +15,7 @@ using Decoder = WeightDecoder<kBType, kBScaleType>;
 /// A thread's 16 elements of one row in one run.
 struct alignas(8 * Decoder::kWordsForEight) PackedRun {
     uint32_t words[2 * Decoder::kWordsForEight];
-    };
+};
 
 static __device__ __forceinline__ PackedRun smm_read_packed(uint32_t slot, int row, int run) {
     const uint32_t plain = row * kBRowBytes + (run * 4 + smm_lane() % 4) * sizeof(PackedRun);
@@ -58,7 +58,8 @@ struct HalfRun {
 #pragma unroll
         for (int i = 0; i < 2 * kATerms; i++) {
             const uint64_t term = a + i / 2 * (kTileM * kBoxBytes / 16);
-            Wgmma<kColumns>::template from_registers<Form>(sums, fragments[i % 2], term + i % 2 * kNextK, accumulate || i > 0);
+            Wgmma<kColumns>::template from_registers<Form>(sums, fragments[i % 2], term + i % 2 * kNextK,
+                                                           accumulate || i > 0);
         }
         smm_wgmma_commit();
     }
@@ -86,7 +87,8 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
         for (int i = 0; i < 2 * kRuns; i++) {
             packed[i / 2][i % 2] = smm_read_packed(slot, row + i % 2 * 8, i / 2);
             if constexpr (kByteScales) {
-                codes[i / 2][i % 2] = smm_read_byte_scale(params, consumer.chunk(), row + i % 2 * 8, step % kChunkSteps * kRuns + i / 2);
+                codes[i / 2][i % 2] =
+                    smm_read_byte_scale(params, consumer.chunk(), row + i % 2 * 8, step % kChunkSteps * kRuns + i / 2);
             }
         }
 #pragma unroll
@@ -96,7 +98,8 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
             for (int half = 0; half < 2; half++) {
                 const bool opens_step = run == 0 && half == 0;
                 halves[half].decode(packed[run], scales, half);
-                halves[half].multiply<kColumns>(target, a + run * kATerms * (kTileM * kBoxBytes / 16) + half * 2 * kNextK,
+                halves[half].multiply<kColumns>(target,
+                                                a + run * kATerms * (kTileM * kBoxBytes / 16) + half * 2 * kNextK,
                                                 kByteScales || !opens_step);
                 smm_wgmma_wait<1>();
                 if (kByteScales && opens_step && step > 0) {

@@ -1,8 +1,8 @@
 // The FP8 main loops, with an f32 scale for each 128 of K.
 //
 // Tensor cores sum FP8 products with fewer bits than f32, so each step starts from zero and joins the total in ordinary
-// registers, as total + (a_scale * b_scale) * step. Both orientations do just that, and so give the same bits. While one
-// consumer does this, the tensor cores work for another.
+// registers, as total + (a_scale * b_scale) * step. Both orientations do just that, and so give the same bits. While
+// one consumer does this, the tensor cores work for another.
 #pragma once
 
 #include "cuda/kernels/hopper/consumer.cuh"
@@ -16,8 +16,8 @@ static __device__ __forceinline__ void smm_start_fp8_step(float *step_sums, uint
     smm_wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kTileK / 32; i++) {
-        Wgmma<kColumns>::template from_shared<Form>(step_sums, left_descriptor + i * kNextK, right_descriptor + i * kNextK,
-                                                    i > 0);
+        Wgmma<kColumns>::template from_shared<Form>(step_sums, left_descriptor + i * kNextK,
+                                                    right_descriptor + i * kNextK, i > 0);
     }
     smm_wgmma_commit();
 }
@@ -37,7 +37,8 @@ static __device__ __forceinline__ void smm_multiply_fp8(Consumer &consumer, int 
 #pragma unroll
         for (int slab = 0; slab < kActiveSlabs; slab++) {
             const int first_row = consumer.part_of(slab) * kPartRows;
-            smm_start_fp8_step<WgmmaForm<kA, kB>, kWidth>(step_sums, stage + first_row * kBoxBytes, stage + kAStageBytes);
+            smm_start_fp8_step<WgmmaForm<kA, kB>, kWidth>(step_sums, stage + first_row * kBoxBytes,
+                                                          stage + kAStageBytes);
             const float a_scale[2] = {a_scales[first_row], a_scales[first_row + 8]};
             float early[kEarlyScales];
 #pragma unroll
@@ -68,10 +69,12 @@ static __device__ __forceinline__ void smm_multiply_fp8_swapped(Consumer &consum
     for (int step = 0; step < steps; step++) {
         consumer.begin_step(step);
         const uint32_t stage = smm_stage_address(consumer.stages.slot);
-        smm_start_fp8_step<WgmmaForm<kB, kA>, kColumns>(step_sums, stage + kAStageBytes + consumer.index * 64 * kBoxBytes, stage);
+        smm_start_fp8_step<WgmmaForm<kB, kA>, kColumns>(step_sums,
+                                                        stage + kAStageBytes + consumer.index * 64 * kBoxBytes, stage);
         const float *b_scales = consumer.chunk().b[step % kChunkSteps] + consumer.index * 64 + Consumer::slab_row();
         const float b_scale[2] = {b_scales[0], b_scales[8]};
-        const float2 *a_scales = reinterpret_cast<const float2 *>(consumer.chunk().a[step % kChunkSteps]) + smm_lane() % 4;
+        const float2 *a_scales =
+            reinterpret_cast<const float2 *>(consumer.chunk().a[step % kChunkSteps]) + smm_lane() % 4;
         float2 a_scale[kColumns / 8];
 #pragma unroll
         for (int j = 0; j < kColumns / 8; j++) {

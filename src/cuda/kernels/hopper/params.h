@@ -14,7 +14,7 @@ typedef enum smm_hopper_loop {
 } smm_hopper_loop;
 
 enum {
-    SMM_HOPPER_PART_ROWS = 64,  ///< A tile's rows are loaded, multiplied and stored in parts of this many.
+    SMM_HOPPER_PART_ROWS = 64,   ///< A tile's rows are loaded, multiplied and stored in parts of this many.
     SMM_HOPPER_BOX_BYTES = 128,  ///< The width of a swizzled TMA box.
     SMM_HOPPER_SCALE_K = 128,    ///< The K that one f32 scale covers, and that FP8 tensor cores sum at a time.
 };

@@ -13,16 +13,24 @@ constexpr int kPassStep = kSwapped ? 8 : 16;
 constexpr int kStagingRows = kStagingBytes / (kSumsPitch * 4) / kPassStep * kPassStep;
 static_assert(kTileM * kSumsPitch * 4 <= offsetof(Shared, scales), "a whole tile must fit in the idle stages");
 
+/// A staged row holds the first four columns of every run, then the last four, so that a warp reads whole lines.
+constexpr int kSecondQuads = kTileN / 2 + 4;
+
+static __device__ __forceinline__ int smm_staged_column(int column) {
+    return column / 8 * 4 + column / 4 % 2 * kSecondQuads + column % 4;
+}
+
 /// Writes the tile's rows from `first` to `end` to the start of `buffer`.
 static __device__ __forceinline__ void smm_stage_sums(const Consumer &consumer, const Sums &sums, float *buffer,
                                                       int first, int end) {
     const int pair = smm_lane() % 4 * 2;
     if constexpr (kSwapped) {
-        float *corner = buffer + (pair - first) * kSumsPitch + consumer.index * 64 + Consumer::slab_row();
+        float *corner =
+            buffer + (pair - first) * kSumsPitch + smm_staged_column(consumer.index * 64 + Consumer::slab_row());
 #pragma unroll
         for (int i = 0; i < kWidth / 2; i++) {
             if (i / 4 * 8 >= first && i / 4 * 8 < end) {
-                corner[(i / 4 * 8 + i % 2) * kSumsPitch + i / 2 % 2 * 8] = sums[0][i];
+                corner[(i / 4 * 8 + i % 2) * kSumsPitch + i / 2 % 2 * 4] = sums[0][i];
             }
         }
     } else {
@@ -30,10 +38,11 @@ static __device__ __forceinline__ void smm_stage_sums(const Consumer &consumer, 
         for (int slab = 0; slab < kSlabs; slab++) {
             const int row = consumer.part_of(slab) * kPartRows + Consumer::slab_row();
             if (row >= first && row < end) {
-                float *corner = buffer + (row - first) * kSumsPitch + pair;
+                float *corner = buffer + (row - first) * kSumsPitch + smm_staged_column(pair);
 #pragma unroll
                 for (int i = 0; i < kWidth / 2; i += 2) {
-                    *reinterpret_cast<float2 *>(corner + i / 2 % 2 * 8 * kSumsPitch + i / 4 * 8) = {sums[slab][i], sums[slab][i + 1]};
+                    *reinterpret_cast<float2 *>(corner + i / 2 % 2 * 8 * kSumsPitch + i / 4 * 4) = {sums[slab][i],
+                                                                                                    sums[slab][i + 1]};
                 }
             }
         }
@@ -51,16 +60,20 @@ static __device__ __forceinline__ void smm_add_run(float (&x)[kRunColumns], cons
 }
 
 /// Adds the run at this place in each of the cluster's blocks.
-static __device__ __forceinline__ void smm_add_cluster_runs(float (&x)[kRunColumns], uint32_t address, int blocks) {
+static __device__ __forceinline__ void smm_add_cluster_runs(float (&x)[kRunColumns], const float4 *own, int blocks) {
     constexpr int kAtOnce = kResidents > 1 && kWidth > 64 ? 2 : 4;  // As many loads in flight as registers allow.
 #pragma unroll 1
     for (int first = 0; first < blocks; first += kAtOnce) {
         float4 quads[kAtOnce][2] = {};
 #pragma unroll
         for (int i = 0; i < kAtOnce; i++) {
-            if (first + i < blocks) {
-                quads[i][0] = smm_ld_cluster_f32x4(smm_mapa(address, first + i));
-                quads[i][1] = smm_ld_cluster_f32x4(smm_mapa(address, first + i) + sizeof(float4));
+            if (first + i == smm_cluster_rank()) {
+                quads[i][0] = own[0];
+                quads[i][1] = own[kSecondQuads / 4];
+            } else if (first + i < blocks) {
+                const uint32_t address = smm_mapa(smm_shared_address(own), first + i);
+                quads[i][0] = smm_ld_cluster_f32x4(address);
+                quads[i][1] = smm_ld_cluster_f32x4(address + kSecondQuads * sizeof(float));
             }
         }
 #pragma unroll
@@ -83,12 +96,12 @@ static __device__ __forceinline__ void smm_finish_rows(const smm_hopper_params &
         if (work.column + column >= params.epilogue.n) {
             continue;
         }
-        const float4 *quads = reinterpret_cast<const float4 *>(buffer + row * kSumsPitch + column);
+        const float4 *quads = reinterpret_cast<const float4 *>(buffer + row * kSumsPitch + column / 2);
         float x[kRunColumns] = {-0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F};  // Adding to these is free.
         if (params.split > 1) {
-            smm_add_cluster_runs(x, smm_shared_address(quads), params.split);
+            smm_add_cluster_runs(x, quads, params.split);
         } else {
-            smm_add_run(x, {quads[0], quads[1]});
+            smm_add_run(x, {quads[0], quads[kSecondQuads / 4]});
         }
         smm_finish_run(params.epilogue, work.group, work.row + first + row, work.column + column, factor, x);
     }

@@ -36,16 +36,17 @@ static __device__ __forceinline__ void smm_stage_pieces(uint32_t staging, const 
                 pairs[i] = round(sums[slab][8 * j + 2 * i], sums[slab][8 * j + 2 * i + 1]);
             }
             // Swapped, the pieces are one column of boxes, so rows simply count on from one into the next.
-            const uint32_t offset = kSwapped ? smm_piece_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * j * kBoxBytes
-                                             : smm_piece_offset(16 * warp + lane % 16, 2 * j + lane / 16) + slab * kPieceBytes;
+            const uint32_t offset =
+                kSwapped ? smm_piece_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * j * kBoxBytes
+                         : smm_piece_offset(16 * warp + lane % 16, 2 * j + lane / 16) + slab * kPieceBytes;
             smm_stmatrix_x4<kSwapped>(staging + offset, pairs);
         }
     }
 }
 
 /// Writes a piece that a group's end cuts short, where TMA would write rows of another group, or of none.
-static __device__ __forceinline__ void smm_copy_piece(const smm_epilogue &epilogue, const unsigned char *piece, int group,
-                                                      int row, int rows, int column) {
+static __device__ __forceinline__ void smm_copy_piece(const smm_epilogue &epilogue, const unsigned char *piece,
+                                                      int group, int row, int rows, int column) {
     constexpr uint32_t kEights = kPieceColumns / 8;
     const smm_matrix &d = epilogue.d_layout;
     uint16_t *corner = static_cast<uint16_t *>(epilogue.d) + group * d.group_stride + row * d.row_stride + column;
@@ -97,8 +98,8 @@ static __device__ __forceinline__ void smm_store_by_tma(const smm_hopper_params 
         } else if (smm_issues_stores()) {
 #pragma unroll
             for (int box = 0; box < kPieceColumns / kStoreColumns; box++) {
-                smm_tma_store_3d(&params.d, smm_shared_address(staging) + box * kStoreBoxBytes, column + box * kStoreColumns,
-                                 work.row + first, work.group * params.d_group_step);
+                smm_tma_store_3d(&params.d, smm_shared_address(staging) + box * kStoreBoxBytes,
+                                 column + box * kStoreColumns, work.row + first, work.group * params.d_group_step);
             }
             smm_tma_store_commit();
         }
