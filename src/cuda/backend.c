@@ -8,6 +8,7 @@
 #include "cuda/driver.h"
 #include "cuda/family.h"
 #include "cuda/problem.h"
+#include "cuda/quantize.h"
 
 enum { WORKSPACE_ALIGNMENT = 128 };
 
@@ -126,4 +127,6 @@ const smm_backend smm_cuda_backend = {
     .plan = plan_gemm,
     .describe = describe,
     .gemm = gemm,
+    .convert_workspace = smm_cuda_convert_workspace,
+    .convert = smm_cuda_convert,
 };
