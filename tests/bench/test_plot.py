@@ -7,7 +7,13 @@ from scalemm import plot
 from .command import SAMPLE_LIST, bench
 
 HEADER = "routine,backend,m,n,k,median_time,tflops,tb_per_sec\n"
-ROWS = "mm,scalemm,1,2,3,1,8,2\nmm,cublas,1,2,3,2,4,1\nmm,scalemm,1,2,3,4,2,.5\nmm,cublas,1,2,3,2,4,1\nattention,fa2,,,,1,1,1\n"
+ROWS = """\
+mm,scalemm,1,2,3,1,8,2
+mm,cublas,1,2,3,2,4,1
+mm,scalemm,1,2,3,4,2,.5
+mm,cublas,1,2,3,2,4,1
+attention,fa2,,,,1,1,1
+"""
 
 
 @pytest.fixture

@@ -129,6 +129,7 @@ static bool quantize_groups(const place *where, const problem *task, const opera
                             char *inputs, char *scratch) {
     smm_quantize_desc desc = quantize_desc(task, which);
     smm_quantize_info info = {.size = sizeof info};
+    char *unexpanded = scratch + lay_out_scratch(task, which).elements;
     char *workspace = NULL;
     bool good = library_ok(smm_quantize_query(&desc, &where->device, &info)) &&
                 (!info.workspace_bytes || where->allocate(info.workspace_bytes, &workspace));
@@ -138,7 +139,7 @@ static bool quantize_groups(const place *where, const problem *task, const opera
         smm_quantize_args args = {
             .size = sizeof args,
             .real = scratch + type_bytes(which->source.type, cycle_position(which, group, 0)),
-            .data = which->expanded ? scratch + lay_out_scratch(task, which).elements : data,
+            .data = which->expanded ? unexpanded : data,
             .scales = inputs + layout->scales + type_bytes(scales->type, group * scales->group_stride),
             .global_scale = which->has_global_scale ? (float *)(inputs + layout->global_scale) : NULL,
             .workspace = workspace,

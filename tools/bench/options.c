@@ -34,11 +34,11 @@ typedef enum flag_kind { SWITCH, COUNTED, NUMBER, CHOICE, CHOICES, TEXT } flag_k
 typedef struct flag {
     const char *name;
     size_t offset;
-    flag_kind kind;
     int64_t scope;
     const char *help;
     const char *const *choices;
     int64_t least, most;
+    flag_kind kind;
     char letter;
 } flag;
 

@@ -18,8 +18,8 @@ typedef struct column {
 } column;
 
 typedef struct suite_traits {
-    int shapes;
     void (*set_shape)(int index, options *out);
+    int shapes;
     int count;
     column columns[MAX_COLUMNS];  ///< The baseline first; those of one routine side by side.
 } suite_traits;
@@ -71,12 +71,12 @@ static void set_deepseek_shape(int index, options *out) {
 
 // clang-format off
 static const suite_traits suites[] = {
-    [SUITE_SKINNY_GELU] = {96, set_skinny_shape, 2, {{"cuBLASLt, tanh GELU", ROUTINE_MATMUL_GELU, BACKEND_CUBLAS},
+    [SUITE_SKINNY_GELU] = {set_skinny_shape, 96, 2, {{"cuBLASLt, tanh GELU", ROUTINE_MATMUL_GELU, BACKEND_CUBLAS},
                                                      {"scalemm, erf GELU", ROUTINE_MATMUL_GELU, BACKEND_SCALEMM}}},
-    [SUITE_PADDING] = {10, set_padding_shape, 3, {{"plain bf16 (cuBLASLt)", ROUTINE_MM_BF16, BACKEND_CUBLAS},
+    [SUITE_PADDING] = {set_padding_shape, 10, 3, {{"plain bf16 (cuBLASLt)", ROUTINE_MM_BF16, BACKEND_CUBLAS},
                                                   {"padded bf16 (scalemm)", ROUTINE_MM_BF16, BACKEND_SCALEMM},
                                                   {"FP8 (scalemm)", ROUTINE_MATMUL_FP8, BACKEND_SCALEMM}}},
-    [SUITE_DEEPSEEK] = {36, set_deepseek_shape, 2, {{"cuBLASLt", 0, BACKEND_CUBLAS}, {"scalemm", 0, BACKEND_SCALEMM}}},
+    [SUITE_DEEPSEEK] = {set_deepseek_shape, 36, 2, {{"cuBLASLt", 0, BACKEND_CUBLAS}, {"scalemm", 0, BACKEND_SCALEMM}}},
 };
 // clang-format on
 
