@@ -221,6 +221,8 @@ class Gemm(_Form):
             out = framework.empty(a, shape, _output_name(out_dtype, self.out_types.allowed))
         elif out_dtype is not None and dtype_name(getattr(out, "dtype", out_dtype)) != dtype_name(out_dtype):
             raise ValueError(f"{self.out_name} has dtype {out.dtype} but must have the dtype asked for, {out_dtype}")
+        elif hasattr(out, "flags") and not out.flags.writeable:
+            raise ValueError(f"{self.out_name} is read-only but must be writeable")
         framework.call(self.function, (is_new, out, a, b, *rest))
         return out
 

@@ -1,0 +1,171 @@
+"""FlashInfer's quantisers, layout helpers and test utilities."""
+
+import pytest
+import torch
+from operands import BF16, E4M3, F16, F32, assert_same_bits, normal, shuffle, tile, values_of
+
+import scalemm
+from scalemm import SfLayout
+from scalemm.testing.utils import bench_gpu_time, bench_gpu_time_with_cudagraph, dequantize_fp8, quantize_fp8
+
+LINEAR = SfLayout.layout_linear
+E8M0 = torch.float8_e8m0fnu
+
+
+def global_scale_of(x):
+    return 448 * 6 / x.float().abs().max()
+
+
+# Each format's quantiser and inverse for a given layout, its scales' dtype, and its block.
+FAMILIES = {
+    "nvfp4": (
+        lambda x, layout: scalemm.nvfp4_quantize(x, 64.0, layout),
+        lambda data, scales, layout: 64 * scalemm.nvfp4_dequantize(data, scales, 64.0, layout),
+        E4M3,
+        16,
+    ),
+    "mxfp4": (lambda x, layout: scalemm.mxfp4_quantize(x, sfLayout=layout), scalemm.mxfp4_dequantize, E8M0, 32),
+    "mxfp8": (
+        lambda x, layout: scalemm.mxfp8_quantize(x, sf_swizzle_layout=layout),
+        lambda data, scales, layout: scalemm.mxfp8_dequantize(data, scales, sf_swizzle_layout=layout),
+        E8M0,
+        32,
+    ),
+}
+
+
+def test_a_block_of_nvfp4_worked_by_hand(device):
+    x = torch.zeros(1, 16, device=device)
+    x[0, :6] = torch.tensor([1, -0.5, 0.3, 0.1, -0.02, 0.7])
+    for scale, inversed in ((256.0, False), (1 / 256, True)):
+        scale_tensor = torch.tensor([scale], device=device)
+        data, scales = scalemm.fp4_quantize(x.half(), scale_tensor, 16, False, False, False, inversed)
+        assert (data.tolist(), scales.tolist()) == ([[0xD7, 0x13, 0x68, 0, 0, 0, 0, 0]], [[0x63]])
+
+
+@pytest.mark.parametrize("format_", FAMILIES)
+@pytest.mark.parametrize(("layout", "tile_rows"), [(SfLayout.layout_128x4, 128), (SfLayout.layout_8x4, 8), (LINEAR, 1)])
+def test_layouts_and_inverses(device, format_, layout, tile_rows):
+    quantize, dequantize, scale_dtype, block = FAMILIES[format_]
+    x = normal(device, 3, 67, 96)
+    plain_data, plain_scales = quantize(x.cpu().flatten(0, 1), LINEAR)
+    plain_scales = plain_scales.view(201, -1)
+    data, scales = quantize(x, layout)
+    expected = plain_scales if layout == LINEAR else tile(plain_scales, tile_rows)
+    assert_same_bits(data.cpu(), plain_data.view(3, 67, -1))
+    assert_same_bits(scales.cpu(), expected.view(-1 if format_ == "mxfp8" else (201 + -201 % tile_rows, -1)))
+    values = values_of(plain_data, plain_scales.view(scale_dtype), 1, block)
+    assert torch.equal(dequantize(data, scales, layout).cpu().double(), values.view(x.shape))
+
+
+def test_mx_formats_agree_with_torchao():
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    x = normal("cpu", 128, 256) * torch.logspace(-6, 6, 128)[:, None].to(BF16)
+    for format_, dtype in (("mxfp4", torch.float4_e2m1fn_x2), ("mxfp8", E4M3)):
+        their_scales, their_data = mx.to_mx(x, dtype, 32, mx.ScaleCalculationMode.RCEIL)
+        data, scales = FAMILIES[format_][0](x, LINEAR)
+        assert torch.equal(scales.flatten(), their_scales.view(torch.uint8).flatten())
+        assert torch.equal(data.view(torch.uint8), their_data.view(torch.uint8))
+
+
+def test_nvfp4_and_its_tiles_agree_with_torchao():
+    nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+    to_blocked = pytest.importorskip("torchao.prototype.mx_formats.utils").to_blocked
+    x = normal("cpu", 200, 96, dtype=F32)
+    their_scales, their_data = nv.nvfp4_quantize(x, 16, torch.tensor(1 / 256))
+    data, scales = scalemm.nvfp4_quantize(x, 256.0)
+    assert torch.equal(scales.flatten(), to_blocked(their_scales.view(torch.uint8)).flatten())
+    assert torch.equal(data, their_data.view(torch.uint8))
+
+
+def test_shuffling(device):
+    x = normal(device, 128, 96, dtype=F16)
+    scale = global_scale_of(x)
+    plain_data, plain_scales = scalemm.nvfp4_quantize(x, scale, LINEAR)
+    data, scales = scalemm.nvfp4_quantize(x, scale, do_shuffle=True)
+    assert_same_bits(data, shuffle(plain_data))
+    assert_same_bits(scales.flatten(), tile(shuffle(plain_scales)))
+    assert_same_bits(scalemm.shuffle_matrix_a(plain_data, 128), data)
+    assert_same_bits(scalemm.shuffle_matrix_sf_a(plain_scales, 128), scales.flatten())
+    assert_same_bits(scalemm.unshuffle_matrix_a(data, 128), plain_data)
+    unshuffled = scalemm.nvfp4_dequantize(data, scales, scale, do_shuffle=True)
+    assert_same_bits(unshuffled, scalemm.nvfp4_dequantize(plain_data, plain_scales, scale, LINEAR))
+    order = scalemm.shuffle_matrix_a(torch.arange(16, device=device)[:, None], 64)
+    assert order.flatten().tolist() == [*range(0, 16, 2), *range(1, 16, 2)]
+
+
+@pytest.mark.parametrize("shape", [(200, 6), (3, 5, 9)])
+def test_interleaving(device, shape):
+    scales = torch.randint(256, shape, dtype=torch.uint8, device=device)
+    tiled = scalemm.block_scale_interleave(scales)
+    assert_same_bits(tiled, tile(scales))
+    assert_same_bits(scalemm.block_scale_deinterleave(tiled, shape), scales)
+
+
+def test_a_column_major_input_is_quantised_down_its_columns(device):
+    x = normal(device, 24, 64)
+    for found, expected in zip(scalemm.fp4_quantize(x.T), scalemm.fp4_quantize(x), strict=True):
+        assert_same_bits(found, expected.T)
+
+
+def test_mxfp8_pads_to_the_alignment(device):
+    x = normal(device, 5, 96)
+    padded = scalemm.mxfp8_quantize(torch.nn.functional.pad(x, (0, 32)), False)
+    for found, expected in zip(scalemm.mxfp8_quantize(x, False, 128), padded, strict=True):
+        assert_same_bits(found, expected)
+
+
+def test_bad_input(device):
+    x = normal(device, 8, 64)
+    data, scales = scalemm.mxfp4_quantize(x)
+    for call, message in [
+        (lambda: scalemm.fp4_quantize(x[:, :40]), r"input has shape \(8, 40\) but K must be a multiple"),
+        (lambda: scalemm.fp4_quantize(x, sf_vec_size=32), "sf_vec_size is 32 but must be one of 16"),
+        (lambda: scalemm.nvfp4_quantize(x, x[0].float()), r"a_global_sf has shape \(64,\)"),
+        (lambda: scalemm.nvfp4_quantize(x, None, do_shuffle=True), "a has 8 rows but do_shuffle needs"),
+        (lambda: scalemm.nvfp4_quantize(x, None, 7), "the scale layout is 7"),
+        (lambda: scalemm.mxfp4_dequantize(data, scales[:8]), "a_sf holds 32 bytes but the 128x4 layout needs 512"),
+        (lambda: scalemm.block_scale_deinterleave(scales, (200, 2)), "swizzled_sf holds 512 bytes"),
+        (lambda: scalemm.block_scale_interleave(x), "unswizzled_sf has dtype bfloat16"),
+        (lambda: quantize_fp8(x, (8, 2), (1, 128), "K"), r"scale_shape is \(8, 2\) but must be \(8, 1\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_quantize_fp8_worked_by_hand(device):
+    x = torch.zeros(1, 256, device=device)
+    x[0, :3] = torch.tensor([3, 1, -0.3])
+    data, scales = quantize_fp8(x, (2, 1), (1, 128), "MN")
+    assert data.view(torch.uint8)[0, :4].tolist() == [0x7C, 0x70, 0xE2, 0]
+    assert scales.tolist() == [[2**-7], [2**-22]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile_shape", "scale_shape", "mode"),
+    [
+        ((6, 384), (1, 128), (6, 3), "K"),
+        ((200, 384), (128, 128), (3, 2), "MN"),
+        ((4, 256, 384), (1, 128, 128), (4, 3, 2), "MN"),
+        ((128, 256), (64, 64), (2, 4), "K"),
+    ],
+)
+def test_dequantize_fp8_inverts_it(device, shape, tile_shape, scale_shape, mode):
+    x = normal(device, *shape, dtype=F32) * torch.logspace(0, 2, shape[-1], device=device)
+    data, scales = quantize_fp8(x, scale_shape, tile_shape, mode)
+    values = dequantize_fp8(data, scales, mode)
+    assert torch.equal(values.double(), values_of(data, scales if mode == "K" else scales.mT, *tile_shape[-2:]))
+    torch.testing.assert_close(values, x, rtol=2**-4, atol=2**-9 * scales.max().item())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("timer", "calls_a_repeat"), [(bench_gpu_time, 1), (bench_gpu_time_with_cudagraph, 10)])
+def test_timers_run_the_function_for_each_repeat(timer, calls_a_repeat):
+    def count_calls(repeats):
+        calls, one = torch.zeros((), device="cuda"), torch.ones((), device="cuda")
+        times = timer(calls.add_, 1, repeats, l2_flush_size_mb=1, input_args=(one,))
+        assert len(times) == repeats
+        assert min(times) > 0
+        return calls.item()
+
+    assert count_calls(5) - count_calls(2) == 3 * calls_a_repeat
