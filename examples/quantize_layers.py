@@ -21,7 +21,7 @@ FORMATS = ["fp8_128x128", "fp8_1x128", "fp8_row", "fp8", "mxfp8", "mxfp4", "nvfp
 def weights_file(model: str) -> Path:
     if Path(model).exists() or model.endswith(".safetensors"):
         return Path(model)
-    from huggingface_hub import hf_hub_download  # noqa: PLC0415 - A local file needs no hub.
+    from huggingface_hub import hf_hub_download  # A local file needs no hub.
 
     return Path(hf_hub_download(model, "model.safetensors"))
 

@@ -67,7 +67,8 @@ class _Torch(Framework):
     def empty(self, like: Tensor, shape: Sequence[int], dtype: DType) -> Tensor:
         # Not through DLPack: PyTorch would not own that memory, and record_stream() would silently do nothing.
         # It parses sizes much faster one by one than as a tuple.
-        return like.new_empty(*(shape or [()]), dtype=self._dtypes.get(dtype, dtype))
+        dtype = self._dtypes.get(dtype, dtype)
+        return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
 
     def full(self, like: Tensor, shape: Sequence[int], value: float, dtype: DType) -> Tensor:
         return like.new_full(shape, value, dtype=self._dtype(dtype))
@@ -135,7 +136,7 @@ def framework_of(tensor: Tensor, name: str) -> Framework:
     if known is not None:
         return known
     for module, array_type, create in _KINDS:
-        if module in sys.modules and isinstance(tensor, getattr(sys.modules[module], array_type)):
+        if sys.modules.get(module) and isinstance(tensor, getattr(sys.modules[module], array_type)):
             return _frameworks.setdefault(type(tensor), create())
     raise ValueError(f"{name} is a {type(tensor).__name__} but must be a PyTorch tensor or a NumPy array")
 

@@ -118,8 +118,22 @@ class Quantized:
         global_scale = None if self.global_scale is None else move(self.global_scale)
         return replace(self, data=data, scales=scales, global_scale=global_scale)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # PyTorch cannot unpickle its FP8 dtypes, so they travel as bytes.
+        framework = framework_of(self.data, "data")
+        parts = [
+            (framework.view(part, "uint8") if part.itemsize == 1 else part, dtype_name(part.dtype))
+            for part in (self.data, self.scales)
+        ]
+        return _restore, (self.format, parts, self.global_scale, self.dtype)
+
     def __repr__(self) -> str:
         return f"Quantized(format={self.format!r}, shape={self.shape}, device={str(self.device)!r})"
+
+
+def _restore(format: str, parts: list[tuple[Tensor, str]], global_scale: Tensor | None, dtype: str) -> Quantized:
+    data, scales = (framework_of(part, "data").view(part, name) for part, name in parts)
+    return Quantized(format, data, scales, global_scale, dtype)
 
 
 @cache

@@ -64,7 +64,13 @@ def tile_per_group(scales, rows):
 @pytest.mark.parametrize(("a_format", "b_format"), [("nvfp4", "nvfp4"), ("mxfp8", "mxfp4")])
 def test_offset_groups(device, rows, a_format, b_format):
     a, b = scaled(device, (sum(rows), 256), a_format), scaled(device, (len(rows), 136, 256), b_format)
-    args = a.data, b.data, tile_per_group(a.scales, rows), tile(b.scales).view(len(rows), 256, -1), offsets(device, rows)
+    args = (
+        a.data,
+        b.data,
+        tile_per_group(a.scales, rows),
+        tile(b.scales).view(len(rows), 256, -1),
+        offsets(device, rows),
+    )
     alpha = torch.randn(len(rows), device=device) if a_format == "nvfp4" else None
     if alpha is None:
         out = scalemm.group_gemm_mxfp8_mxfp4_nt_groupwise(*args)

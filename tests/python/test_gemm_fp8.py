@@ -3,7 +3,19 @@
 import pytest
 import torch
 from operands import (
-    BF16, F16, F32, Type, assert_same_bits, check, check_groups, check_masked, int32, normal, offsets, scaled, values_of,
+    BF16,
+    F16,
+    F32,
+    Type,
+    assert_same_bits,
+    check,
+    check_groups,
+    check_masked,
+    int32,
+    normal,
+    offsets,
+    scaled,
+    values_of,
 )
 
 import scalemm

@@ -70,7 +70,11 @@ def cast(x, scale, dtype):
 @pytest.mark.parametrize(("scale_a", "scale_b"), [(None, None), (1.0, 0.003), (0.3, None)])
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_matmul_fp8(device, fp8_dtype, scale_a, scale_b, batch):
-    a, b, bias = normal(device, *batch, 65, 253, dtype=F16), normal(device, *batch, 253, 70, dtype=F16), normal(device, 70)
+    a, b, bias = (
+        normal(device, *batch, 65, 253, dtype=F16),
+        normal(device, *batch, 253, 70, dtype=F16),
+        normal(device, 70),
+    )
     scales = {"scale_a": scale_a, "scale_b": scale_b and torch.tensor(scale_b, device=device)}
     for operands in zip(layouts(a), layouts(b), strict=True):
         out = scalemm.matmul_fp8(*operands, **scales, fp8_dtype=fp8_dtype, bias=bias, activation="relu")
@@ -144,7 +148,9 @@ def fused_gelu(a, b):
 def test_the_benchmark_fails_a_wrong_answer_and_averages_speed_ups():
     a, b = normal("cpu", 8, 64, dtype=F16), normal("cpu", 64, 16, dtype=F16)
     times = iter([4.0, 1.0, 1.0, 1.0])
-    rows = [benchmark._measure(answer, torch.matmul, a, b, lambda _: next(times)) for answer in (fused_gelu, torch.matmul)]
+    rows = [
+        benchmark._measure(answer, torch.matmul, a, b, lambda _: next(times)) for answer in (fused_gelu, torch.matmul)
+    ]
     assert [row["passed"] for row in rows] == [True, False]
     assert rows[0]["answer_tflops"] == pytest.approx(2 * 8 * 16 * 64 / 1e-3 / 1e12)
     means = {"arithmetic_mean_speedup": 2.5, "geometric_mean_speedup": pytest.approx(2), "median_speedup": 2.5}

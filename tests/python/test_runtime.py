@@ -147,7 +147,9 @@ def test_a_graph_keeps_its_own_workspace():
         out = scalemm.matmul_fp8(a, b)
     assert plans[0].workspace_bytes > 0
     scalemm.matmul_fp8(normal("cuda", 1023, 1029), normal("cuda", 1029, 2512))
-    sentinels = [torch.full((size,), 7, dtype=torch.uint8, device="cuda") for size in (plans[0].workspace_bytes, 1 << 22)]
+    sentinels = [
+        torch.full((size,), 7, dtype=torch.uint8, device="cuda") for size in (plans[0].workspace_bytes, 1 << 22)
+    ]
     graph.replay()
     assert_same_bits(out, scalemm.matmul_fp8(a, b))
     assert all((sentinel == 7).all() for sentinel in sentinels)

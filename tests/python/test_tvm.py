@@ -131,7 +131,7 @@ def test_a_compiled_relax_function_calls_the_kernel():
     relax = pytest.importorskip("tvm.relax")
     tensors = tvm_tensors(tvm, call.tensors)
     params = [relax.Var(f"x{i}", relax.TensorType(list(x.shape), str(x.dtype))) for i, x in enumerate(tensors)]
-    settings = [*map(relax.prim_value, (256, 256, 1, 128, 128)), relax.StringImm("K"), relax.prim_value(1)]
+    settings = [*map(relax.prim_value, (256, 256, 1, 128, 128)), tvm.ir.StringImm("K"), relax.prim_value(1)]
     builder = relax.BlockBuilder()
     with builder.function("main", params, pure=False):
         builder.emit(relax.Call(relax.ExternFunc("group_gemm_fp8_nt_groupwise"), params + settings))

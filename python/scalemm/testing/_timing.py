@@ -154,13 +154,24 @@ def bench_gpu_time(
     """
     if enable_cupti:
         warnings.warn("enable_cupti is not supported, so these times come from CUDA events", stacklevel=2)
-    counts, budgets = (dry_run_iters, repeat_iters), (dry_run_time_ms, repeat_time_ms)
     if use_cuda_graph:
-        flushing = (l2_flush, l2_flush_size_mb, l2_flush_device)
-        inputs = (input_args, input_kwargs, cold_l2_cache)
         return bench_gpu_time_with_cudagraph(
-            fn, *counts, *budgets, num_iters_within_graph, *flushing, sleep_after_run, *inputs, aggregate_op
+            fn,
+            dry_run_iters,
+            repeat_iters,
+            dry_run_time_ms,
+            repeat_time_ms,
+            num_iters_within_graph,
+            l2_flush,
+            l2_flush_size_mb,
+            l2_flush_device,
+            sleep_after_run,
+            input_args,
+            input_kwargs,
+            cold_l2_cache,
+            aggregate_op,
         )
+    counts, budgets = (dry_run_iters, repeat_iters), (dry_run_time_ms, repeat_time_ms)
     flush = _flusher(cold_l2_cache if l2_flush is None else l2_flush, l2_flush_size_mb, l2_flush_device)
     return _time(
         partial(fn, *input_args, **(input_kwargs or {})), flush, counts, budgets, sleep_after_run, aggregate_op
