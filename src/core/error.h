@@ -4,8 +4,15 @@
 
 #include "scalemm.h"
 
-/// Records why the call failed and returns `status`. Name the field, its value and the rule.
-smm_status smm_fail(smm_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void smm_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+static inline smm_status smm_failed(smm_status status) {
+    return status;
+}
+
+/// Records why the call failed, in the manner of printf, and returns `status`. Name the field, its value and the rule.
+/// It is a macro because static analysis cannot follow a status through a variadic function.
+#define smm_fail(status, ...) smm_failed((smm_set_error(__VA_ARGS__), (status)))
 
 /// Returns from the calling function if `call` fails.
 #define SMM_TRY(call)                        \

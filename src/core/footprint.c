@@ -74,10 +74,10 @@ static bool interleaves(const smm_buffer *first, const smm_buffer *second) {
     return false;
 }
 
-static bool overlap(const smm_buffer *first, const smm_buffer *second) {
-    const uintptr_t distance = (uintptr_t)second->address - (uintptr_t)first->address;
-    const bool spans_meet = distance < first->footprint->bytes || -distance < second->footprint->bytes;
-    return spans_meet && !interleaves(first, second) && !interleaves(second, first);
+static bool overlap(const smm_buffer *output, const smm_buffer *other) {
+    const uintptr_t distance = (uintptr_t)other->address - (uintptr_t)output->address;
+    const bool spans_meet = distance < output->footprint->bytes || -distance < other->footprint->bytes;
+    return spans_meet && !interleaves(output, other) && !interleaves(other, output);
 }
 
 smm_status smm_check_buffers(const smm_buffer *buffers, int count, int outputs) {

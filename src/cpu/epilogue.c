@@ -152,7 +152,7 @@ void smm_finish_row(const smm_tile *tile, int64_t row, double *sums) {
 }
 
 void smm_finish_row_f32(const smm_tile *tile, int64_t row, const float *sums) {
-    double widened[SMM_TILE_MAX_COLUMNS];
+    double widened[SMM_TILE_MAX_COLUMNS] = {0};
     for (int64_t i = 0; i < tile->columns; i++) {
         widened[i] = sums[i];
     }

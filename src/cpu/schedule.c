@@ -127,7 +127,11 @@ smm_status smm_cpu_schedule(const smm_cpu_kernel *kernel, const smm_gemm_desc *d
     if (work.cost < LEAST_PARALLEL_COST) {
         threads = 1;
     }
-    schedule plan = {.kernel = kernel, .desc = desc, .args = args};
+    schedule plan = {.kernel = kernel,
+                     .desc = desc,
+                     .args = args,
+                     .tile_rows = kernel->tile_m,
+                     .tile_columns = SMM_TILE_COLUMN_STEP};
     choose_tile(&plan, &work, threads);
 
     // Plain malloc, because glibc reuses its blocks from call to call more readily than aligned ones.

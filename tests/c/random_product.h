@@ -41,7 +41,7 @@ static void free_product(product *problem) {
 // Elements are from -2 to 2 in halves, and scales are 1 or 2.
 static void *random_values(product *problem, smm_type type, size_t bytes, bool are_scales) {
     void *values = own(problem, bytes);
-    for (int64_t i = 0; bytes && i < (int64_t)bytes * 8 / smm_type_bits(type); i++) {
+    for (int64_t i = 0; i * smm_type_bits(type) < (int64_t)bytes * 8; i++) {
         smm_store(type, values, i, are_scales ? (float)(1 + below(2)) : (float)(below(9) - 4) / 2);
     }
     return values;
