@@ -10,3 +10,10 @@ SHARES = 8
 @pytest.mark.parametrize("share", range(SHARES))
 def test_random_descriptors(device, share):
     check_all(map(random_case, range(share, max(case_count(400), SHARES), SHARES)), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", range(SHARES))
+def test_portable_kernels_take_every_descriptor(share):
+    seeds = range(share, max(case_count(240), SHARES), SHARES)
+    check_all((random_case(10**6 + seed).but(kernel="portable") for seed in seeds), "cuda")

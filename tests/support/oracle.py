@@ -111,9 +111,9 @@ def _raise_to_power_of_two(values):
 
 
 def _cast_factors(scales, global_scale, format_):
-    if format_.global_scale != GlobalScale.NONE:
-        scales = scales / global_scale if format_.global_scale == GlobalScale.DIVIDES else scales * global_scale
-    return torch.where(scales == 0, 0, torch.ones_like(scales) / scales)
+    numerator = global_scale if format_.global_scale == GlobalScale.DIVIDES else torch.ones_like(scales)
+    denominator = scales * global_scale if format_.global_scale == GlobalScale.MULTIPLIES else scales
+    return torch.where(scales == 0, 0, numerator / denominator)
 
 
 def dequantize(codes, scale_codes, global_scale, format_):

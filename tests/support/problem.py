@@ -1,5 +1,7 @@
 """A case with its buffers: run it, and check all that it wrote and did not write."""
 
+import os
+
 import torch
 
 from support import binding, gpu, oracle
@@ -14,7 +16,7 @@ from support.checker import (
     find_wrong,
 )
 from support.data import Source
-from support.formats import CODE_DTYPES, DTYPES, decode, encode
+from support.formats import DTYPES, decode, encode
 from support.groups import segments_of
 from support.storage import Array, pad_rows_per_group, shuffle_rows, store, store_scales
 
@@ -83,6 +85,8 @@ class Problem:
     """Random inputs for a case. The same seed gives the same values whatever the layouts."""
 
     def __init__(self, case, device):
+        if device != "cpu" and case.kernel is None:
+            case = case.but(kernel=os.environ.get("SCALEMM_TEST_GPU_KERNEL"))
         self.case, self.device = case, device
         self.plan = case.plan(binding.query_device(device))
         source = Source(case.data, case.seed, device)
@@ -173,13 +177,7 @@ class Problem:
 
     @property
     def tolerance(self):
-        """FP8 tensor cores can only take operands of 8 bits or fewer, whose scales they need not hold."""
-        fits_fp8 = all(
-            CODE_DTYPES[format_.multiplied_type] == torch.uint8
-            and not (format_.scale_type == Type.E4M3 and 0 < format_.block_k < 32)
-            for format_ in (self.case.a, self.case.b)
-        )
-        return FP8_TENSOR_CORE_TOLERANCE if fits_fp8 and self.plan.kernel.startswith("hopper") else SUM_TOLERANCE
+        return FP8_TENSOR_CORE_TOLERANCE if self.plan.kernel.startswith("hopper_fp8") else SUM_TOLERANCE
 
     def _expected_product(self):
         a, b = self.a.values(), self.b.values()
