@@ -28,5 +28,6 @@ typedef struct smm_cuda_family {
 } smm_cuda_family;
 
 extern const smm_cuda_family smm_hopper_family;
+extern const smm_cuda_family smm_portable_family;
 
 #endif

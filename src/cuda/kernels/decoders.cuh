@@ -30,8 +30,6 @@ static __device__ __forceinline__ uint32_t smm_e8m0_pair(uint32_t code) {
     return smm_fma_bf16x2(pair, 0, pair);  // Code 255 has become infinity; this makes it NaN.
 }
 
-#if __CUDA_ARCH__ >= 900
-
 /// Eight FP8 codes.
 template <smm_type kType>
 static __device__ __forceinline__ void smm_decode_fp8(uint32_t low_codes, uint32_t high_codes, uint32_t (&pairs)[4]) {
@@ -79,5 +77,3 @@ struct WeightDecoder {
         }
     }
 };
-
-#endif

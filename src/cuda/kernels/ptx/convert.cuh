@@ -22,26 +22,36 @@ static __device__ __forceinline__ float smm_cvt_f32_f16(uint32_t pair) {
     return value;
 }
 
-#if __CUDA_ARCH__ >= 900
+static __device__ __forceinline__ uint32_t smm_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
 
 /// Widens the two low bytes of `codes`.
 static __device__ __forceinline__ uint32_t smm_cvt_f16x2_e4m3x2(uint32_t codes) {
     uint32_t pair;
+#if __CUDA_ARCH__ >= 890
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes)));
+#else
+    // Moved into f16's fields, a code is its value over 256. Only NaN's magnitude carries into the top exponent bit.
+    constexpr uint32_t kTwoTo8 = 0x5C005C00;
+    const uint32_t spread = __byte_perm(codes, 0, 0x1404);
+    const uint32_t magnitude = spread >> 1 & 0x3F803F80;
+    pair = (spread & 0x80008000) | magnitude | ((magnitude + 0x00800080) & 0x40004000);
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kTwoTo8));
+#endif
     return pair;
 }
 
 /// Keeps subnormals, which the decoders rely on.
 static __device__ __forceinline__ uint32_t smm_mul_bf16x2(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 900
     uint32_t product;
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
     return product;
-}
-
+#else
+    constexpr uint32_t kNegativeZeros = 0x80008000;
+    return smm_fma_bf16x2(a, b, kNegativeZeros);
 #endif
-
-static __device__ __forceinline__ uint32_t smm_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
-    uint32_t result;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-    return result;
 }

@@ -1,0 +1,90 @@
+// The arguments and the geometry of the portable kernels. Plain C, shared by host and device code.
+#ifndef SMM_CUDA_KERNELS_PORTABLE_PARAMS_H
+#define SMM_CUDA_KERNELS_PORTABLE_PARAMS_H
+
+#include "cuda/problem.h"
+
+#ifdef __cplusplus
+#define SMM_CONSTANT_FUNCTION constexpr
+#else
+#define SMM_CONSTANT_FUNCTION static inline
+#endif
+
+/// The operands that a kernel takes.
+typedef enum smm_portable_kind {
+    SMM_PORTABLE_FP8,         ///< Both FP8, with an f32 scale for each 128 of K, or fewer.
+    SMM_PORTABLE_16_BIT,      ///< Both f16 or both bf16, with no block scales.
+    SMM_PORTABLE_DECODE_FP4,  ///< A from SMM_PREPASS_EXPAND; B e2m1 with one-byte scales.
+    SMM_PORTABLE_DECODE_FP8,  ///< A from SMM_PREPASS_EXPAND; B FP8 with e8m0 scales, or scales as for SMM_PORTABLE_FP8.
+    SMM_PORTABLE_GENERAL,     ///< Any, at any strides.
+} smm_portable_kind;
+
+enum {
+    SMM_PORTABLE_TILE_N = 128,
+    SMM_PORTABLE_SHARED_LIMIT = 99 * 1024,  ///< The most that a block gets on the smallest cards.
+    /// Floats in a row of the sums, on their way through shared memory. The padding spreads a fragment over all banks.
+    SMM_PORTABLE_SUMS_PITCH = SMM_PORTABLE_TILE_N + 4,
+    SMM_PORTABLE_REDUCE_THREADS = 128,
+};
+
+typedef struct smm_portable_geometry {
+    int32_t threads;
+    int32_t blocks_by_registers;  ///< How many blocks an SM has registers for.
+    int32_t step_k;
+    // What one step holds for each row, in bytes.
+    int32_t a_bytes;
+    int32_t b_bytes;
+    int32_t a_scale_bytes;
+    int32_t b_scale_bytes;
+    int32_t stage_bytes;
+    int32_t stages;
+    int32_t shared_bytes;
+} smm_portable_geometry;
+
+SMM_CONSTANT_FUNCTION smm_portable_geometry smm_portable_geometry_of(smm_portable_kind kind, int32_t tile_m) {
+    // Eight one-byte scales can straddle three words. The general kernel's rows are 16 floats and padding.
+    const int32_t steps[][5] = {
+        {128, 128, 128, 4, 4}, {64, 128, 128, 0, 0}, {128, 256, 64, 0, 12}, {128, 256, 128, 0, 12}, {16, 80, 80, 4, 4}};
+    const int32_t *step = steps[kind];
+    const int32_t stage_bytes = tile_m * (step[1] + step[3]) + SMM_PORTABLE_TILE_N * (step[2] + step[4]);
+    const int32_t fitting = SMM_PORTABLE_SHARED_LIMIT / stage_bytes;
+    const int32_t stages = kind == SMM_PORTABLE_GENERAL ? 1 : fitting < 4 ? fitting : 4;
+    const int32_t sums_bytes = tile_m * SMM_PORTABLE_SUMS_PITCH * 4;
+    const smm_portable_geometry geometry = {
+        .threads = tile_m > 64 ? 256 : 128,
+        .blocks_by_registers = tile_m > 64   ? 1
+                               : tile_m > 16 ? 2
+                                             : 3,
+        .step_k = step[0],
+        .a_bytes = step[1],
+        .b_bytes = step[2],
+        .a_scale_bytes = step[3],
+        .b_scale_bytes = step[4],
+        .stage_bytes = stage_bytes,
+        .stages = stages,
+        .shared_bytes = stages * stage_bytes > sums_bytes ? stages * stage_bytes : sums_bytes,
+    };
+    return geometry;
+}
+
+typedef struct smm_portable_operand {
+    const char *data;
+    const char *scales;
+    smm_operand layout;
+    int32_t rows;
+    int32_t k_blocks;
+} smm_portable_operand;
+
+typedef struct smm_portable_params {
+    smm_schedule schedule;
+    smm_epilogue epilogue;
+    smm_portable_operand a;
+    smm_portable_operand b;
+    /// With K split, the sums of each share, as (splits, groups * m, column tiles * SMM_PORTABLE_TILE_N).
+    float *partials;
+    int32_t splits;
+    bool a_has_remainders;  ///< A was expanded from f16, so each run of 64 is followed by its remainders.
+    bool prefetches_b;      ///< No earlier kernel writes B.
+} smm_portable_params;
+
+#endif

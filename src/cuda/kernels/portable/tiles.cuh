@@ -1,0 +1,172 @@
+// What the portable kernels share: the walk over tiles, where a tile's rows and scales lie, and the way out.
+//
+// B's rows take the 16-row side of each mma and A's rows the 8-row side, so few rows of A waste little. A warp owns 32
+// rows of B and up to 64 of A. Finished sums turn round in shared memory, so that each thread stores a run of columns.
+#pragma once
+
+#include "cuda/kernels/epilogue.cuh"
+#include "cuda/kernels/portable/params.h"
+#include "cuda/kernels/ptx/grid.cuh"
+#include "cuda/kernels/scheduler.cuh"
+
+constexpr smm_portable_kind kKind = SMM_KIND;
+constexpr int kTileM = SMM_TILE_M;
+constexpr int kTileN = SMM_PORTABLE_TILE_N;
+constexpr smm_portable_geometry kGeometry = smm_portable_geometry_of(kKind, kTileM);
+constexpr int kThreads = kGeometry.threads;
+constexpr int kStepK = kGeometry.step_k;
+constexpr int kWarpM = kTileM < 64 ? kTileM : 64;
+constexpr int kWarpN = 32;
+constexpr int kFragmentsM = kWarpM / 8;
+constexpr int kFragmentsN = kWarpN / 16;
+
+// Where the parts of a stage begin.
+constexpr int kStageB = 0;
+constexpr int kStageA = kStageB + kTileN * kGeometry.b_bytes;
+constexpr int kStageBScales = kStageA + kTileM * kGeometry.a_bytes;
+constexpr int kStageAScales = kStageBScales + kTileN * kGeometry.b_scale_bytes;
+
+extern __shared__ __align__(128) char smm_shared[];
+
+template <typename T>
+static __device__ __forceinline__ T &smm_shared_at(uint32_t offset) {
+    return *reinterpret_cast<T *>(smm_shared + offset);
+}
+
+using Sums = float[kFragmentsM][kFragmentsN][4];
+
+/// The warp's first row of A, within the tile.
+static __device__ __forceinline__ int smm_warp_a_row() {
+    return kTileM == kWarpM ? 0 : static_cast<int>(threadIdx.x) / kTileN * kWarpM;
+}
+
+static __device__ __forceinline__ int smm_warp_b_row() {
+    return static_cast<int>(threadIdx.x) % kTileN / kWarpN * kWarpN;
+}
+
+/// The tile's row of A in a lane's first and third sums of a fragment; the other two have the next row.
+static __device__ __forceinline__ int smm_lane_a_row(int fragment) {
+    return smm_warp_a_row() + 8 * fragment + smm_lane() % 4 * 2;
+}
+
+/// The tile's row of B in a lane's first two sums of a fragment (`half` 0), or in its last two.
+static __device__ __forceinline__ int smm_lane_b_row(int fragment, int half) {
+    return smm_warp_b_row() + 16 * fragment + 8 * half + smm_lane() / 4;
+}
+
+/// A tile, or one share of its K.
+struct Work {
+    smm_tile tile;
+    uint32_t share;
+    uint32_t first_step;
+    uint32_t end_step;
+
+    __device__ __forceinline__ void take_share(uint32_t steps, uint32_t shares) {
+        first_step = smm_share_start(steps, shares, share);
+        end_step = smm_share_start(steps, shares, share + 1);
+    }
+};
+
+/// The stored row of B for a row of the tile. Past the edge the last row repeats: its sums are never stored.
+static __device__ __forceinline__ uint32_t smm_b_row(const smm_portable_params &params, const smm_tile &tile, int row) {
+    const int column = min(tile.column_tile * kTileN + row, params.epilogue.n - 1);
+    return smm_stored_row(params.b.layout.row_order, smm_true_column(params.epilogue.half_n, column));
+}
+
+static __device__ __forceinline__ uint32_t smm_a_row(const smm_tile &tile, int row) {
+    return tile.row + min(row, tile.rows - 1);
+}
+
+/// Where a tile's part of an operand lies, in elements: `first` is for row 0 and the tile's first column of K.
+struct OperandPlace {
+    int64_t first;
+    int64_t row_stride;
+
+    __device__ __forceinline__ OperandPlace(const smm_portable_operand &operand, smm_grouping grouping,
+                                            const smm_tile &tile) {
+        const bool packed = grouping == SMM_GROUPING_K_PACKED;
+        first = tile.group * operand.layout.group_stride +
+                tile.k_begin * (packed ? int64_t{operand.rows} : operand.layout.k_stride);
+        row_stride = packed ? tile.k_size : operand.layout.row_stride;
+    }
+};
+
+/// The offset of a stored row's scale for a block of K, in scales.
+static __device__ __forceinline__ int64_t smm_tile_scale_index(const smm_portable_operand &operand,
+                                                               const smm_tile &tile, uint32_t row, uint32_t k_block) {
+    const smm_scales &scales = operand.layout.scales;
+    const int64_t row_block = scales.layout == SMM_SCALES_TILED_128X4_PER_GROUP
+                                  ? smm_padded_group_row(tile.group_row, tile.group) + row - tile.group_row
+                                  : row / static_cast<uint32_t>(scales.block_rows);
+    return tile.group * scales.group_stride + smm_scale_offset(&scales, operand.k_blocks, row_block, k_block);
+}
+
+static __device__ __forceinline__ void smm_finish_tile(const smm_portable_params &params, const Work &work,
+                                                       float factor, const Sums &sums) {
+    constexpr int kPitch = SMM_PORTABLE_SUMS_PITCH;
+    constexpr int kRunsInRow = kTileN / kRunColumns;
+    float *staged = &smm_shared_at<float>(0);
+    __syncthreads();
+#pragma unroll
+    for (int m = 0; m < kFragmentsM; m++) {
+#pragma unroll
+        for (int i = 0; i < 4 * kFragmentsN; i++) {
+            staged[(smm_lane_a_row(m) + i % 2) * kPitch + smm_lane_b_row(i / 4, i / 2 % 2)] = sums[m][i / 4][i % 4];
+        }
+    }
+    __syncthreads();
+    const smm_tile &tile = work.tile;
+    const int in_tile = static_cast<int>(threadIdx.x) % kRunsInRow * kRunColumns;
+    const int column = tile.column_tile * kTileN + in_tile;
+    const int rows = column < params.epilogue.n ? tile.rows : 0;
+#pragma unroll 1
+    for (int row = static_cast<int>(threadIdx.x) / kRunsInRow; row < rows; row += kThreads / kRunsInRow) {
+        const float4 *run = reinterpret_cast<const float4 *>(staged + row * kPitch + in_tile);
+        const float4 low = run[0];
+        const float4 high = run[1];
+        if (params.splits == 1) {
+            float x[kRunColumns] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+            smm_finish_run(params.epilogue, tile.group, tile.row + row, column, factor, x);
+        } else {
+            const smm_schedule &schedule = params.schedule;
+            const int64_t line = (int64_t{work.share} * schedule.groups + tile.group) * schedule.m + tile.row + row;
+            float4 *target =
+                reinterpret_cast<float4 *>(params.partials + line * schedule.column_tiles * kTileN + column);
+            target[0] = low;
+            target[1] = high;
+        }
+    }
+    __syncthreads();
+}
+
+/// A kernel's whole body. `multiply(work, sums)` calls smm_grid_dependency_wait() before it reads an operand, and
+/// leaves no copy to shared memory under way.
+template <typename Multiply>
+static __device__ __forceinline__ void smm_for_each_tile(const smm_portable_params &params, Multiply multiply) {
+    if (!smm_schedule_is_static(params.schedule)) {
+        smm_grid_dependency_wait();
+    }
+    TileScheduler<kTileM> scheduler(params.schedule);
+    for (uint32_t round = 0;; round++) {
+        const uint32_t index = smm_tile_of_round(blockIdx.x, gridDim.x, round);
+        Work work;
+        work.share = index % params.splits;
+        if (!scheduler.find(index / params.splits, work.tile)) {
+            break;
+        }
+        Sums sums = {};
+        multiply(work, sums);
+        smm_grid_launch_dependents();
+        smm_finish_tile(params, work, smm_group_factor_product(params.epilogue, work.tile.group), sums);
+    }
+    smm_grid_dependency_wait();
+    if (params.epilogue.zero_unused_rows) {
+        const uint32_t warps = gridDim.x * (kThreads / 32);
+        const uint32_t warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
+#pragma unroll 1
+        for (int side = 0; side < 2; side++) {
+            smm_zero_rows(params.epilogue, side == 0 ? 0 : scheduler.rows_end(),
+                          side == 0 ? scheduler.rows_begin() : params.schedule.m, warp, warps);
+        }
+    }
+}

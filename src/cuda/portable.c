@@ -1,0 +1,300 @@
+// The family of kernels for every card from sm_80 on: what each takes, what it costs, and its launch.
+// Between them they take every valid descriptor.
+#include <math.h>
+
+#include "core/error.h"
+#include "core/formats.h"
+#include "cuda/driver.h"
+#include "cuda/family.h"
+#include "cuda/kernels/portable/params.h"
+
+#define SMM_KERNEL(name, source, kind, tile_m) extern smm_cuda_image smm_image_##name;
+#include "cuda/portable.def"
+#undef SMM_KERNEL
+extern smm_cuda_image smm_image_portable_reduce;
+
+typedef struct portable_kernel {
+    smm_cuda_image *image;
+    smm_portable_kind kind;
+    int32_t tile_m;
+} portable_kernel;
+
+static const portable_kernel kernels[] = {
+#define SMM_KERNEL(name, source, kind, tile_m) {&smm_image_##name, SMM_PORTABLE_##kind, tile_m},
+#include "cuda/portable.def"
+#undef SMM_KERNEL
+};
+
+enum {
+    KERNEL_COUNT = sizeof kernels / sizeof kernels[0],
+    TILE_N = SMM_PORTABLE_TILE_N,
+    SCALE_STEP = 128,  // The pipelined kernels apply f32 scales once in this much of K.
+    CHUNK_BYTES = 16,
+    EXPANDED_RUN = 64,
+    LONGEST_PIPELINED_K = 1 << 28,  // Keeps byte offsets along a row within 31 bits.
+    MOST_SPLITS = 8,
+    MOST_PARTIAL_BYTES = 64 << 20,
+    RESERVED_SHARED_BYTES = 1024,  // What the driver takes for each block.
+    BAND_ROWS = 1024,
+};
+
+static void kernel_query(int32_t index, smm_kernel_info *info) {
+    const portable_kernel *kernel = &kernels[index];
+    info->name = kernel->image->name;
+    info->tile_m = kernel->tile_m;
+    info->tile_n = TILE_N;
+    info->tile_k = smm_portable_geometry_of(kernel->kind, kernel->tile_m).step_k;
+}
+
+// ---- What each kind of kernel takes ----
+
+static smm_type multiplied_type(const smm_operand *operand) {
+    return operand->cast_type != SMM_TYPE_NONE ? operand->cast_type : operand->type;
+}
+
+static bool is_fp8(const smm_operand *operand) {
+    return smm_type_bits(multiplied_type(operand)) == 8;
+}
+
+static bool has_step_scales(const smm_gemm_desc *desc, const smm_operand *operand) {
+    const smm_scales *scales = &operand->scales;
+    return scales->type == SMM_TYPE_NONE ||
+           (scales->type == SMM_TYPE_F32 && (scales->block_k == SCALE_STEP || scales->block_k >= desc->k));
+}
+
+// Whether the one-byte scales of a row lie in runs of four along K that can be copied as aligned words.
+static bool has_word_scales(const smm_gemm_desc *desc, const smm_operand *operand) {
+    const smm_scales *scales = &operand->scales;
+    const bool in_runs = scales->layout == SMM_SCALES_STRIDED ? scales->k_stride == 1 || scales->block_k >= desc->k
+                                                              : scales->group_stride % 4 == 0;
+    return smm_type_bits(scales->type) == 8 && (scales->block_k == 16 || scales->block_k == 32) && in_runs &&
+           operand->scales_alignment >= 4;
+}
+
+// Whether SMM_PREPASS_EXPAND loses nothing of A and leaves it without scales.
+static bool expands_exactly(const smm_operand *a) {
+    return a->cast_type == SMM_TYPE_NONE &&
+           (a->scales.type == SMM_TYPE_NONE || (smm_type_bits(a->scales.type) == 8 && smm_type_bits(a->type) <= 8));
+}
+
+static bool takes(smm_portable_kind kind, const smm_gemm_desc *desc) {
+    const smm_operand *a = &desc->a;
+    const smm_operand *b = &desc->b;
+    const bool along_k = smm_groups_along_k(desc->grouping);
+    if (kind == SMM_PORTABLE_GENERAL) {
+        return true;
+    }
+    if (desc->k > LONGEST_PIPELINED_K || (along_k && desc->group_alignment % SCALE_STEP != 0)) {
+        return false;
+    }
+    switch (kind) {
+        case SMM_PORTABLE_FP8:
+            return is_fp8(a) && is_fp8(b) && has_step_scales(desc, a) && has_step_scales(desc, b);
+        case SMM_PORTABLE_16_BIT:
+            return multiplied_type(a) == multiplied_type(b) && smm_type_bits(multiplied_type(a)) == 16 &&
+                   a->scales.type == SMM_TYPE_NONE && b->scales.type == SMM_TYPE_NONE;
+        case SMM_PORTABLE_DECODE_FP4:
+            return !along_k && expands_exactly(a) && multiplied_type(b) == SMM_TYPE_E2M1 && has_word_scales(desc, b);
+        default:
+            return !along_k && expands_exactly(a) && is_fp8(b) &&
+                   (b->scales.type == SMM_TYPE_E8M0 ? has_word_scales(desc, b) : has_step_scales(desc, b));
+    }
+}
+
+static smm_prepass_kind prepass_of(smm_portable_kind kind, const smm_gemm_desc *desc, const smm_operand *operand) {
+    if (operand->cast_type != SMM_TYPE_NONE) {
+        return SMM_PREPASS_CAST;
+    }
+    if (kind == SMM_PORTABLE_GENERAL) {
+        return SMM_PREPASS_NONE;
+    }
+    if (operand == &desc->a && (kind == SMM_PORTABLE_DECODE_FP4 || kind == SMM_PORTABLE_DECODE_FP8)) {
+        return SMM_PREPASS_EXPAND;
+    }
+    const int64_t row_bytes = smm_type_bytes(operand->type, operand->row_stride);
+    const int64_t starts = operand->alignment | row_bytes | smm_type_bytes(operand->type, operand->group_stride);
+    const bool copyable = operand->k_stride == 1 && starts % CHUNK_BYTES == 0 && row_bytes <= UINT32_MAX;
+    return copyable ? SMM_PREPASS_NONE : SMM_PREPASS_REALIGN;
+}
+
+// ---- The choice ----
+
+static int64_t column_tiles_of(const smm_gemm_desc *desc) {
+    return smm_ceil_div(desc->n, TILE_N);
+}
+
+static double partial_bytes(const smm_gemm_desc *desc, int32_t splits) {
+    const double sums = (double)desc->groups * (double)desc->m * (double)(column_tiles_of(desc) * TILE_N);
+    return splits == 1 ? 0 : sums * splits * sizeof(float);
+}
+
+static bool may_split(const smm_gemm_desc *desc, int32_t splits) {
+    const bool whole_rows = desc->grouping == SMM_GROUPING_DENSE || desc->grouping == SMM_GROUPING_BATCHED;
+    return splits == 1 || (whole_rows && !desc->batch_invariant && partial_bytes(desc, splits) <= MOST_PARTIAL_BYTES);
+}
+
+static int32_t processors_of(const smm_gemm_desc *desc, const smm_device *device) {
+    return desc->sm_limit != 0 ? desc->sm_limit : device->processors;
+}
+
+// Under an SM limit, only one block to an SM is sure to keep to it.
+static int32_t residents_of(const smm_gemm_desc *desc, const smm_device *device,
+                            const smm_portable_geometry *geometry) {
+    const int64_t by_memory =
+        (device->shared_memory_bytes + RESERVED_SHARED_BYTES) / (geometry->shared_bytes + RESERVED_SHARED_BYTES);
+    return desc->sm_limit != 0 ? 1 : (int32_t)smm_max(smm_min(by_memory, geometry->blocks_by_registers), 1);
+}
+
+static double likely_tiles(const smm_gemm_desc *desc, int32_t tile_m) {
+    int64_t rows = smm_d_has_group_axis(desc->grouping) ? desc->m : smm_ceil_div(desc->m, smm_max(desc->groups, 1));
+    if (desc->expected_rows != 0 && desc->grouping != SMM_GROUPING_DENSE && desc->grouping != SMM_GROUPING_BATCHED) {
+        rows = desc->expected_rows;
+    }
+    return (double)desc->groups * (double)smm_ceil_div(rows, tile_m) * (double)column_tiles_of(desc);
+}
+
+static double larger(double a, double b) {
+    return a > b ? a : b;
+}
+
+// Whole rounds, and at least one.
+static double rounds_of(double work, int32_t workers) {
+    return (double)(int64_t)((work < 1e15 ? larger(work - 1, 0) : 1e15) / workers) + 1;
+}
+
+// A rough time in SM clocks, good only for ranking. A step is bound by an SM's throughput, or, where too few warps
+// share the SM, by latency.
+static double estimate_clocks(const portable_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device,
+                              int32_t splits) {
+    static const double decode_clocks[] = {[SMM_PORTABLE_FP8] = 130,
+                                           [SMM_PORTABLE_16_BIT] = 0,
+                                           [SMM_PORTABLE_DECODE_FP4] = 450,
+                                           [SMM_PORTABLE_DECODE_FP8] = 600,
+                                           [SMM_PORTABLE_GENERAL] = 3000};
+    const double flops_per_clock = 2400;
+    const double copied_bytes_per_clock = 36;
+    const double memory_latency = 1200;
+    const double launch_clocks = 3000;
+    const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
+    const int32_t processors = processors_of(desc, device);
+
+    const double multiplying = 2.0 * kernel->tile_m * TILE_N * geometry.step_k / flops_per_clock;
+    const double computing = multiplying + decode_clocks[kernel->kind];
+    const double step = larger(computing, geometry.stage_bytes / copied_bytes_per_clock);
+    const double lone_step =
+        larger(computing * (geometry.threads > TILE_N ? 1.1 : 1.5), memory_latency / larger(geometry.stages - 1, 1));
+    const int64_t k = smm_groups_along_k(desc->grouping) ? desc->k / smm_max(desc->groups, 1) : desc->k;
+    const double steps = (double)smm_ceil_div(smm_ceil_div(k, geometry.step_k), splits);
+    const double shares = likely_tiles(desc, kernel->tile_m) * splits;
+    const double storing = 12.0 * kernel->tile_m;
+    const double by_throughput = rounds_of(shares, processors) * (steps * step + storing);
+    const double by_latency = rounds_of(shares, processors * residents_of(desc, device, &geometry)) *
+                              (steps * lone_step + storing + memory_latency);
+    const double reducing =
+        splits == 1 ? 0 : launch_clocks + partial_bytes(desc, splits) / (copied_bytes_per_clock / 2 * processors);
+    // The two bounds never overlap perfectly.
+    return larger(by_throughput, by_latency) + 0.1 * (by_throughput + by_latency) + reducing;
+}
+
+static void fill_choice(const smm_gemm_desc *desc, const smm_device *device, smm_cuda_choice *choice) {
+    const portable_kernel *kernel = &kernels[choice->kernel];
+    const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
+    const int32_t splits = choice->settings[SMM_SETTING_SPLIT];
+    const int64_t slots = (int64_t)processors_of(desc, device) * residents_of(desc, device, &geometry);
+    const int64_t tiles = smm_min(smm_most_tiles(desc, kernel->tile_m, column_tiles_of(desc)), slots);
+    smm_prepasses_plan(desc, prepass_of(kernel->kind, desc, &desc->a), prepass_of(kernel->kind, desc, &desc->b),
+                       &choice->prepasses);
+    choice->blocks = (int32_t)smm_max(smm_min(tiles * splits, slots), 1);
+    choice->workspace_bytes = smm_schedule_workspace_bytes(desc) + (size_t)partial_bytes(desc, splits);
+    choice->launches = splits == 1 ? 1 : 2;
+}
+
+static bool forces_only_split(const smm_forcing *forcing) {
+    for (int setting = 0; setting < SMM_SETTING_COUNT; setting++) {
+        if (setting != SMM_SETTING_SPLIT && forcing->settings[setting] != 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool choose(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
+                   smm_cuda_choice *choice) {
+    const portable_kernel *best = NULL;
+    double least = INFINITY;
+    for (int32_t i = 0; i < KERNEL_COUNT && forces_only_split(forcing); i++) {
+        const portable_kernel *kernel = &kernels[i];
+        // Kinds differ in the order of their sums, so the first that fits is kept whatever the shape.
+        if ((best != NULL && kernel->kind != best->kind) || !smm_forcing_allows_kernel(forcing, kernel->image->name) ||
+            !takes(kernel->kind, desc) || smm_most_tiles(desc, kernel->tile_m, column_tiles_of(desc)) > INT32_MAX) {
+            continue;
+        }
+        for (int32_t splits = 1; splits <= MOST_SPLITS; splits++) {
+            const bool allowed = may_split(desc, splits) && smm_forcing_allows(forcing, SMM_SETTING_SPLIT, splits);
+            const double clocks = allowed ? estimate_clocks(kernel, desc, device, splits) : INFINITY;
+            if (clocks < least) {
+                least = clocks;
+                best = kernel;
+                choice->kernel = i;
+                choice->settings[SMM_SETTING_SPLIT] = splits;
+            }
+        }
+    }
+    if (best != NULL) {
+        fill_choice(desc, device, choice);
+    }
+    return best != NULL;
+}
+
+// ---- The launch ----
+
+static smm_portable_operand operand_params(const smm_operand *operand, const smm_operand_args *args, int64_t rows,
+                                           int64_t k) {
+    return (smm_portable_operand){.data = args->data,
+                                  .scales = args->scales,
+                                  .layout = *operand,
+                                  .rows = (int32_t)rows,
+                                  .k_blocks = (int32_t)smm_ceil_div(k, operand->scales.block_k)};
+}
+
+static smm_status queue_reduction(const smm_gemm_desc *desc, const smm_portable_params *params,
+                                  const smm_device *device, void *stream) {
+    const int64_t sums_per_block = (int64_t)SMM_PORTABLE_REDUCE_THREADS * 8;
+    const int64_t needed = smm_ceil_div(desc->groups * desc->m * column_tiles_of(desc) * TILE_N, sums_per_block);
+    const smm_cuda_launch launch = {
+        .image = &smm_image_portable_reduce,
+        .blocks = (uint32_t)(desc->sm_limit != 0 ? smm_min(needed, desc->sm_limit) : needed),
+        .threads = SMM_PORTABLE_REDUCE_THREADS,
+        .params = params};
+    return smm_cuda_run(device, &launch, stream);
+}
+
+static smm_status run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args,
+                      void *stream) {
+    const smm_gemm_desc *desc = &choice->prepasses.rewritten;
+    const portable_kernel *kernel = &kernels[choice->kernel];
+    const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
+    smm_portable_params params = {
+        .a = operand_params(&desc->a, &args->a, desc->m, desc->k),
+        .b = operand_params(&desc->b, &args->b, desc->n, desc->k),
+        .partials = args->workspace,  // A split product has no schedule in the workspace.
+        .splits = choice->settings[SMM_SETTING_SPLIT],
+        .a_has_remainders =
+            choice->prepasses.a.kind == SMM_PREPASS_EXPAND && desc->a.row_stride > smm_round_up(desc->k, EXPANDED_RUN),
+        .prefetches_b = desc->b_is_constant && choice->prepasses.b.kind == SMM_PREPASS_NONE,
+    };
+    SMM_TRY(smm_schedule_prepare(desc, args->counts, args->workspace, device, stream, &params.schedule));
+    params.schedule.column_tiles = (int32_t)column_tiles_of(desc);
+    params.schedule.band = BAND_ROWS / kernel->tile_m;
+    smm_epilogue_prepare(desc, args, &params.epilogue);
+    const smm_cuda_launch launch = {.image = kernel->image,
+                                    .blocks = (uint32_t)choice->blocks,
+                                    .threads = (uint32_t)geometry.threads,
+                                    .shared_bytes = (uint32_t)geometry.shared_bytes,
+                                    .params = &params};
+    SMM_TRY(smm_cuda_run(device, &launch, stream));
+    return params.splits == 1 ? SMM_OK : queue_reduction(desc, &params, device, stream);
+}
+
+const smm_cuda_family smm_portable_family = {
+    .kernel_count = KERNEL_COUNT, .kernel_query = kernel_query, .choose = choose, .run = run};
