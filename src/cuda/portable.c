@@ -172,7 +172,7 @@ static double estimate_clocks(const portable_kernel *kernel, const smm_gemm_desc
                                            [SMM_PORTABLE_DECODE_FP8] = 600,
                                            [SMM_PORTABLE_GENERAL] = 3000};
     const double flops_per_clock = 2400;
-    const double copied_bytes_per_clock = 36;
+    const double copied_bytes_per_clock = 24;
     const double memory_latency = 1200;
     const double launch_clocks = 3000;
     const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
@@ -191,7 +191,7 @@ static double estimate_clocks(const portable_kernel *kernel, const smm_gemm_desc
     const double by_latency = rounds_of(shares, processors * residents_of(desc, device, &geometry)) *
                               (steps * lone_step + storing + memory_latency);
     const double reducing =
-        splits == 1 ? 0 : launch_clocks + partial_bytes(desc, splits) / (copied_bytes_per_clock / 2 * processors);
+        splits == 1 ? 0 : launch_clocks + partial_bytes(desc, splits) / (copied_bytes_per_clock * 0.75 * processors);
     // The two bounds never overlap perfectly.
     return larger(by_throughput, by_latency) + 0.1 * (by_throughput + by_latency) + reducing;
 }

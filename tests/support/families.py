@@ -41,6 +41,7 @@ FAMILIES = {
     "mxfp4": (MXFP4, MXFP4),
     "mxfp8": (MXFP8, MXFP8),
     "mxfp8_e5m2_linear": (MXFP8.but(type=Type.E5M2, scale_layout="packed"),) * 2,
+    "mxfp8_by_e5m2": (MXFP8, MXFP8.but(type=Type.E5M2)),
     "mxfp8_by_mxfp4": (MXFP8, MXFP4),
     "e2m1_with_e8m0_per_16": (MXFP4.but(block_k=16),) * 2,
     "bf16_by_nvfp4": (BF16, NVFP4.but(scale_layout="packed", global_scale=GlobalScale.MULTIPLIES)),
