@@ -23,8 +23,8 @@ from support.binding import Type
 N = K = 4096
 # More than any cache holds, so that weights taken in turn always come from memory.
 COLD_BYTES = 600 << 20
-# Idle threads spin for a while, and would take cores from the other library's.
-POOL_SETTLE_SECONDS = 0.12
+# OpenBLAS's idle threads spin for a while, and would take cores from ours.
+POOL_SETTLE_SECONDS = 0.3
 # The kernels that OpenBLAS should choose on a processor where scalemm chooses each of its own.
 OPENBLAS_CORES = {"cpu_avx512": {"SkylakeX", "Cooperlake", "SapphireRapids"}, "cpu_avx2": {"Haswell", "Zen"}}
 
@@ -105,7 +105,6 @@ def cold_copies(*arrays: np.ndarray) -> list[tuple[np.ndarray, ...]]:
 
 def median_seconds(calls: Sequence[Call], clock: Callable[[], float], seconds: float) -> float:
     """Makes the calls in turn, for about `seconds`, after one to warm up."""
-    time.sleep(POOL_SETTLE_SECONDS)
     calls[-1]()
     times = []
     for call in itertools.cycle(calls):
@@ -149,6 +148,7 @@ def measure_rows(m: int, weights: dict[str, Matrix], blas: OpenBlas, options: ar
     for threads in options.threads:
         blas.set_threads(threads)
         theirs[threads] = timed(calls)
+    time.sleep(POOL_SETTLE_SECONDS)
 
     for name, b in weights.items():
         buffers = copies(b.data, b.scales)

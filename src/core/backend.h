@@ -15,7 +15,7 @@ struct smm_plan {
     // Valid, and with every default spelled out:
     //   - `groups` is 1 when dense; `group_alignment` and both alignments of each operand are set;
     //   - every stride is literal, and `group_stride` is 0 where there is no group axis;
-    //   - `block_rows` and `block_k` are positive. A block that spans its axis has the stride 0 and the size
+    //   - `block_rows` and `block_k` are positive. Any block that spans its axis has the stride 0; its size is
     //     SMM_WHOLE_AXIS if the caller wrote 0;
     //   - `sm_limit` is 0 (none) or below the device's count; `kernel` is NULL once planning is over.
     smm_gemm_desc desc;
