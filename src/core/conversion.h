@@ -48,8 +48,8 @@ typedef struct smm_conversion {
 
 /// Counts the scale blocks of `conversion`, whose extents are set.
 SMM_INLINE void smm_count_blocks(smm_conversion *conversion, const smm_scales *scales) {
-    conversion->row_blocks = (int32_t)smm_min(smm_ceil_div(conversion->rows, scales->block_rows), INT32_MAX);
-    conversion->k_blocks = (int32_t)smm_min(smm_ceil_div(conversion->k, scales->block_k), INT32_MAX);
+    conversion->row_blocks = (int32_t)smm_ceil_div(conversion->rows, scales->block_rows);
+    conversion->k_blocks = (int32_t)smm_ceil_div(conversion->k, scales->block_k);
 }
 
 SMM_INLINE int32_t smm_clamp_count(int32_t count, int32_t most) {

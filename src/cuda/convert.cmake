@@ -6,7 +6,7 @@ foreach(routine copy dequantize expand items quantize_any)
 endforeach()
 foreach(type BF16 F16)
     string(TOLOWER ${type} suffix)
-    foreach(part blocks cast)
+    foreach(part blocks cast columns)
         smm_add_kernel(convert_${part}_${suffix} SOURCE kernels/convert/quantize_${part}.cu ARCHS portable
                        DEFINES SMM_SOURCE_TYPE=SMM_TYPE_${type})
     endforeach()

@@ -77,6 +77,9 @@ static bool is_common_fp8(const smm_conversion *conversion) {
 static smm_quantize_case choose_case(const smm_conversion *conversion, smm_reduction reduction) {
     const smm_operand *to = &conversion->to.layout;
     const smm_scale_rule rule = conversion->scaling.rule;
+    if (reduction == SMM_REDUCTION_COLUMNS) {
+        return SMM_QUANTIZE_FP8_COLUMNS;
+    }
     if (is_common_fp8(conversion)) {
         if (reduction != SMM_REDUCTION_NONE && reduction != SMM_REDUCTION_SLOTS) {
             return SMM_QUANTIZE_FP8_BLOCKS;
@@ -96,8 +99,15 @@ static smm_quantize_case choose_case(const smm_conversion *conversion, smm_reduc
 
 smm_reduction smm_choose_reduction(const smm_conversion *conversion) {
     const smm_scales *scales = &conversion->to.layout.scales;
-    if (conversion->scaling.rule == SMM_SCALE_GIVEN || scales->block_k == 1) {
+    if (conversion->scaling.rule == SMM_SCALE_GIVEN) {
         return SMM_REDUCTION_NONE;
+    }
+    if (scales->block_k == 1) {
+        const int64_t threads = scales->block_rows / 2 * SMM_COLUMN_TILE_CHUNKS;
+        const bool fills_tile = scales->block_rows % 8 == 0 && threads <= SMM_CONVERT_MAX_THREADS;
+        return fills_tile && is_common_fp8(conversion) && conversion->scaling.rule != SMM_SCALE_POW2_EPSILON
+                   ? SMM_REDUCTION_COLUMNS
+                   : SMM_REDUCTION_NONE;
     }
     const int64_t most_threads = is_common_fp8(conversion) ? SMM_CONVERT_MAX_THREADS : SMM_CONVERT_WIDE_THREADS;
     const int64_t width = block_width(conversion);
@@ -200,6 +210,9 @@ static uint32_t shape_tile(int64_t chunks, smm_convert_job *job) {
     if (job->reduction == SMM_REDUCTION_ROWS) {
         width = block_width(conversion);
         threads = smm_round_up(smm_min(width, chunks), WARP);
+    } else if (job->reduction == SMM_REDUCTION_COLUMNS) {
+        width = SMM_COLUMN_TILE_CHUNKS;
+        threads = conversion->to.layout.scales.block_rows / 2 * width;
     } else if (job->reduction == SMM_REDUCTION_TILE) {
         const int64_t rows = conversion->row_blocks > 1 ? conversion->to.layout.scales.block_rows : conversion->rows;
         width = block_width(conversion);

@@ -8,6 +8,8 @@ extern smm_cuda_image smm_image_convert_blocks_bf16;
 extern smm_cuda_image smm_image_convert_blocks_f16;
 extern smm_cuda_image smm_image_convert_cast_bf16;
 extern smm_cuda_image smm_image_convert_cast_f16;
+extern smm_cuda_image smm_image_convert_columns_bf16;
+extern smm_cuda_image smm_image_convert_columns_f16;
 extern smm_cuda_image smm_image_convert_copy;
 extern smm_cuda_image smm_image_convert_dequantize;
 extern smm_cuda_image smm_image_convert_expand;
@@ -76,6 +78,8 @@ static smm_cuda_image *quantizing_image(const smm_convert_job *job) {
             return &smm_image_convert_quantize_any;
         case SMM_QUANTIZE_CAST:
             return is_f16 ? &smm_image_convert_cast_f16 : &smm_image_convert_cast_bf16;
+        case SMM_QUANTIZE_FP8_COLUMNS:
+            return is_f16 ? &smm_image_convert_columns_f16 : &smm_image_convert_columns_bf16;
         default:
             return is_f16 ? &smm_image_convert_blocks_f16 : &smm_image_convert_blocks_bf16;
     }
@@ -195,7 +199,8 @@ static smm_status convert_elements(job_queue *queue, const smm_conversion *conve
     }
     const bool has_column_blocks =
         conversion->from.layout.scales.block_k == 1 || conversion->to.layout.scales.block_k == 1;
-    if (has_column_blocks && conversion->kind != SMM_CONVERSION_COPY) {
+    if (has_column_blocks && conversion->kind != SMM_CONVERSION_COPY &&
+        smm_choose_reduction(conversion) != SMM_REDUCTION_COLUMNS) {
         SMM_TRY(add_items(queue, SMM_ROUTINE_COLUMN_BLOCKS, conversion, smm_scale_count(conversion)));
     } else {
         SMM_TRY(add_chunks(queue, routines[conversion->kind], conversion));

@@ -13,6 +13,7 @@ enum {
     SMM_CONVERT_MAX_JOBS = 2,
     SMM_QUANTIZE_CHUNK = 16,  ///< Elements; for expanding too.
     SMM_DEQUANTIZE_CHUNK = 8,
+    SMM_COLUMN_TILE_CHUNKS = 8,
     SMM_COPY_CHUNK_BITS = 256,
 };
 
@@ -42,19 +43,21 @@ typedef enum smm_access {
 
 /// Where a quantising thread gets its block's scale.
 typedef enum smm_reduction {
-    SMM_REDUCTION_NONE,   ///< It is given.
-    SMM_REDUCTION_LANES,  ///< From the amax of `block_lanes` neighbouring threads.
-    SMM_REDUCTION_ROWS,   ///< The tile is two whole rows, each a block.
-    SMM_REDUCTION_TILE,   ///< The tile is one block.
-    SMM_REDUCTION_SLOTS,  ///< From an earlier SMM_ROUTINE_AMAX.
+    SMM_REDUCTION_NONE,     ///< It is given.
+    SMM_REDUCTION_LANES,    ///< From the amax of `block_lanes` neighbouring threads.
+    SMM_REDUCTION_ROWS,     ///< The tile is two whole rows, each a block.
+    SMM_REDUCTION_TILE,     ///< The tile is one block.
+    SMM_REDUCTION_COLUMNS,  ///< Each column of the tile is a block.
+    SMM_REDUCTION_SLOTS,    ///< From an earlier SMM_ROUTINE_AMAX.
 } smm_reduction;
 
 /// The common ways to quantise f16 and bf16, each compiled with its settings as constants. The general routine spends
 /// too many instructions on its choices to keep up with memory.
 typedef enum smm_quantize_case {
     SMM_QUANTIZE_ANY,
-    SMM_QUANTIZE_CAST,        ///< FP8, with at most one f32 scale for each row, given or from slots.
-    SMM_QUANTIZE_FP8_BLOCKS,  ///< FP8, with f32 scales that are found within a tile.
+    SMM_QUANTIZE_CAST,         ///< FP8, with at most one f32 scale for each row, given or from slots.
+    SMM_QUANTIZE_FP8_BLOCKS,   ///< FP8, with f32 scales that are found within a tile.
+    SMM_QUANTIZE_FP8_COLUMNS,  ///< The same under SMM_REDUCTION_COLUMNS, which has no other case.
     SMM_QUANTIZE_MXFP8,
     SMM_QUANTIZE_MXFP4,
     SMM_QUANTIZE_NVFP4,

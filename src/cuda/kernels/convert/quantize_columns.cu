@@ -1,0 +1,81 @@
+// SMM_QUANTIZE_FP8_COLUMNS: scale blocks that are one element wide and as tall as the tile.
+//
+//   every warp:       amax of its 8 rows, for each column  -> shared memory
+//   a thread a column: amax of the tile, then the scale    -> global and shared memory
+//   every thread:      its own elements, still in registers
+#include "cuda/kernels/convert/quantize.cuh"
+
+constexpr int tile_columns = SMM_COLUMN_TILE_CHUNKS * elements;
+
+/// Two 16-bit magnitudes, with 0 for one that is not finite: adding to it carries into its sign bit.
+SMM_DEVICE uint32_t finite_magnitudes(uint32_t pair) {
+    const uint32_t magnitudes = pair & 0x7FFF7FFFU;
+    const uint32_t not_finite =
+        (magnitudes + (0x7FFF - smm_format_of(source_type).largest_code) * 0x10001U) & 0x80008000U;
+    return magnitudes & ~(not_finite - (not_finite >> 15));
+}
+
+SMM_DEVICE void share_warp_amax(const source_chunk (&chunks)[2], uint32_t *of_warp) {
+#pragma unroll
+    for (int w = 0; w < source_chunk::word_count; w++) {
+        uint32_t amax = __vmaxu2(finite_magnitudes(chunks[0].words[w]), finite_magnitudes(chunks[1].words[w]));
+#pragma unroll
+        for (int distance = SMM_COLUMN_TILE_CHUNKS; distance < 32; distance *= 2) {
+            amax = __vmaxu2(amax, __shfl_xor_sync(smm_all_lanes, amax, distance));
+        }
+        if (threadIdx.x % 32 < SMM_COLUMN_TILE_CHUNKS) {
+            of_warp[threadIdx.x % 32 * source_chunk::word_count + w] = amax;
+        }
+    }
+}
+
+/// Finds and writes the scale of one column of the tile, and returns its factor.
+SMM_DEVICE float scale_column(const smm_convert_job &job, const smm_place &place, uint32_t column,
+                              const uint32_t (*of_warps)[tile_columns / 2]) {
+    uint32_t pair = 0;
+#pragma unroll 4
+    for (uint32_t warp = 0; warp < blockDim.x / 32; warp++) {
+        pair = __vmaxu2(pair, of_warps[warp][column / 2]);
+    }
+    const float amax = smm_decode(source_type, column % 2 ? pair >> 16 : pair & 0xFFFF);
+    const smm_block_scale scale = smm_find_scale(&job.conversion.scaling, smm_f32_bits(amax), 1.0F);
+    const uint32_t k = place.k / tile_columns * tile_columns + column;
+    if (k < uint32_t(job.conversion.k)) {
+        smm_write_scale(&job.conversion, place.group, smm_divide(place.row, job.block_rows), k, scale.code);
+    }
+    return scale.factor;
+}
+
+SMM_DEVICE void quantize_columns(const smm_convert_job &job) {
+    __shared__ uint32_t of_warps[SMM_CONVERT_MAX_THREADS / 32][tile_columns / 2];
+    __shared__ float factors[elements][SMM_COLUMN_TILE_CHUNKS];
+    smm_for_each_tile<elements>(job, [&](const smm_place &place) {
+        source_chunk chunks[2];
+        load_source(job, place, chunks);
+        share_warp_amax(chunks, of_warps[threadIdx.x / 32]);
+        __syncthreads();
+#pragma unroll 1
+        for (uint32_t column = threadIdx.x; column < tile_columns; column += blockDim.x) {
+            factors[column % elements][column / elements] = scale_column(job, place, column, of_warps);
+        }
+        __syncthreads();
+        smm_chunk<8, elements> results[2];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float values[elements];
+            smm_decode_chunk<source_type>(chunks[r], values);
+#pragma unroll
+            for (int i = 0; i < elements; i++) {
+                values[i] *= factors[i][threadIdx.x % SMM_COLUMN_TILE_CHUNKS];
+            }
+            smm_encode_chunk(job.conversion.to.layout.type, values, results[r]);
+        }
+        smm_store_chunks(job, place, results);
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(SMM_CONVERT_MAX_THREADS, 1)
+    SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {
+    smm_start_block(params);
+    quantize_columns(with_f32_scales(params.jobs[0]));
+}

@@ -1,0 +1,262 @@
+"""The quantisers, bit for bit against one reference in torch, so every device also agrees with every other."""
+
+import dataclasses
+import itertools
+import random
+
+import pytest
+import torch
+from support import binding, quantizing, storage
+from support.binding import GlobalScale, Type
+from support.formats import BITS, CODE_DTYPES, decode, encode
+from support.quantizing import Buffers, Conversion, Layout, Rule, Scheme, all_ones
+
+NVFP4 = Scheme(Type.E2M1, Type.E4M3, (1, 16), global_scale=GlobalScale.DIVIDES, global_value=37.3)
+SCHEMES = {
+    "unscaled": Scheme(Type.E4M3, rule=Rule.GIVEN),
+    "given_tensor": Scheme(Type.E5M2, Type.F32, rule=Rule.GIVEN),
+    "given_blocks": dataclasses.replace(NVFP4, rule=Rule.GIVEN),
+    "tensor": Scheme(Type.E4M3, Type.F32),
+    "tensor_reciprocal": Scheme(Type.E5M2, Type.F32, rule=Rule.RECIPROCAL, amax_floor=1e-12),
+    "row": Scheme(Type.E4M3, Type.F32, (1, 0)),
+    "1x128": Scheme(Type.E4M3, Type.F32, (1, 128), amax_floor=1e-4),
+    "1x128_pow2": Scheme(Type.E5M2, Type.F32, (1, 128), Rule.POW2, 1e-4),
+    "128x128": Scheme(Type.E4M3, Type.F32, (128, 128)),
+    "128x128_epsilon": Scheme(Type.E4M3, Type.F32, (128, 128), Rule.POW2_EPSILON, 1e-4),
+    "128x1": Scheme(Type.E4M3, Type.F32, (128, 1), amax_floor=1e-4),
+    "column": Scheme(Type.E5M2, Type.F32, (0, 1), Rule.POW2),
+    "3x48": Scheme(Type.E2M1, Type.F32, (3, 48)),
+    "mxfp8": Scheme(Type.E4M3, Type.E8M0, (1, 32)),
+    "mxfp8_floor": Scheme(Type.E5M2, Type.E8M0, (1, 32), Rule.MX_FLOOR),
+    "mxfp4": Scheme(Type.E2M1, Type.E8M0, (1, 32)),
+    "mxfp4_rounded": Scheme(Type.E2M1, Type.E8M0, (1, 32), Rule.MX_ROUNDED),
+    "nvfp4": NVFP4,
+    "nvfp4_computed": dataclasses.replace(NVFP4, global_value=None),
+    "nvfp4_multiplier": dataclasses.replace(NVFP4, global_scale=GlobalScale.MULTIPLIES, global_value=None),
+}
+STRIDED = ["packed", "padded", "odd", "transposed", "transposed_padded", "sliced"]
+
+every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+
+
+def random_codes(shape, real_type, seed=0):
+    """Rows of many sizes, with runs of zeros."""
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(shape, generator=generator) * torch.exp2(
+        torch.randint(-9, 5, (*shape[:2], 1), generator=generator)
+    )
+    values[:, 1::5, :130] = 0
+    return encode(values, real_type)
+
+
+def given_scales(scheme, shape):
+    if scheme.rule != Rule.GIVEN or scheme.scale_type == Type.NONE:
+        return None
+    return encode(
+        torch.rand(scheme.scale_shape(shape), generator=torch.Generator().manual_seed(1)) + 0.1, scheme.scale_type
+    )
+
+
+def random_layout(scheme, rows, chooser):
+    data = STRIDED[:3] if scheme.type == Type.E2M1 else STRIDED
+    tiled = ["128x4", "8x4"] * 3 if scheme.block[0] == 1 and BITS[scheme.scale_type] == 8 else []
+    shuffled = rows % 32 == 0 and scheme.block[0] != 3 and chooser.random() < 0.3
+    return Layout(chooser.choice(STRIDED), chooser.choice(data), chooser.choice(STRIDED + tiled), shuffled)
+
+
+def assert_same_memory(got, expected, context):
+    for name in ("data", "scales"):
+        differs = (getattr(got, name).memory.cpu() != getattr(expected, name).memory.cpu()).nonzero().flatten()
+        assert len(differs) == 0, f"{name} differs in {len(differs)} bytes, from {differs[0]}: {context}"
+
+
+def unless_masked(codes, type_, counts, rows_each=1):
+    """Puts back the initial codes wherever a count stops the writing."""
+    if counts is None or codes is None:
+        return codes
+    written = torch.arange(codes.shape[1]) * rows_each < torch.tensor(counts)[:, None]
+    return torch.where(written[..., None], codes, all_ones((), type_))
+
+
+def check(scheme, shape, real_type, device, layout=None, counts=None, sm_limit=0):
+    """Quantises and dequantises, and compares all memory, guards and padding included."""
+    layout = layout or Layout()
+    context = f"{shape} {real_type!r} {layout} {counts=} {sm_limit=}"
+    real, given = random_codes(shape, real_type), given_scales(scheme, shape)
+    real = unless_masked(real, real_type, counts)  # NaN, which must not be seen.
+    values = decode(real, real_type).float().nan_to_num(0)
+    codes, scale_codes = quantizing.reference_quantize(values, scheme, given)
+    global_scale = quantizing.reference_global_scales(values, scheme)
+    restored = encode(quantizing.reference_dequantize(codes, scale_codes, global_scale, scheme), real_type)
+    if given is None:
+        scale_codes = unless_masked(scale_codes, scheme.scale_type, counts, scheme.block[0] or 1)
+    codes = unless_masked(codes, scheme.type, counts)
+    expected = Buffers(scheme, layout, shape, "cpu", codes, scale_codes, padding=0 if given is None else 0xFF)
+
+    conversion = Conversion(scheme, real, real_type, device, layout, counts, given, sm_limit)
+    assert_same_memory(conversion.quantize(), expected, context)
+    assert torch.equal(conversion.global_scale.cpu(), global_scale.flatten()), context
+    restored = storage.store(unless_masked(restored, real_type, counts), real_type, layout.real)
+    assert torch.equal(conversion.dequantize().memory.cpu(), restored.memory), context
+
+
+@every_scheme
+def test_packed(scheme, device):
+    shapes = [(1, 1, 1), (2, 131, 400), (1, 3, 7168), (1, 2, 16400)]
+    for shape, real_type in zip(shapes * 2, itertools.cycle([Type.BF16, Type.F16, Type.F32]), strict=False):
+        check(scheme, shape, real_type, device)
+
+
+@every_scheme
+def test_any_layout_mask_and_limit(scheme, device):
+    chooser = random.Random(repr(dataclasses.astuple(scheme)))
+    for _ in range(12):
+        groups, rows, k = chooser.choice([1, 3]), chooser.choice([1, 7, 32, 64, 130]), chooser.choice([5, 32, 131, 528])
+        real_type = chooser.choice([Type.BF16, Type.BF16, Type.F16, Type.F32, Type.E4M3])
+        counts = chooser.choice([None, [chooser.choice([0, 1, rows // 2, rows]) for _ in range(groups)]])
+        layout = random_layout(scheme, rows, chooser)
+        check(scheme, (groups, rows, k), real_type, device, layout, counts, chooser.choice([0, 0, 0, 1, 3]))
+
+
+@every_scheme
+def test_repack(scheme, device):
+    chooser = random.Random(repr(dataclasses.astuple(scheme)))
+    for shape in [(2, 64, 160), (1, 131, 77), (3, 32, 33)]:
+        values = decode(random_codes(shape, Type.F32), Type.F32).float()
+        codes = quantizing.reference_quantize(values, scheme, given_scales(scheme, shape))
+        before, after = (random_layout(scheme, shape[1], chooser) for _ in range(2))
+        source, target = Buffers(scheme, before, shape, device, *codes), Buffers(scheme, after, shape, device)
+        desc = quantizing.RepackDesc(
+            groups=shape[0], rows=shape[1], k=shape[2], source=source.operand, target=target.operand
+        )
+        args = quantizing.RepackArgs(from_data=source.data.address, from_scales=source.scales.address)
+        args.to_data, args.to_scales = target.data.address, target.scales.address
+        quantizing.call("smm_repack", desc, device, args)
+        assert_same_memory(target, Buffers(scheme, after, shape, "cpu", *codes, padding=0), f"{shape} {before} {after}")
+
+
+@every_scheme
+def test_zeros_stay_zeros(scheme, device):
+    shape = (1, 4, 64)
+    zeros = torch.zeros(shape, dtype=torch.int16)
+    conversion = Conversion(scheme, zeros, Type.BF16, device, scale_codes=given_scales(scheme, shape))
+    assert not conversion.quantize().data.codes.any()
+    assert not conversion.dequantize().codes.any()
+
+
+@pytest.mark.parametrize("name", ["tensor", "row", "1x128", "128x128", "128x1", "mxfp8", "mxfp4", "nvfp4_computed"])
+def test_nan_and_infinity_spoil_their_own_rows_alone(name, device):
+    clean = decode(random_codes((1, 8, 256), Type.BF16), Type.BF16).float()
+    clean[0, 2, 3] = clean[0, 5, 200] = 0
+    spoiled = clean.clone()
+    spoiled[0, 2, 3], spoiled[0, 5, 200] = torch.nan, torch.inf
+    results = []
+    for values in (clean, spoiled):
+        conversion = Conversion(SCHEMES[name], encode(values, Type.BF16), Type.BF16, device)
+        conversion.quantize()
+        results.append(decode(conversion.dequantize().codes[0].cpu(), Type.BF16))
+    others = [0, 1, 3, 4, 6, 7]
+    assert torch.equal(results[0][others], results[1][others])
+    assert results[1][2, 3].isnan()
+
+
+@pytest.mark.gpu
+@every_scheme
+def test_gpu_matches_cpu_on_arbitrary_bits(scheme):
+    shape = (1, 130, 1040)
+    for real_type in (Type.BF16, Type.F16, Type.F32):
+        generator = torch.Generator().manual_seed(2)
+        bits = torch.randint(2 ** BITS[real_type], shape, generator=generator)
+        bits[:, ::2] >>= torch.arange(65)[:, None] % 12  # Rows of tiny values too.
+        codes, given = bits.to(CODE_DTYPES[real_type]), given_scales(scheme, shape)
+        on_cpu, on_gpu = (Conversion(scheme, codes, real_type, name, scale_codes=given) for name in ("cpu", "cuda"))
+        assert_same_memory(on_gpu.quantize(), on_cpu.quantize(), repr(real_type))
+        assert torch.equal(on_gpu.dequantize().memory.cpu(), on_cpu.dequantize().memory)
+
+
+@pytest.mark.gpu
+def test_counts_out_of_range_are_clamped_on_a_gpu():
+    codes = random_codes((2, 9, 64), Type.BF16)
+    got = Conversion(NVFP4, codes, Type.BF16, "cuda", counts=[-5, 2**31 - 1]).quantize()
+    assert_same_memory(got, Conversion(NVFP4, codes, Type.BF16, "cpu", counts=[0, 9]).quantize(), "")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tensor", "row", "1x128", "128x128", "128x1", "mxfp4", "nvfp4"])
+def test_over_2_to_the_31_elements(name):
+    """The matrix repeats 128 rows, so its last ones must come out as those do alone."""
+    scheme, repeats, k = SCHEMES[name], 4097, 4096
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
+        pytest.skip("the card has too little free memory")
+    small = Conversion(scheme, random_codes((1, 128, k), Type.BF16), Type.BF16, "cpu")
+    expected = small.quantize()
+    real = small.real.codes.cuda().repeat(repeats, 1, 1)
+    desc = quantizing.QuantizeDesc(rows=128 * repeats, k=k, rule=scheme.rule, amax_floor=scheme.amax_floor)
+    desc.real = binding.Matrix(type=Type.BF16)
+    scales = binding.Scales(type=scheme.scale_type, block_rows=scheme.block[0], block_k=scheme.block[1])
+    desc.quantized = binding.Operand(type=scheme.type, scales=scales, global_scale=scheme.global_scale)
+    info, global_scale = quantizing.query(desc, "cuda"), small.global_scale.cuda()
+    data, scales, workspace = (
+        torch.zeros(size, dtype=torch.uint8, device="cuda")
+        for size in (info.data_bytes, info.scales_bytes, info.workspace_bytes)
+    )
+    operand = {"data": data.data_ptr(), "scales": scales.data_ptr(), "global_scale": global_scale.data_ptr()}
+    args = quantizing.QuantizeArgs(
+        real=real.data_ptr(), workspace=workspace.data_ptr(), workspace_bytes=len(workspace), **operand
+    )
+    quantizing.call("smm_quantize", desc, "cuda", args)
+    for got, array in ((data, expected.data), (scales, expected.scales)):
+        period = array.memory[array.start : array.start + array.bytes].cuda()
+        assert torch.equal(got.view(-1, len(period)), period.expand(len(got) // len(period), -1))
+    args = quantizing.DequantizeArgs(quantized=binding.OperandArgs(**operand), real=real.data_ptr())
+    quantizing.call("smm_dequantize", desc, "cuda", args)
+    assert torch.equal(real, small.dequantize().codes.cuda().expand_as(real))
+    del real, data, got
+    torch.cuda.empty_cache()
+
+
+# ---- Against torchao ----
+
+
+def peer_input():
+    return torch.randn(256, 512, generator=torch.Generator().manual_seed(3)).mul(3).bfloat16()
+
+
+def assert_matches_peer(scheme, x, data, scales, device, layout=None):
+    got = Conversion(scheme, x.view(torch.int16)[None], Type.BF16, device, layout).quantize()
+    assert torch.equal(got.scales.codes.cpu().flatten().view(torch.uint8), scales.flatten().view(torch.uint8))
+    assert torch.equal(got.data.codes.cpu().flatten(), data.flatten().view(torch.uint8))
+
+
+@pytest.mark.parametrize(
+    ("type_", "rule", "mode"),
+    [
+        *itertools.product([Type.E4M3, Type.E5M2, Type.E2M1], [Rule.MX_FLOOR], ["FLOOR"]),
+        *itertools.product([Type.E4M3, Type.E5M2, Type.E2M1], [Rule.AMAX], ["RCEIL"]),
+        (Type.E2M1, Rule.MX_ROUNDED, "EVEN"),
+    ],
+)
+def test_mx_matches_torchao(type_, rule, mode, device):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    dtype = {Type.E4M3: torch.float8_e4m3fn, Type.E5M2: torch.float8_e5m2, Type.E2M1: torch.float4_e2m1fn_x2}[type_]
+    x = peer_input()
+    scales, data = mx.to_mx(x, dtype, 32, mx.ScaleCalculationMode[mode])
+    scheme = Scheme(type_, Type.E8M0, (1, 32), rule)
+    assert_matches_peer(scheme, x, data, mx.to_blocked(scales), device, Layout(scales="128x4"))
+
+
+def test_nvfp4_matches_torchao(device):
+    peer = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+    # A power of two, since the two libraries apply a global scale in different orders.
+    x, global_scale = peer_input(), 2.0**-7
+    scales, data = peer.nvfp4_quantize(x, 16, torch.tensor(global_scale))
+    scheme = dataclasses.replace(NVFP4, global_scale=GlobalScale.MULTIPLIES, global_value=global_scale)
+    assert_matches_peer(scheme, x, data, scales, device)
+
+
+def test_tensor_scale_matches_torchao(device):
+    peer = pytest.importorskip("torchao.float8.float8_utils")
+    x = peer_input()
+    factor = peer.tensor_to_scale(x, torch.float8_e5m2)
+    data = peer.to_fp8_saturated(x.float() * factor, torch.float8_e5m2)
+    assert_matches_peer(SCHEMES["tensor_reciprocal"], x, data, 1 / factor, device)
