@@ -3,7 +3,7 @@
 enum {
     WARP = 32,
     // Small blocks spread a small operand over many SMs, and leave room for the next kernel beside them.
-    SMALL_BLOCK_THREADS = 128,
+    SMALL_BLOCK_THREADS = SMM_TRANSPOSE_THREADS,
     // In chunks. Narrower tiles would waste part of each memory transaction.
     LEAST_WIDTH = 16,
     // A warp then covers 16 rows of 4 chunks: whole sectors both of a transposed source and of the result.
@@ -91,7 +91,7 @@ static smm_quantize_case choose_case(const smm_conversion *conversion, smm_reduc
         return SMM_QUANTIZE_ANY;
     }
     if (to->scales.type == SMM_TYPE_E8M0 && to->scales.block_k == 32 && to->global_scale == SMM_GLOBAL_SCALE_NONE) {
-        return to->type == SMM_TYPE_E2M1 ? SMM_QUANTIZE_MXFP4 : SMM_QUANTIZE_MXFP8;
+        return SMM_QUANTIZE_MX;
     }
     const bool is_nvfp4 = to->type == SMM_TYPE_E2M1 && to->scales.type == SMM_TYPE_E4M3 && to->scales.block_k == 16;
     return is_nvfp4 && rule == SMM_SCALE_AMAX ? SMM_QUANTIZE_NVFP4 : SMM_QUANTIZE_ANY;
@@ -228,7 +228,18 @@ static uint32_t shape_tile(int64_t chunks, smm_convert_job *job) {
     return (uint32_t)threads;
 }
 
-static void count_tiles(int64_t chunks, uint32_t threads, smm_convert_job *job) {
+static bool can_transpose(uint32_t threads, const smm_convert_job *job) {
+    const smm_conversion *conversion = &job->conversion;
+    const smm_side *from = &conversion->from;
+    const bool casts_whole_matrices = job->routine == SMM_ROUTINE_QUANTIZE && job->quantize_case == SMM_QUANTIZE_CAST &&
+                                      conversion->row_blocks == 1 && conversion->grouping != SMM_GROUPING_MASKED;
+    const bool reads_vectors = job->access == SMM_ACCESS_ROW_PAIRS && conversion->rows % 8 == 0 &&
+                               rows_are_aligned(conversion, from, from->layout.k_stride, 16);
+    return casts_whole_matrices && reads_vectors && job->stores_vectors && job->written_k % 16 == 0 &&
+           threads == SMM_TRANSPOSE_THREADS;
+}
+
+static void cut_into_tiles(int64_t chunks, uint32_t threads, smm_convert_job *job) {
     const smm_conversion *conversion = &job->conversion;
     job->row_tiles = divisor_of(smm_ceil_div(conversion->rows, job->tile_rows));
     const int64_t bands = (int64_t)job->row_tiles.value * conversion->groups;
@@ -237,8 +248,6 @@ static void count_tiles(int64_t chunks, uint32_t threads, smm_convert_job *job) 
     job->k_tiles = divisor_of(smm_ceil_div(band_steps, smm_max(1, smm_min(spare_steps, MOST_STEPS))));
     job->band_steps = (uint32_t)band_steps;
     job->steps = (uint32_t)smm_ceil_div(band_steps, job->k_tiles.value);
-    const int64_t tiles = bands * job->k_tiles.value;
-    job->tiles = tiles <= INT32_MAX ? (uint32_t)tiles : UINT32_MAX;
 }
 
 uint32_t smm_plan_chunk_job(smm_routine routine, const smm_conversion *conversion, smm_convert_job *job) {
@@ -273,7 +282,15 @@ uint32_t smm_plan_chunk_job(smm_routine routine, const smm_conversion *conversio
     job->source = byte_strides(&conversion->from.layout, elements, job->width_shift);
     job->target = byte_strides(&to->layout, splits ? 2 * elements : elements, job->width_shift);
     job->step_k = (uint32_t)elements << job->width_shift;
-    count_tiles(chunks, threads, job);
+    if (can_transpose(threads, job)) {
+        job->access = SMM_ACCESS_TRANSPOSE;
+        job->row_tiles = divisor_of(smm_ceil_div(conversion->rows, SMM_TRANSPOSE_ROWS));
+        job->k_tiles = divisor_of(smm_ceil_div(job->written_k, SMM_TRANSPOSE_K));
+    } else {
+        cut_into_tiles(chunks, threads, job);
+    }
+    const int64_t tiles = (int64_t)job->row_tiles.value * job->k_tiles.value * conversion->groups;
+    job->tiles = tiles <= INT32_MAX ? (uint32_t)tiles : UINT32_MAX;
     return threads;
 }
 

@@ -118,6 +118,12 @@ def test_any_layout_mask_and_limit(scheme, device):
         check(scheme, (groups, rows, k), real_type, device, layout, counts, chooser.choice([0, 0, 0, 1, 3]))
 
 
+@pytest.mark.parametrize("name", ["unscaled", "given_tensor", "tensor", "tensor_reciprocal", "row"])
+def test_transposed_input(name, device):
+    for shape, real_type in [((2, 200, 272), Type.BF16), ((1, 8, 16), Type.F16), ((1, 72, 1029), Type.BF16)]:
+        check(SCHEMES[name], shape, real_type, device, Layout(real="transposed", data="padded"))
+
+
 @every_scheme
 def test_repack(scheme, device):
     chooser = random.Random(repr(dataclasses.astuple(scheme)))

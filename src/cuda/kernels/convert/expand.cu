@@ -83,7 +83,15 @@ SMM_DEVICE void expand(const smm_convert_job &job) {
     });
 }
 
-extern "C" __global__ void __maxnreg__(96) SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {
+// Few enough for the next kernel to start beside this one. Before sm_90 none does, and FP8 is decoded in software.
+#if __CUDA_ARCH__ >= 900
+constexpr int most_registers = 96;
+#else
+constexpr int most_registers = 128;
+#endif
+
+extern "C" __global__ void __maxnreg__(most_registers)
+    SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {
     smm_run_only_job(params, [](const smm_convert_job &job) {
         const smm_type type = job.conversion.from.layout.type;
         if (type == SMM_TYPE_E2M1) {

@@ -14,6 +14,9 @@ enum {
     SMM_QUANTIZE_CHUNK = 16,  ///< Elements; for expanding too.
     SMM_DEQUANTIZE_CHUNK = 8,
     SMM_COLUMN_TILE_CHUNKS = 8,
+    SMM_TRANSPOSE_ROWS = 64,  ///< The tile of SMM_ACCESS_TRANSPOSE, and its block.
+    SMM_TRANSPOSE_K = 128,
+    SMM_TRANSPOSE_THREADS = 128,
     SMM_COPY_CHUNK_BITS = 256,
 };
 
@@ -39,6 +42,7 @@ typedef enum smm_access {
     SMM_ACCESS_SHIFTED,          ///< As the aligned vectors around the chunk.
     SMM_ACCESS_ROW_PAIRS,        ///< The two rows interleave, so each load serves both.
     SMM_ACCESS_ACROSS_K_GROUPS,  ///< Groups packed along K may end inside a chunk.
+    SMM_ACCESS_TRANSPOSE,        ///< Not by chunks, but by vectors across rows; for SMM_QUANTIZE_CAST alone.
 } smm_access;
 
 /// Where a quantising thread gets its block's scale.
@@ -58,8 +62,7 @@ typedef enum smm_quantize_case {
     SMM_QUANTIZE_CAST,         ///< FP8, with at most one f32 scale for each row, given or from slots.
     SMM_QUANTIZE_FP8_BLOCKS,   ///< FP8, with f32 scales that are found within a tile.
     SMM_QUANTIZE_FP8_COLUMNS,  ///< The same under SMM_REDUCTION_COLUMNS, which has no other case.
-    SMM_QUANTIZE_MXFP8,
-    SMM_QUANTIZE_MXFP4,
+    SMM_QUANTIZE_MX,
     SMM_QUANTIZE_NVFP4,
 } smm_quantize_case;
 

@@ -166,7 +166,7 @@ SMM_DEVICE void quantize(const smm_convert_job &job, bool is_known) {
         // A scale that is known beforehand and spans K serves the whole tile.
 
         const bool changes = place.starts_tile || job.conversion.k_blocks > 1 || !is_known;
-        if (place.starts_tile) {
+        if (place.starts_tile && scaling.global_scale != SMM_GLOBAL_SCALE_NONE) {
             global = smm_read_global_scale(&to, place.group);
         }
         float given[2] = {};
@@ -254,5 +254,12 @@ SMM_DEVICE void fix_scales(smm_convert_job &job, smm_type type, smm_global_scale
     fixed.conversion.to.layout.row_order = SMM_ROWS_IN_ORDER;
     fixed.conversion.to.layout.scales.layout = SMM_SCALES_STRIDED;
     fixed.scale_map.row_shift = fixed.scale_map.k_shift = 0;
+    return fixed;
+}
+
+/// For kernels held to 64 registers, which the other ways of reading would exceed.
+[[maybe_unused]] SMM_DEVICE smm_convert_job with_simple_reads(const smm_convert_job &job) {
+    smm_convert_job fixed = job;
+    fixed.access = job.access == SMM_ACCESS_ALIGNED ? SMM_ACCESS_ALIGNED : SMM_ACCESS_GATHER;
     return fixed;
 }

@@ -48,7 +48,8 @@ SMM_DEVICE float scale_column(const smm_convert_job &job, const smm_place &place
 
 SMM_DEVICE void quantize_columns(const smm_convert_job &job) {
     __shared__ uint32_t of_warps[SMM_CONVERT_MAX_THREADS / 32][tile_columns / 2];
-    __shared__ float factors[elements][SMM_COLUMN_TILE_CHUNKS];
+    // Volatile, so that they are read again for the second row and take no registers in between.
+    __shared__ volatile float factors[elements][SMM_COLUMN_TILE_CHUNKS];
     smm_for_each_tile<elements>(job, [&](const smm_place &place) {
         source_chunk chunks[2];
         load_source(job, place, chunks);
@@ -77,5 +78,5 @@ SMM_DEVICE void quantize_columns(const smm_convert_job &job) {
 extern "C" __global__ void __launch_bounds__(SMM_CONVERT_MAX_THREADS, 1)
     SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {
     smm_start_block(params);
-    quantize_columns(with_f32_scales(params.jobs[0]));
+    quantize_columns(with_f32_scales(with_simple_reads(params.jobs[0])));
 }
