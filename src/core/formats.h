@@ -62,6 +62,12 @@ SMM_INLINE int64_t smm_type_bytes(smm_type type, int64_t count) {
     return bits == 4 ? (count + 1) / 2 : count * (bits / 8);
 }
 
+/// The elements in `bytes` bytes.
+SMM_INLINE int64_t smm_type_count(smm_type type, int64_t bytes) {
+    const int32_t bits = smm_type_bits(type);
+    return bits == 0 ? 0 : bytes * 8 / bits;
+}
+
 #define SMM_F32_INFINITY 0x7F800000U
 #define SMM_F32_NAN 0x7FFFFFFFU
 #define SMM_F32_MANTISSA 0x007FFFFFU

@@ -21,7 +21,7 @@ static size_t lay_out_data(const smm_conversion *conversion, bool has_group_axis
     result->row_order = SMM_ROWS_IN_ORDER;
     result->alignment = SMM_REWRITE_ALIGNMENT;
     result->k_stride = 1;
-    result->row_stride = smm_round_up(columns, SMM_REWRITE_ALIGNMENT * 8 / smm_type_bits(result->type));
+    result->row_stride = smm_round_up(columns, smm_max(1, smm_type_count(result->type, SMM_REWRITE_ALIGNMENT)));
     result->group_stride = has_group_axis ? result->row_stride * conversion->rows : 0;
     return conversion->k ? aligned_bytes(result->type, result->row_stride * conversion->rows * conversion->groups) : 0;
 }

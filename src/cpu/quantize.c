@@ -7,6 +7,7 @@
 #include "core/checks.h"
 #include "core/rewrite.h"
 #include "cpu/threads.h"
+#include "cpu/with_type.h"
 
 enum { RUN = 256, ELEMENTS_PER_THREAD = 1 << 14 };
 
@@ -27,28 +28,6 @@ typedef struct region {
 } region;
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
-
-// Calls `function` with `type` as a constant.
-#define WITH_TYPE(type, function, ...)            \
-    switch (type) {                               \
-        case SMM_TYPE_F16:                        \
-            function(SMM_TYPE_F16, __VA_ARGS__);  \
-            break;                                \
-        case SMM_TYPE_BF16:                       \
-            function(SMM_TYPE_BF16, __VA_ARGS__); \
-            break;                                \
-        case SMM_TYPE_E4M3:                       \
-            function(SMM_TYPE_E4M3, __VA_ARGS__); \
-            break;                                \
-        case SMM_TYPE_E5M2:                       \
-            function(SMM_TYPE_E5M2, __VA_ARGS__); \
-            break;                                \
-        case SMM_TYPE_E2M1:                       \
-            function(SMM_TYPE_E2M1, __VA_ARGS__); \
-            break;                                \
-        default:                                  \
-            function(SMM_TYPE_F32, __VA_ARGS__);  \
-    }
 
 ALWAYS_INLINE void load_codes(smm_type type, const smm_side *side, run at, uint32_t *restrict codes) {
     const int64_t stride = side->layout.k_stride;

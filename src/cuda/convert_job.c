@@ -42,7 +42,7 @@ static smm_scale_map map_of(const smm_scales *scales, int64_t k_blocks) {
 
 static int64_t chunk_elements(smm_routine routine, smm_type type) {
     if (routine == SMM_ROUTINE_COPY) {
-        return SMM_COPY_CHUNK_BITS / smm_type_bits(type);
+        return smm_max(1, smm_type_count(type, SMM_COPY_CHUNK_BITS / 8));
     }
     return routine == SMM_ROUTINE_DEQUANTIZE ? SMM_DEQUANTIZE_CHUNK : SMM_QUANTIZE_CHUNK;
 }

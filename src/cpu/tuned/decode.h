@@ -4,6 +4,7 @@
 
 #include "cpu/kernel.h"
 #include "cpu/tuned/vector.h"
+#include "cpu/with_type.h"
 
 enum {
     K_STEP = 256,       // The most elements that decode_row() takes.
@@ -42,25 +43,6 @@ SPECIALISED void decode_typed(smm_type type, const uint8_t *codes, int64_t count
         store_run(type, padded, scales ? scales + runs : NULL, values + runs * RUN);
     }
 }
-
-// Calls `function` with `type` as a constant first argument.
-#define WITH_ELEMENT_TYPE(type, function, ...)    \
-    switch (type) {                               \
-        case SMM_TYPE_E4M3:                       \
-            function(SMM_TYPE_E4M3, __VA_ARGS__); \
-            break;                                \
-        case SMM_TYPE_E5M2:                       \
-            function(SMM_TYPE_E5M2, __VA_ARGS__); \
-            break;                                \
-        case SMM_TYPE_E2M1:                       \
-            function(SMM_TYPE_E2M1, __VA_ARGS__); \
-            break;                                \
-        case SMM_TYPE_F16:                        \
-            function(SMM_TYPE_F16, __VA_ARGS__);  \
-            break;                                \
-        default:                                  \
-            function(SMM_TYPE_BF16, __VA_ARGS__); \
-    }
 
 // Returns a row's one-byte scales side by side: where they lie if they are so already, or else in `gathered`.
 static const uint8_t *gather_scale_codes(const smm_view *view, const uint8_t *row, int64_t first, int64_t count,
