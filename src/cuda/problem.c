@@ -91,4 +91,9 @@ void smm_epilogue_prepare(const smm_gemm_desc *desc, const smm_gemm_args *args, 
         .c = {c->type == SMM_TYPE_NONE ? NULL : args->c, c->row_stride, c->column_stride, c->group_stride, c->type},
         .output_scale = desc->has_output_scale ? args->output_scale : NULL,
     };
+    for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
+        epilogue->has_factors = epilogue->has_factors || epilogue->factors[i].data != NULL;
+    }
+    epilogue->is_simple = epilogue->vector_stores && smm_type_bits(d->type) == 16 && desc->n % 8 == 0 &&
+                          epilogue->alpha.data == NULL && epilogue->c.data == NULL && !desc->has_output_scale;
 }

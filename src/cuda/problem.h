@@ -46,13 +46,18 @@ typedef struct smm_tile_place {
     uint32_t column_tile;
 } smm_tile_place;
 
+/// A GPU takes a hundred clocks to divide, on the way to a block's first load, and most of these quotients are trivial.
+SMM_INLINE uint32_t smm_quotient(uint32_t dividend, uint32_t divisor) {
+    return dividend < divisor ? 0 : divisor == 1 ? dividend : dividend / divisor;
+}
+
 /// Walks down each column of a band, and turns round at the band's end so as to meet columns that are still in L2.
 SMM_INLINE smm_tile_place smm_place_tile(uint32_t index, uint32_t row_tiles, uint32_t column_tiles, uint32_t band) {
-    const uint32_t band_index = index / (band * column_tiles);
+    const uint32_t band_index = smm_quotient(index, band * column_tiles);
     const uint32_t in_band = index - band_index * band * column_tiles;
     const uint32_t left = row_tiles - band_index * band;
     const uint32_t height = left < band ? left : band;
-    const uint32_t column = in_band / height;
+    const uint32_t column = smm_quotient(in_band, height);
     const smm_tile_place place = {band_index * band + in_band - column * height,
                                   (band_index & 1) != 0 ? column_tiles - 1 - column : column};
     return place;
@@ -60,7 +65,7 @@ SMM_INLINE smm_tile_place smm_place_tile(uint32_t index, uint32_t row_tiles, uin
 
 /// Where share `index` starts when `total` is split as evenly as can be into `shares`.
 SMM_INLINE uint32_t smm_share_start(uint32_t total, uint32_t shares, uint32_t index) {
-    const uint32_t each = total / shares;
+    const uint32_t each = smm_quotient(total, shares);
     const uint32_t over = total - each * shares;
     return index * each + (index < over ? index : over);
 }
@@ -102,6 +107,8 @@ typedef struct smm_epilogue {
     smm_activation activation;
     bool vector_stores;  ///< D's rows are contiguous and start on 16 bytes.
     bool only_factors;   ///< Nothing stands between the sums and D but `factors`.
+    bool has_factors;
+    bool is_simple;  ///< D is 16-bit, takes vector stores of whole runs, and has no other input than a bias.
     bool zero_unused_rows;
     smm_group_factor factors[SMM_GROUP_FACTORS];  ///< The two global scales, and an alpha that is one f32 a group.
     smm_epilogue_input alpha;                     ///< Any other alpha.

@@ -144,20 +144,23 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     // A wave of tiles touches the fewest bytes when it is about square.
     params->schedule.band = 2048 / (int32_t)smm_max(kernel->tile_m, 128);
     params->one_round = is_static && smm_most_tiles(desc, kernel->tile_m, column_tiles) <= clusters;
-    params->a_sharers = (int32_t)smm_min(column_tiles, 8);
     params->early_steps = (int32_t)(device->l2_bytes / 4 / (choice->blocks * b_step_bytes));
-    params->b_is_read_once = false;
+    params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
     const int32_t *set = choice->settings;
     if (set[SMM_SETTING_EARLY])
         params->early_steps = set[SMM_SETTING_EARLY] - 1;
-    if (set[SMM_SETTING_AHEAD])
-        params->ahead_steps = set[SMM_SETTING_AHEAD] - 1;
     if (set[SMM_SETTING_BAND])
         params->schedule.band = set[SMM_SETTING_BAND];
     if (set[SMM_SETTING_EVICT])
         params->b_is_read_once = set[SMM_SETTING_EVICT] - 1;
     if (!is_static)
         params->early_steps = 0;
+}
+
+// Blocks go wherever there is room, so two that could share an SM often would, leaving another idle. To keep them
+// apart, each asks for more than half of the shared memory.
+static uint32_t shared_bytes(const smm_hopper_kernel *kernel, int32_t per_sm) {
+    return (uint32_t)smm_hopper_shared_bytes(kernel->residents) + (per_sm < kernel->residents ? 1024 : 0);
 }
 
 smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args,
@@ -176,7 +179,7 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         .multicast = choice->settings[SMM_SETTING_MULTICAST],
     };
     params.tma_store = params.split == 1 && (uintptr_t)args->d % 16 == 0 && smm_hopper_can_store_by_tma(kernel, desc);
-    if (desc->k > 0) {
+    if (desc->k > 0 && desc->groups > 0) {
         SMM_TRY(map_a(kernel, desc, args->a.data, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));
     }
@@ -190,7 +193,7 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         .image = kernel->image,
         .blocks = (uint32_t)choice->blocks,
         .threads = 128 * (uint32_t)(smm_hopper_consumers(kernel->loop, kernel->tile_m, kernel->tile_n) + 1),
-        .shared_bytes = (uint32_t)smm_hopper_shared_bytes(kernel->residents),
+        .shared_bytes = shared_bytes(kernel, choice->settings[SMM_SETTING_PER_SM]),
         .cluster = (uint32_t)(params.split * params.multicast),
         .params = &params,
     };

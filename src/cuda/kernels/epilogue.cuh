@@ -13,6 +13,9 @@ constexpr int kRunColumns = 8;
 
 /// The product of the scalars that apply to a whole group.
 static __device__ __forceinline__ float smm_group_factor_product(const smm_epilogue &epilogue, int group) {
+    if (!epilogue.has_factors) {
+        return 1.0F;
+    }
     float values[SMM_GROUP_FACTORS];
 #pragma unroll
     for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
@@ -149,15 +152,20 @@ static __device__ __forceinline__ void smm_store_packed(const smm_epilogue &epil
     }
 }
 
+static __device__ __forceinline__ void smm_round_run_to_16bit(smm_type type, const float (&x)[kRunColumns],
+                                                              uint32_t (&words)[kRunColumns / 2]) {
+#pragma unroll
+    for (int i = 0; i < kRunColumns; i += 2) {
+        words[i / 2] = type == SMM_TYPE_BF16 ? smm_cvt_bf16x2(x[i], x[i + 1]) : smm_cvt_f16x2(x[i], x[i + 1]);
+    }
+}
+
 static __device__ __forceinline__ void smm_store_run(const smm_epilogue &epilogue, RunPlace at,
                                                      const float (&x)[kRunColumns]) {
     const smm_type type = epilogue.d_layout.type;
     if (type == SMM_TYPE_BF16 || type == SMM_TYPE_F16) {
         uint32_t words[kRunColumns / 2];
-#pragma unroll
-        for (int i = 0; i < kRunColumns; i += 2) {
-            words[i / 2] = type == SMM_TYPE_BF16 ? smm_cvt_bf16x2(x[i], x[i + 1]) : smm_cvt_f16x2(x[i], x[i + 1]);
-        }
+        smm_round_run_to_16bit(type, x, words);
         smm_store_packed<uint16_t>(epilogue, at, words);
     } else if (type == SMM_TYPE_F32) {
         uint32_t words[kRunColumns];
@@ -198,6 +206,46 @@ static __device__ __forceinline__ void smm_finish_run(const smm_epilogue &epilog
     }
     smm_store_run(epilogue, at, x);
 }
+
+/// smm_finish_run() for an epilogue that `is_simple`, with the same result. What the general form tests for each run
+/// takes longer than the arithmetic, so here it is read once.
+class SimpleEpilogue {
+  public:
+    /// Runs are then given by their place relative to `row` and `column`.
+    __device__ __forceinline__ SimpleEpilogue(const smm_epilogue &epilogue, int group, int row, int column,
+                                              float factor)
+        : epilogue_(epilogue),
+          corner_{group, row, column, kRunColumns},
+          factor_(factor),
+          gated_(smm_is_gated(epilogue.activation)),
+          d_(static_cast<uint16_t *>(epilogue.d) + group * epilogue.d_layout.group_stride +
+             row * epilogue.d_layout.row_stride + (column >> gated_)) {}
+
+    __device__ __forceinline__ void finish_run(uint32_t row, uint32_t column, float (&x)[kRunColumns]) const {
+        smm_for_run(x, [this](float v) { return __fmul_rn(v, factor_); });
+        if (!epilogue_.only_factors) {
+            const RunPlace at = {corner_.group, corner_.row + static_cast<int>(row),
+                                 corner_.column + static_cast<int>(column), kRunColumns};
+            smm_apply_input(epilogue_.bias, epilogue_.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
+            smm_activate_run(epilogue_.activation, x);
+        }
+        uint32_t words[kRunColumns / 2];
+        smm_round_run_to_16bit(epilogue_.d_layout.type, x, words);
+        uint16_t *target = d_ + row * epilogue_.d_layout.row_stride + (column >> gated_);
+        if (gated_) {
+            smm_store_words<kRunColumns / 4>(target, words);
+        } else {
+            smm_store_words<kRunColumns / 2>(target, words);
+        }
+    }
+
+  private:
+    const smm_epilogue &epilogue_;
+    const RunPlace corner_;
+    const float factor_;
+    const bool gated_;
+    uint16_t *const d_;
+};
 
 /// Writes zeros to this worker's share of the rows of D from `begin` to `end`. A whole warp calls it.
 static __device__ __forceinline__ void smm_zero_rows(const smm_epilogue &epilogue, uint32_t begin, uint32_t end,

@@ -30,7 +30,7 @@ class TileScheduler {
         uint32_t rows = schedule_.m;
         if (smm_schedule_is_static(schedule_)) {
             const uint32_t tiles = tiles_of(rows);
-            const uint32_t group = index / tiles;
+            const uint32_t group = smm_quotient(index, tiles);
             if (group >= groups_) {
                 return false;
             }

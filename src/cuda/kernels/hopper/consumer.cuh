@@ -25,15 +25,12 @@ class Consumer {
         return slab * kConsumers + index;
     }
 
-    /// Calls `function` with the Constant count of this consumer's slabs that hold rows, or of parts if swapped.
-    template <typename Function>
-    __device__ __forceinline__ void with_active_count(int rows, Function function) const {
-        if constexpr (kSwapped || kConsumers == 1) {
-            smm_with_constant<1, kParts>(smm_parts_of(rows), function);
-        } else {
-            smm_with_constant<0, kSlabs>((smm_parts_of(rows) + kConsumers - 1 - index) / kConsumers, function);
-        }
+    /// How many of this consumer's slabs hold rows; if swapped, how many parts do.
+    __device__ __forceinline__ int active_count(int rows) const {
+        return kSwapped ? smm_parts_of(rows) : (smm_parts_of(rows) + kConsumers - 1 - index) / kConsumers;
     }
+    static constexpr int kLeastActive = kSwapped || kConsumers == 1 ? 1 : 0;
+    static constexpr int kMostActive = kSwapped ? kParts : kSlabs;
 
     /// Frees a stage whose wgmmas have ended, in every block that loads into it.
     __device__ __forceinline__ void release_stage(uint32_t slot) const {
@@ -42,16 +39,34 @@ class Consumer {
         }
     }
 
-    /// Waits for the stage of a step, and for the scales if it opens a chunk.
-    __device__ __forceinline__ void begin_step(int step) const {
+    /// The descriptor of the place `offset` bytes into the current stage.
+    __device__ __forceinline__ uint64_t descriptor(uint32_t offset) const {
+        return smm_wgmma_descriptor(stage_tile_ + offset / 16);
+    }
+
+    __device__ __forceinline__ void wait_for_stage() const {
+        if (!stage_is_full_) {
+            stages.wait_full();
+        }
+    }
+
+    /// Moves on, and returns the slot that was left. A warp takes over 200 clocks to do this and to test the barrier,
+    /// so loops call it while wgmmas run, and have next to nothing left to do before they start the next.
+    __device__ __forceinline__ uint32_t next_stage() {
+        const uint32_t slot = stages.slot;
+        stages.advance();
+        stage_tile_ = slot + 1 == kStages ? first_tile() : stage_tile_ + kStageBytes / 16;
+        stage_is_full_ = smm_mbarrier_test(stages.full(), stages.lap);
+        return slot;
+    }
+
+    __device__ __forceinline__ void wait_for_scales(int step) const {
         if (kHasScales && step % kChunkSteps == 0) {
             chunks.wait_full();
         }
-        stages.wait_full();
     }
 
-    __device__ __forceinline__ void end_step(int step, int steps) {
-        stages.advance();
+    __device__ __forceinline__ void release_scales(int step, int steps) {
         if (kHasScales && ((step + 1) % kChunkSteps == 0 || step + 1 == steps)) {
             chunks.release();
         }
@@ -61,10 +76,11 @@ class Consumer {
     __device__ __forceinline__ void skip(int steps) {
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
-            begin_step(step);
+            wait_for_stage();
             __syncwarp();
-            release_stage(stages.slot);
-            end_step(step, steps);
+            release_stage(next_stage());
+            wait_for_scales(step);
+            release_scales(step, steps);
         }
     }
 
@@ -73,9 +89,15 @@ class Consumer {
     }
 
   private:
+    static __device__ __forceinline__ uint32_t first_tile() {
+        return smm_wgmma_tile(smm_stage_address(0), kTileK * kBoxBytes);
+    }
+
+    uint32_t stage_tile_ = first_tile();
+    bool stage_is_full_ = false;
     const bool signals_;
     const uint32_t first_empty_;
 };
 
-/// The descriptor's step to the next 32 bytes of a K-major tile.
-constexpr int kNextK = 32 / 16;
+/// The bytes of K that one wgmma takes.
+constexpr int kWgmmaBytes = 32;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/epilogue.cuh"
-#include "cuda/kernels/hopper/shared_memory.cuh"
+#include "cuda/kernels/hopper/load_operands.cuh"
 #include "cuda/kernels/ptx/grid.cuh"
 #include "cuda/kernels/scheduler.cuh"
 
@@ -44,7 +44,12 @@ static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &p
     smm_tile tile;
     for (uint32_t round = 0; scheduler.find(smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round), tile);
          round++) {
-        smm_post_work(ring, smm_share_of_tile(params, tile));
+        const Work work = smm_share_of_tile(params, tile);
+        smm_post_work(ring, work);
+        if (round == 0 && smm_elect_one()) {
+            smm_prefetch_early(params, work);
+        }
+        __syncwarp();
     }
     smm_post_work(ring, {});
     if (params.epilogue.zero_unused_rows) {

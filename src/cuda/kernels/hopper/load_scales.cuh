@@ -87,10 +87,11 @@ static __device__ __forceinline__ void smm_load_scales(const smm_hopper_params &
         const Work work = smm_read_work(works);
         const int steps = min(min(params.early_steps, work.steps), Shared::kScaleSlots * kChunkSteps);
 #pragma unroll 1
-        for (int step = 0; step < steps; step += kChunkSteps) {
+        for (int step = 0; step < steps && !smm_shared().loading; step += kChunkSteps) {
             smm_for_chunk(params, work, step, [](int, const void *address, int) { smm_prefetch_l2(address); });
         }
     }
+    __syncwarp();
     smm_grid_dependency_wait();
     for (ScaleRing chunks;;) {
         const Work work = smm_read_work(works);

@@ -6,30 +6,29 @@
 template <smm_type kType, bool kNMajor, int kActiveSlabs>
 static __device__ __forceinline__ void smm_multiply_16bit(Consumer &consumer, int steps, Sums &sums) {
     using Form = WgmmaForm<kType, kType, kNMajor>;
-    constexpr int kNextBK = kNMajor ? 16 * kBoxBytes / 16 : kNextK;
+    constexpr int kNextBK = kNMajor ? 16 * kBoxBytes : kWgmmaBytes;
     uint32_t running_slot = 0;
     smm_pin_registers<kActiveSlabs * kWidth / 2>(sums[0]);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
-        consumer.begin_step(step);
-        const uint32_t stage = smm_stage_address(consumer.stages.slot);
-        const uint64_t b = smm_wgmma_descriptor(stage + kAStageBytes, kNMajor ? kTileK * kBoxBytes : 16);
+        consumer.wait_for_stage();
         smm_wgmma_fence();
 #pragma unroll
         for (int slab = 0; slab < kActiveSlabs; slab++) {
-            const uint64_t a = smm_wgmma_descriptor(stage + consumer.part_of(slab) * kPartRows * kBoxBytes);
+            const uint32_t a = consumer.part_of(slab) * kPartRows * kBoxBytes;
 #pragma unroll
             for (int i = 0; i < kTileK / 16; i++) {
-                Wgmma<kWidth>::template from_shared<Form>(sums[slab], a + i * kNextK, b + i * kNextBK, true);
+                Wgmma<kWidth>::template from_shared<Form>(sums[slab], consumer.descriptor(a + i * kWgmmaBytes),
+                                                          consumer.descriptor(kAStageBytes + i * kNextBK), true);
             }
         }
         smm_wgmma_commit();
+        const uint32_t slot = consumer.next_stage();
         smm_wgmma_wait<1>();
         if (step > 0) {
             consumer.release_stage(running_slot);
         }
-        running_slot = consumer.stages.slot;
-        consumer.end_step(step, steps);
+        running_slot = slot;
     }
     smm_wgmma_wait<0>();
     smm_pin_registers<kActiveSlabs * kWidth / 2>(sums[0]);

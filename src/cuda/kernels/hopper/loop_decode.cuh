@@ -52,14 +52,13 @@ struct HalfRun {
     }
 
     template <int kColumns>
-    __device__ __forceinline__ void multiply(float *sums, uint64_t a, bool accumulate) const {
+    __device__ __forceinline__ void multiply(float *sums, const Consumer &consumer, uint32_t a, bool accumulate) const {
         using Form = WgmmaForm<SMM_TYPE_BF16, SMM_TYPE_BF16>;
         smm_wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 2 * kATerms; i++) {
-            const uint64_t term = a + i / 2 * (kTileM * kBoxBytes / 16);
-            Wgmma<kColumns>::template from_registers<Form>(sums, fragments[i % 2], term + i % 2 * kNextK,
-                                                           accumulate || i > 0);
+            const uint64_t term = consumer.descriptor(a + i / 2 * kTileM * kBoxBytes + i % 2 * kWgmmaBytes);
+            Wgmma<kColumns>::template from_registers<Form>(sums, fragments[i % 2], term, accumulate || i > 0);
         }
         smm_wgmma_commit();
     }
@@ -78,9 +77,9 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
     smm_pin_registers<kColumns / 2>(sums[0]);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
-        consumer.begin_step(step);
+        consumer.wait_for_scales(step);
+        consumer.wait_for_stage();
         const uint32_t slot = consumer.stages.slot;
-        const uint64_t a = smm_wgmma_descriptor(smm_stage_address(slot));
         PackedRun packed[kRuns][2];
         uint32_t codes[kRuns][2] = {};
 #pragma unroll
@@ -98,16 +97,15 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
             for (int half = 0; half < 2; half++) {
                 const bool opens_step = run == 0 && half == 0;
                 halves[half].decode(packed[run], scales, half);
-                halves[half].multiply<kColumns>(target,
-                                                a + run * kATerms * (kTileM * kBoxBytes / 16) + half * 2 * kNextK,
-                                                kByteScales || !opens_step);
+                const uint32_t a = run * kATerms * kTileM * kBoxBytes + half * 2 * kWgmmaBytes;
+                halves[half].multiply<kColumns>(target, consumer, a, kByteScales || !opens_step);
                 smm_wgmma_wait<1>();
                 if (kByteScales && opens_step && step > 0) {
                     consumer.release_stage(running_slot);
                 }
             }
         }
-        running_slot = slot;
+        running_slot = consumer.next_stage();
         if constexpr (!kByteScales) {
             const float *scales = consumer.chunk().b[step % kChunkSteps] + row;
             const float scale[2] = {scales[0], scales[8]};
@@ -119,7 +117,7 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
                 sums[0][i] = fmaf(scale[i / 2 % 2], step_sums[i], sums[0][i]);
             }
         }
-        consumer.end_step(step, steps);
+        consumer.release_scales(step, steps);
     }
     if constexpr (kByteScales) {
         smm_wgmma_wait<0>();

@@ -7,88 +7,78 @@
 
 #include "cuda/kernels/hopper/consumer.cuh"
 
-/// Starts a step's wgmmas.
-template <typename Form, int kColumns>
-static __device__ __forceinline__ void smm_start_fp8_step(float *step_sums, uint32_t left, uint32_t right) {
-    const uint64_t left_descriptor = smm_wgmma_descriptor(left);
-    const uint64_t right_descriptor = smm_wgmma_descriptor(right);
-    smm_pin_registers<kColumns / 2>(step_sums);
-    smm_wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < kTileK / 32; i++) {
-        Wgmma<kColumns>::template from_shared<Form>(step_sums, left_descriptor + i * kNextK,
-                                                    right_descriptor + i * kNextK, i > 0);
-    }
-    smm_wgmma_commit();
-}
+/// The scale of each of a thread's sums in one slab and step.
+template <int kColumns>
+struct StepScales {
+    static constexpr int kColumnScales = kSwapped ? kColumns / 4 : kBScaleEntries;
+    float of_row[2];
+    float of_column[kColumnScales];
 
-template <smm_type kA, smm_type kB, int kActiveSlabs>
-static __device__ __forceinline__ void smm_multiply_fp8(Consumer &consumer, int steps, Sums &sums) {
-    constexpr int kSumsPerScale = kColumnsPerBScale / 2;
-    // Wide tiles lack the registers to have every scale ready while the wgmmas run.
-    constexpr int kEarlyScales = smm_least(kBScaleEntries, 4);
-    float step_sums[kWidth / 2];
-#pragma unroll 1
-    for (int step = 0; step < steps; step++) {
-        consumer.begin_step(step);
-        const uint32_t stage = smm_stage_address(consumer.stages.slot);
-        const float *a_scales = consumer.chunk().a[step % kChunkSteps] + Consumer::slab_row();
-        const float *b_scales = consumer.chunk().b[step % kChunkSteps];
+    __device__ __forceinline__ StepScales(const ScaleChunk &chunk, int word, int first_row) {
+        const float *rows = (kSwapped ? chunk.b[word] : chunk.a[word]) + first_row + Consumer::slab_row();
+        of_row[0] = rows[0];
+        of_row[1] = rows[8];
 #pragma unroll
-        for (int slab = 0; slab < kActiveSlabs; slab++) {
-            const int first_row = consumer.part_of(slab) * kPartRows;
-            smm_start_fp8_step<WgmmaForm<kA, kB>, kWidth>(step_sums, stage + first_row * kBoxBytes,
-                                                          stage + kAStageBytes);
-            const float a_scale[2] = {a_scales[first_row], a_scales[first_row + 8]};
-            float early[kEarlyScales];
-#pragma unroll
-            for (int entry = 0; entry < kEarlyScales; entry++) {
-                early[entry] = b_scales[entry];
-            }
-            smm_wgmma_wait<0>();
-            smm_pin_registers<kWidth / 2>(step_sums);
-            if (slab == kActiveSlabs - 1) {
-                consumer.release_stage(consumer.stages.slot);
-            }
-#pragma unroll
-            for (int i = 0; i < kWidth / 2; i++) {
-                const int entry = i / kSumsPerScale;
-                const float b_scale = entry < kEarlyScales ? early[entry % kEarlyScales] : b_scales[entry];
-                sums[slab][i] = fmaf(a_scale[i / 2 % 2] * b_scale, step_sums[i], sums[slab][i]);
+        for (int i = 0; i < kColumnScales; i += kSwapped ? 2 : 1) {
+            if constexpr (kSwapped) {
+                const float2 pair = reinterpret_cast<const float2 *>(chunk.a[word])[2 * i + smm_lane() % 4];
+                of_column[i] = pair.x;
+                of_column[i + 1] = pair.y;
+            } else {
+                of_column[i] = chunk.b[word][i];
             }
         }
-        consumer.end_step(step, steps);
     }
-}
 
-template <smm_type kA, smm_type kB, int kActiveParts>
-static __device__ __forceinline__ void smm_multiply_fp8_swapped(Consumer &consumer, int steps, Sums &sums) {
-    constexpr int kColumns = kActiveParts * kPartRows;
-    float step_sums[kColumns / 2];
-#pragma unroll 1
-    for (int step = 0; step < steps; step++) {
-        consumer.begin_step(step);
-        const uint32_t stage = smm_stage_address(consumer.stages.slot);
-        smm_start_fp8_step<WgmmaForm<kB, kA>, kColumns>(step_sums,
-                                                        stage + kAStageBytes + consumer.index * 64 * kBoxBytes, stage);
-        const float *b_scales = consumer.chunk().b[step % kChunkSteps] + consumer.index * 64 + Consumer::slab_row();
-        const float b_scale[2] = {b_scales[0], b_scales[8]};
-        const float2 *a_scales =
-            reinterpret_cast<const float2 *>(consumer.chunk().a[step % kChunkSteps]) + smm_lane() % 4;
-        float2 a_scale[kColumns / 8];
+    __device__ __forceinline__ float of_sum(int i) const {
+        return of_row[i / 2 % 2] * of_column[kSwapped ? i / 4 * 2 + i % 2 : 2 * i / kColumnsPerBScale];
+    }
+};
+
+/// One step. If kOpens, it replaces the totals, and calls `save_slab(slab)` first so that the old ones can be stored.
+template <typename Form, int kActive, bool kOpens, typename SaveSlab>
+static __device__ __forceinline__ void smm_fp8_step(Consumer &consumer, int step, int steps, Sums &sums,
+                                                    SaveSlab save_slab) {
+    constexpr int kActiveSlabs = kSwapped ? 1 : kActive;
+    constexpr int kColumns = kSwapped ? kActive * kPartRows : kWidth;
+    consumer.wait_for_stage();
 #pragma unroll
-        for (int j = 0; j < kColumns / 8; j++) {
-            a_scale[j] = a_scales[4 * j];
+    for (int slab = 0; slab < kActiveSlabs; slab++) {
+        const int first_row = consumer.part_of(slab) * 64;
+        const uint32_t left = (kSwapped ? kAStageBytes : 0) + first_row * kBoxBytes;
+        const uint32_t right = kSwapped ? 0 : kAStageBytes;
+        float step_sums[kColumns / 2];
+        smm_wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < kTileK; k += kWgmmaBytes) {
+            Wgmma<kColumns>::template from_shared<Form>(step_sums, consumer.descriptor(left + k),
+                                                        consumer.descriptor(right + k), k > 0);
         }
+        smm_wgmma_commit();
+
+        // All that does not need the step's sums happens here, while they are made.
+        const bool ends_step = slab == kActiveSlabs - 1;
+        const uint32_t slot = ends_step ? consumer.next_stage() : 0;
+        if constexpr (kOpens) {
+            save_slab(slab);
+        }
+        if (slab == 0) {
+            consumer.wait_for_scales(step);
+        }
+        const StepScales<kColumns> scales(consumer.chunk(), static_cast<uint32_t>(step) % kChunkSteps, first_row);
+        if (ends_step) {
+            consumer.release_scales(step, steps);
+        }
+
         smm_wgmma_wait<0>();
         smm_pin_registers<kColumns / 2>(step_sums);
-        consumer.release_stage(consumer.stages.slot);
+        if (ends_step) {
+            consumer.release_stage(slot);
+        }
 #pragma unroll
         for (int i = 0; i < kColumns / 2; i++) {
-            const float scale = (i % 2 == 0 ? a_scale[i / 4].x : a_scale[i / 4].y) * b_scale[i / 2 % 2];
-            sums[0][i] = fmaf(scale, step_sums[i], sums[0][i]);
+            sums[slab][i] = fmaf(scales.of_sum(i), step_sums[i], kOpens ? 0.0F : sums[slab][i]);
         }
-        consumer.end_step(step, steps);
     }
 }
 
@@ -99,17 +89,21 @@ static __device__ __forceinline__ void smm_with_fp8_type(smm_type type, Function
     smm_with_constant<kAny ? SMM_TYPE_E4M3 : kFixed, kAny ? SMM_TYPE_E5M2 : kFixed>(type, function);
 }
 
-template <int kActive>
+/// If kOpens there must be a step, and the first is as for smm_fp8_step().
+template <int kActive, bool kOpens, typename SaveSlab>
 static __device__ __forceinline__ void smm_main_loop_fp8(const smm_hopper_params &params, Consumer &consumer, int steps,
-                                                         Sums &sums) {
+                                                         Sums &sums, SaveSlab save_slab) {
     smm_with_fp8_type<kAType>(params.a_type, [&](auto a) {
         smm_with_fp8_type<kBType>(params.b_type, [&](auto b) {
             constexpr auto kA = static_cast<smm_type>(decltype(a)::value);
             constexpr auto kB = static_cast<smm_type>(decltype(b)::value);
-            if constexpr (kSwapped) {
-                smm_multiply_fp8_swapped<kA, kB, kActive>(consumer, steps, sums);
-            } else {
-                smm_multiply_fp8<kA, kB, kActive>(consumer, steps, sums);
+            using Form = WgmmaForm<kSwapped ? kB : kA, kSwapped ? kA : kB>;
+            if constexpr (kOpens) {
+                smm_fp8_step<Form, kActive, true>(consumer, 0, steps, sums, save_slab);
+            }
+#pragma unroll 1
+            for (int step = kOpens ? 1 : 0; step < steps; step++) {
+                smm_fp8_step<Form, kActive, false>(consumer, step, steps, sums, save_slab);
             }
         });
     });

@@ -90,8 +90,6 @@ typedef struct smm_hopper_params {
     int32_t split;            ///< Blocks of a cluster that share a tile's K.
     int32_t multicast;        ///< Blocks of a cluster that share a tile's rows of A.
     int32_t early_steps;      ///< Steps fetched into L2 while the preceding kernel still runs.
-    int32_t a_sharers;        ///< Blocks that take turns at fetching the same rows of A early.
-    int32_t ahead_steps;      ///< How far B is fetched into L2 ahead of its loads; 0 for not at all.
     bool b_n_major;
     bool b_is_read_once;
     bool tma_store;

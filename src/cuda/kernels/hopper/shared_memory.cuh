@@ -33,12 +33,14 @@ struct RingBarriers {
     uint64_t full[kSlots];
     uint64_t empty[kSlots];
 
-    /// A whole warp calls it.
-    __device__ __forceinline__ void init(uint32_t writers, uint32_t readers) {
-        static_assert(kSlots <= 32);
-        if (smm_lane() < kSlots) {
-            smm_mbarrier_init(smm_shared_address(&full[smm_lane()]), writers);
-            smm_mbarrier_init(smm_shared_address(&empty[smm_lane()]), readers);
+    /// One thread of each consumer warp calls it. A warp sets up barriers one at a time, slowly, so they share them.
+    __device__ __forceinline__ void init(int warp, uint32_t writers, uint32_t readers) {
+#pragma unroll
+        for (int first = 0; first < kSlots; first += kConsumerWarps) {
+            if (first + warp < kSlots) {
+                smm_mbarrier_init(smm_shared_address(&full[first + warp]), writers);
+                smm_mbarrier_init(smm_shared_address(&empty[first + warp]), readers);
+            }
         }
     }
 };
@@ -46,7 +48,7 @@ struct RingBarriers {
 /// Sums wait for the epilogue as rows of f32, padded so that a warp's stores meet no bank twice.
 constexpr int kSumsPitch = kTileN + (kSwapped ? 4 : 8);
 constexpr int kStagingBytes = smm_most(kTmaStore ? kTileM * kTileN * 2 : 0, smm_least(kTileM, 16) * kSumsPitch * 4);
-constexpr int kWorkSlots = 8;
+constexpr int kWorkSlots = 4;
 
 template <int kStageCount>
 struct SharedLayout {
@@ -60,6 +62,8 @@ struct SharedLayout {
     RingBarriers<kStages> stage_ring;
     RingBarriers<kScaleSlots> scale_ring;
     RingBarriers<kWorkSlots> work_ring;
+    volatile uint32_t sink;  // For values that are loaded only to warm a cache.
+    volatile bool loading;   // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
 };
 
 template <int kStageCount = 16>

@@ -83,27 +83,44 @@ static __device__ __forceinline__ void smm_add_cluster_runs(float (&x)[kRunColum
     }
 }
 
-static __device__ __forceinline__ void smm_finish_rows(const smm_hopper_params &params, const Work &work, float factor,
-                                                       const float *buffer, int first, int end) {
+/// Calls `finish(row, column, sums)` for this thread's share of the runs in the first `rows` of `buffer`.
+template <typename Finish>
+static __device__ __forceinline__ void smm_for_staged_runs(int split, const float *buffer, uint32_t rows, int columns,
+                                                           Finish finish) {
     constexpr uint32_t kRuns = kTileN / kRunColumns;
-    const uint32_t rank = params.split > 1 ? smm_cluster_rank() : 0;
+    const uint32_t rank = split > 1 ? smm_cluster_rank() : 0;
     const uint32_t warp = threadIdx.x / 32;
 #pragma unroll 1
-    for (uint32_t run = (warp * params.split + rank) * 32 + smm_lane(); run < (end - first) * kRuns;
-         run += kConsumerThreads * params.split) {
+    for (uint32_t run = (warp * split + rank) * 32 + smm_lane(); run < rows * kRuns; run += kConsumerThreads * split) {
         const int row = run / kRuns;
         const int column = run % kRuns * kRunColumns;
-        if (work.column + column >= params.epilogue.n) {
+        if (column >= columns) {
             continue;
         }
         const float4 *quads = reinterpret_cast<const float4 *>(buffer + row * kSumsPitch + column / 2);
         float x[kRunColumns] = {-0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F};  // Adding to these is free.
-        if (params.split > 1) {
-            smm_add_cluster_runs(x, quads, params.split);
+        if (split > 1) {
+            smm_add_cluster_runs(x, quads, split);
         } else {
             smm_add_run(x, {quads[0], quads[kSecondQuads / 4]});
         }
-        smm_finish_run(params.epilogue, work.group, work.row + first + row, work.column + column, factor, x);
+        finish(row, column, x);
+    }
+}
+
+static __device__ __forceinline__ void smm_finish_rows(const smm_hopper_params &params, const Work &work, float factor,
+                                                       const float *buffer, int first, int end) {
+    const smm_epilogue &epilogue = params.epilogue;
+    const int columns = epilogue.n - work.column;
+    if (epilogue.is_simple) {
+        const SimpleEpilogue simple(epilogue, work.group, work.row + first, work.column, factor);
+        smm_for_staged_runs(params.split, buffer, end - first, columns,
+                            [&](int row, int column, float(&x)[kRunColumns]) { simple.finish_run(row, column, x); });
+    } else {
+        smm_for_staged_runs(
+            params.split, buffer, end - first, columns, [&](int row, int column, float(&x)[kRunColumns]) {
+                smm_finish_run(epilogue, work.group, work.row + first + row, work.column + column, factor, x);
+            });
     }
 }
 
@@ -118,7 +135,8 @@ static __device__ __forceinline__ void smm_store_general(const smm_hopper_params
         smm_bar_sync(kConsumersBarrier, kConsumerThreads);
         smm_stage_sums(consumer, sums, buffer, first, end);
         if (params.split > 1) {
-            smm_cluster_arrive();
+            smm_fence_release_shared();
+            smm_cluster_arrive_relaxed();
             smm_cluster_wait();
         } else {
             smm_bar_sync(kConsumersBarrier, kConsumerThreads);

@@ -6,8 +6,8 @@
 #include "cuda/kernels/ptx/convert.cuh"
 #include "cuda/kernels/ptx/tma.cuh"
 
-// A consumer stages pieces of kPartRows x kPieceColumns, each as boxes that lie one after another.
-constexpr int kPieces = kSwapped ? kParts : kSlabs;
+// A slab is staged as pieces of kPartRows x kPieceColumns, each as boxes that lie one after another.
+constexpr int kPieces = kSwapped ? kParts : 1;
 constexpr int kPieceColumns = kSwapped ? 64 : kTileN;
 constexpr int kPieceBytes = kPartRows * kPieceColumns * 2;
 constexpr int kStoreColumns = smm_hopper_store_columns(kPieceColumns);
@@ -23,24 +23,21 @@ static __device__ __forceinline__ uint32_t smm_piece_offset(uint32_t row, uint32
 }
 
 template <typename Round>
-static __device__ __forceinline__ void smm_stage_pieces(uint32_t staging, const Sums &sums, Round round) {
+static __device__ __forceinline__ void smm_stage_slab(uint32_t staging, const float (&sums)[kWidth / 2], Round round) {
     const uint32_t lane = smm_lane();
     const uint32_t warp = threadIdx.x % 128 / 32;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; slab++) {
+    for (int j = 0; j < kWidth / 16; j++) {
+        uint32_t pairs[4];
 #pragma unroll
-        for (int j = 0; j < kWidth / 16; j++) {
-            uint32_t pairs[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                pairs[i] = round(sums[slab][8 * j + 2 * i], sums[slab][8 * j + 2 * i + 1]);
-            }
-            // Swapped, the pieces are one column of boxes, so rows simply count on from one into the next.
-            const uint32_t offset =
-                kSwapped ? smm_piece_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * j * kBoxBytes
-                         : smm_piece_offset(16 * warp + lane % 16, 2 * j + lane / 16) + slab * kPieceBytes;
-            smm_stmatrix_x4<kSwapped>(staging + offset, pairs);
+        for (int i = 0; i < 4; i++) {
+            pairs[i] = round(sums[8 * j + 2 * i], sums[8 * j + 2 * i + 1]);
         }
+        // Swapped, the pieces are one column of boxes, so rows simply count on from one into the next.
+        const uint32_t offset =
+            kSwapped ? smm_piece_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * j * kBoxBytes
+                     : smm_piece_offset(16 * warp + lane % 16, 2 * j + lane / 16);
+        smm_stmatrix_x4<kSwapped>(staging + offset, pairs);
     }
 }
 
@@ -50,7 +47,7 @@ static __device__ __forceinline__ void smm_copy_piece(const smm_epilogue &epilog
     constexpr uint32_t kEights = kPieceColumns / 8;
     const smm_matrix &d = epilogue.d_layout;
     uint16_t *corner = static_cast<uint16_t *>(epilogue.d) + group * d.group_stride + row * d.row_stride + column;
-#pragma unroll 2
+#pragma unroll 1
     for (uint32_t i = threadIdx.x % 128; i < rows * kEights; i += 128) {
         if (column + static_cast<int>(i % kEights) * 8 < epilogue.n) {
             *reinterpret_cast<uint4 *>(corner + i / kEights * d.row_stride + i % kEights * 8) =
@@ -59,29 +56,22 @@ static __device__ __forceinline__ void smm_copy_piece(const smm_epilogue &epilog
     }
 }
 
-static __device__ __forceinline__ bool smm_issues_stores() {
-    return threadIdx.x % 128 == 0;
-}
-
-static __device__ __forceinline__ void smm_store_by_tma(const smm_hopper_params &params, const Consumer &consumer,
-                                                        const Work &work, float factor, Sums &sums) {
-    const unsigned char *staging = smm_shared().staging + consumer.index * kPieces * kPieceBytes;
+/// Call it for each slab of a tile, in order.
+static __device__ __forceinline__ void smm_store_slab_by_tma(const smm_hopper_params &params, const Consumer &consumer,
+                                                             const Work &work, float factor, int slab,
+                                                             const float (&sums)[kWidth / 2]) {
+    const unsigned char *staging = smm_shared().staging + consumer.part_of(slab) * kPieces * kPieceBytes;
     const uint32_t barrier = 2 + consumer.index;
-    if (factor != 1.0F) {
-#pragma unroll
-        for (int i = 0; i < kSlabs * kWidth / 2; i++) {
-            float &sum = sums[i / (kWidth / 2)][i % (kWidth / 2)];
-            sum = __fmul_rn(sum, factor);
-        }
-    }
-    if (smm_issues_stores()) {
+    if (slab == 0) {
         smm_tma_store_wait_read();
+        smm_bar_sync(barrier, 128);
     }
-    smm_bar_sync(barrier, 128);
     if (params.epilogue.d_layout.type == SMM_TYPE_BF16) {
-        smm_stage_pieces(smm_shared_address(staging), sums, [](float a, float b) { return smm_cvt_bf16x2(a, b); });
+        smm_stage_slab(smm_shared_address(staging), sums,
+                       [=](float a, float b) { return smm_cvt_bf16x2(a * factor, b * factor); });
     } else {
-        smm_stage_pieces(smm_shared_address(staging), sums, [](float a, float b) { return smm_cvt_f16x2(a, b); });
+        smm_stage_slab(smm_shared_address(staging), sums,
+                       [=](float a, float b) { return smm_cvt_f16x2(a * factor, b * factor); });
     }
     smm_fence_proxy_async();
     smm_bar_sync(barrier, 128);
@@ -89,13 +79,10 @@ static __device__ __forceinline__ void smm_store_by_tma(const smm_hopper_params 
     const int column = work.column + (kSwapped ? consumer.index * kPieceColumns : 0);
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; piece++, staging += kPieceBytes) {
-        const int first = (kSwapped ? piece : consumer.part_of(piece)) * kPartRows;
-        if (first >= work.rows) {
-            break;
-        }
+        const int first = (kSwapped ? piece : consumer.part_of(slab)) * kPartRows;
         if (first + kPartRows > work.rows && work.row + work.rows < params.schedule.m) {
-            smm_copy_piece(params.epilogue, staging, work.group, work.row + first, work.rows - first, column);
-        } else if (smm_issues_stores()) {
+            smm_copy_piece(params.epilogue, staging, work.group, work.row + first, max(work.rows - first, 0), column);
+        } else if (first < work.rows && threadIdx.x % 128 == 0) {
 #pragma unroll
             for (int box = 0; box < kPieceColumns / kStoreColumns; box++) {
                 smm_tma_store_3d(&params.d, smm_shared_address(staging) + box * kStoreBoxBytes,
@@ -104,4 +91,5 @@ static __device__ __forceinline__ void smm_store_by_tma(const smm_hopper_params 
             smm_tma_store_commit();
         }
     }
+    __syncwarp();
 }

@@ -26,6 +26,7 @@ static __host__ __device__ constexpr int smm_most(int a, int b) {
 constexpr bool kSwapped = smm_hopper_is_swapped(kLoop);
 constexpr int kConsumers = smm_hopper_consumers(kLoop, kTileM, kTileN);
 constexpr int kConsumerThreads = 128 * kConsumers;
+constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kThreads = kConsumerThreads + 128;
 constexpr int kScaleThreads = 64;
 

@@ -40,17 +40,28 @@ static __device__ __forceinline__ void smm_mbarrier_wait(uint32_t barrier, uint3
         : "memory");
 }
 
+/// Whether smm_mbarrier_wait() would pass now; if so, it stands for that wait.
+static __device__ __forceinline__ bool smm_mbarrier_test(uint32_t barrier, uint32_t parity) {
+    uint32_t ended;
+    asm volatile("{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
+                 : "=r"(ended)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    return ended != 0;
+}
+
 /// A barrier for `threads` of the block. `id` 0 is that of __syncthreads().
 static __device__ __forceinline__ void smm_bar_sync(uint32_t id, uint32_t threads) {
     asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
 }
 
-/// Arrives at the barrier of all the cluster's threads that have not exited, publishing this thread's writes.
-static __device__ __forceinline__ void smm_cluster_arrive() {
-    asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+/// Publishes this thread's stores to its own block's shared memory with the next arrival. A full release would also
+/// wait for global memory, which takes half a microsecond.
+static __device__ __forceinline__ void smm_fence_release_shared() {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }
 
-/// The same without waiting for earlier writes to land.
+/// Arrives at the barrier of all the cluster's threads that have not exited. By itself it publishes nothing.
 static __device__ __forceinline__ void smm_cluster_arrive_relaxed() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }

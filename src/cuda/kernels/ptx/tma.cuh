@@ -53,13 +53,6 @@ static __device__ __forceinline__ void smm_tma_prefetch_3d(const void *map, int 
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" : : "l"(map), "r"(x), "r"(y), "r"(z));
 }
 
-/// Prefetches the box at (x, 0, 0, y, z).
-static __device__ __forceinline__ void smm_tma_prefetch_5d(const void *map, int x, int y, int z) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, 0, 0, %2, %3}];"
-                 :
-                 : "l"(map), "r"(x), "r"(y), "r"(z));
-}
-
 static __device__ __forceinline__ void smm_tma_store_3d(const void *map, uint32_t source, int x, int y, int z) {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
                  :
