@@ -31,7 +31,13 @@ def library_path() -> Path:
     )
 
 
+def load_module(path: Path) -> Any:
+    # Imported late, because it imports PyTorch and starts CUDA.
+    tvm_ffi = import_module("tvm_ffi")
+    tvm_ffi.register_error(NotImplementedError)  # A kind that it does not know would arrive as RuntimeError.
+    return tvm_ffi.load_module(str(path))
+
+
 @cache
 def library() -> Any:
-    # Imported late, because it imports PyTorch and starts CUDA.
-    return import_module("tvm_ffi").load_module(str(library_path()))
+    return load_module(library_path())

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any, overload
 
 from scalemm._checks import check_choice, check_count, choose
 from scalemm._forms import Type, type_named
-from scalemm._library import library_path
+from scalemm._library import library_path, load_module
 
 __all__ = ["gen_grouped_gemm_module", "library_path"]
 
@@ -73,4 +72,4 @@ def gen_grouped_gemm_module(*args: Any, **kwargs: Any) -> list[Any]:
     """
     has_settings = len(args) > 2 or not kwargs.keys() <= {"target", "return_static_libs"}
     preset = (_with_settings if has_settings else _without_settings)(*args, **kwargs)
-    return [import_module("tvm_ffi").load_module(str(library_path().with_name(f"libscalemm_{preset}.so")))]
+    return [load_module(library_path().with_name(f"libscalemm_{preset}.so"))]
