@@ -51,6 +51,10 @@ class Framework(ABC):
     def call(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
         """Calls a bound function of the library, giving it a source of workspace before `args`."""
 
+    @abstractmethod
+    def multiply(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
+        """Calls a bound GEMM with just `args`, refusing tensors for which the caller will expect a gradient."""
+
 
 class _Torch(Framework):
     def __init__(self) -> None:
@@ -77,9 +81,12 @@ class _Torch(Framework):
         return tensor.view(self._dtype(dtype))
 
     def convert(self, tensor: Tensor, dtype: DType) -> Tensor:
-        return tensor.to(self._dtype(dtype), copy=True)
+        return tensor.detach().to(self._dtype(dtype), copy=True)
 
     def call(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
+        function(None, *args)
+
+    def multiply(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
         if self._grad_enabled():
             for arg in args:
                 if arg is not None and getattr(arg, "requires_grad", False):
@@ -87,7 +94,7 @@ class _Torch(Framework):
                         f"a tensor of shape {tuple(arg.shape)} requires grad, but scalemm computes no gradients: "
                         "detach it, or call under torch.no_grad()"
                     )
-        function(None, *args)
+        function(*args)
 
 
 class _NumPy(Framework):
@@ -122,6 +129,9 @@ class _NumPy(Framework):
 
     def call(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
         function(None, *map(self._export, args))
+
+    def multiply(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
+        function(*map(self._export, args))
 
 
 _KINDS: tuple[tuple[str, str, Callable[[], Framework]], ...] = (

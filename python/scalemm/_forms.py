@@ -223,7 +223,7 @@ class Gemm(_Form):
             raise ValueError(f"{self.out_name} has dtype {out.dtype} but must have the dtype asked for, {out_dtype}")
         elif hasattr(out, "flags") and not out.flags.writeable:
             raise ValueError(f"{self.out_name} is read-only but must be writeable")
-        framework.call(self.function, (is_new, out, a, b, *rest))
+        framework.multiply(self.function, (None, is_new, out, a, b, *rest))
         return out
 
 

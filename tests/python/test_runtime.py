@@ -32,6 +32,19 @@ def test_forcing_a_kernel_nests_and_ends():
     assert kernel_used(a) == default
 
 
+def test_a_kernel_that_cannot_do_a_call_raises_not_implemented(device):
+    a, refusals = normal(device, 8, 32), []
+    for kernel in (each for each in scalemm.kernels() if each.device == device):
+        try:
+            with scalemm.options(kernel=kernel.name), scalemm.explain(dry_run=True):
+                scalemm.matmul(a, a.T)
+        except RuntimeError as error:
+            refusals.append(type(error))
+    if not refusals:
+        pytest.skip("every kernel of this device can do the call")
+    assert set(refusals) == {NotImplementedError}
+
+
 def test_bad_options_are_refused_and_leave_no_trace():
     a = normal("cpu", 8, 32)
     default = kernel_used(a)
@@ -82,6 +95,15 @@ def test_parameters_work_without_grad(device):
         scalemm.linear(x, w)
     with torch.no_grad():
         check(scalemm.linear(x, w), x, w, narrow=False)
+
+
+def test_parameters_can_be_quantised_with_gradients_on(device):
+    x, w = normal(device, 2, 32), torch.nn.Parameter(normal(device, 8, 32))
+    weight = scalemm.quantize(w, "nvfp4")
+    check(scalemm.linear(x, weight), x, scalemm.dequantize(weight, torch.float32), narrow=False)
+    fp8, scale = scaled(device, (8, 32), "fp8"), torch.nn.Parameter(torch.ones((), device=device))
+    packed = scalemm.pack_weight(fp8.data, fp8.scales, format="fp8", global_scale=scale)
+    check(scalemm.linear(x, packed), x, fp8.values, narrow=False)
 
 
 def as_numpy(x):
