@@ -1,5 +1,8 @@
 """Scaled low-precision matrix products. Importing the package loads no library and does not start CUDA."""
 
+from importlib import import_module
+from typing import Any
+
 from scalemm import cute_dsl, deep_gemm, gemm, grouped_mm, testing, tvm
 from scalemm._gemm_blockscaled import (
     bmm_mxfp8,
@@ -30,7 +33,7 @@ from scalemm._layouts import (
 )
 from scalemm._linear import grouped_linear, linear
 from scalemm._matmul import bmm_bf16, grouped_mm_bf16, matmul, matmul_fp8, mm_bf16, pad_tensor_for_matmul, scaled_mm
-from scalemm._options import Kernel, Plan, explain, kernels, options
+from scalemm._options import Kernel, Plan, autotune, explain, kernels, options
 from scalemm._quantized import Quantized, dequantize, pack_weight, quantize
 from scalemm._quantizers import (
     SfLayout,
@@ -49,6 +52,7 @@ __all__ = [
     "Plan",
     "Quantized",
     "SfLayout",
+    "autotune",
     "batch_deepgemm_fp8_nt_groupwise",
     "block_scale_deinterleave",
     "block_scale_interleave",
@@ -100,3 +104,12 @@ __all__ = [
     "tvm",
     "unshuffle_matrix_a",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """What cannot be had without importing PyTorch or loading the library."""
+    if name == "benchmark":
+        return import_module("scalemm.benchmark")
+    if name == "__version__":
+        return str(import_module("scalemm._library").library().version())
+    raise AttributeError(f"module 'scalemm' has no attribute {name!r}")

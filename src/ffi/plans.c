@@ -195,3 +195,11 @@ static int list_kernels(ffi_args args, TVMFFIAny *result) {
     return 0;
 }
 FFI_EXPORT(list_kernels)
+
+/// version() -> "major.minor.patch"
+static int version(ffi_args args, TVMFFIAny *result) {
+    (void)args;
+    const TVMFFIAny text = ffi_string(smm_version());
+    return TVMFFIAnyViewToOwnedAny(&text, result);
+}
+FFI_EXPORT(version)

@@ -103,6 +103,21 @@ def test_older_argument_names(device):
     check(d[0], a.values, a.values)
 
 
+def test_fp4_weights_under_the_newer_names(device):
+    a, b = scaled(device, (37, 256), "mxfp8"), scaled(device, (72, 256), "mxfp4")
+    d = sevens(device, 37, 72)
+    pairs = (a.data, a.scales.float()), (b.data.view(torch.int8), b.scales.float())
+    deep_gemm.fp8_fp4_gemm_nt(*pairs, d, recipe=(1, 1, 32))
+    check(d, a.values, b.values)
+
+
+def test_measures_for_tests():
+    x, y = torch.tensor([3.0, 4.0]), torch.tensor([4.0, 3.0])
+    assert deep_gemm.testing.calc_diff(x, y) == pytest.approx(1 - 2 * 24 / 50)
+    assert deep_gemm.testing.calc_diff(0 * x, 0 * y) == 0
+    assert deep_gemm.testing.count_bytes((x, [y.half()]), None) == 12
+
+
 def test_set_num_sms_limits_the_calls(device):
     a, d = normal(device, 512, 64), sevens(device, 512, 512)
     every = deep_gemm.get_num_sms()

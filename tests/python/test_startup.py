@@ -1,6 +1,7 @@
 """What happens in a fresh process."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,7 +31,8 @@ def wait(pid):
 
 
 def python(*args, cwd=None, **variables):
-    env = os.environ | {"PYTHONPATH": str(Path(scalemm.__file__).parents[1])} | variables
+    # The child finds packages wherever this process does, even with another HOME.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | variables
     command = [sys.executable, "-B", *map(str, args)]
     return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=110, check=False)
 
@@ -44,6 +46,16 @@ def run(*args, **settings):
 def test_importing_loads_neither_torch_nor_the_library():
     script = "import sys, scalemm.testing.utils; print({'torch', 'tvm_ffi'} & set(sys.modules))"
     assert run("-c", script).strip() == "set()"
+
+
+def test_every_module_can_be_reached_from_the_package():
+    script = """
+import scalemm as s
+s.benchmark.run_benchmark, s.testing.utils.quantize_fp8, s.cute_dsl.grouped_gemm_nt_masked, s.deep_gemm.utils.align
+with s.autotune():
+    print(s.__version__, hasattr(s, "no_such"))
+"""
+    assert re.fullmatch(r"\d+\.\d+\.\d+ False\n", run("-c", script))
 
 
 def test_numpy_needs_no_torch():

@@ -191,6 +191,13 @@ bf16_gemm_tt = _with_layout(bf16_gemm_nt, "tt")
 m_grouped_fp8_gemm_nn_contiguous = _with_layout(m_grouped_fp8_gemm_nt_contiguous, "nn")
 m_grouped_bf16_gemm_nn_contiguous = _with_layout(m_grouped_bf16_gemm_nt_contiguous, "nn")
 fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+fp8_fp4_gemm_nn = fp8_gemm_nn
+fp8_fp4_gemm_nt = fp8_gemm_nt
+fp8_fp4_gemm_tn = fp8_gemm_tn
+fp8_fp4_gemm_tt = fp8_gemm_tt
+m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
 
 

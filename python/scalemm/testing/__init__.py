@@ -1,13 +1,4 @@
 """FlashInfer's test utilities. They need PyTorch."""
 
-from scalemm.cute_dsl.blockscaled_gemm import create_scale_factor_tensor
-from scalemm.testing._fp8 import dequantize_fp8, quantize_fp8
-from scalemm.testing._timing import bench_gpu_time, bench_gpu_time_with_cudagraph
-
-__all__ = [
-    "bench_gpu_time",
-    "bench_gpu_time_with_cudagraph",
-    "create_scale_factor_tensor",
-    "dequantize_fp8",
-    "quantize_fp8",
-]
+from scalemm.testing import utils as utils
+from scalemm.testing.utils import *  # noqa: F403

@@ -1,3 +1,13 @@
-"""`scalemm.testing`, under the path `flashinfer.testing.utils`."""
+"""FlashInfer's test utilities, under the path `flashinfer.testing.utils`."""
 
-from scalemm.testing import *  # noqa: F403
+from scalemm.cute_dsl.blockscaled_gemm import create_scale_factor_tensor
+from scalemm.testing._fp8 import dequantize_fp8, quantize_fp8
+from scalemm.testing._timing import bench_gpu_time, bench_gpu_time_with_cudagraph
+
+__all__ = [
+    "bench_gpu_time",
+    "bench_gpu_time_with_cudagraph",
+    "create_scale_factor_tensor",
+    "dequantize_fp8",
+    "quantize_fp8",
+]
