@@ -83,6 +83,63 @@ TEST(every_code_is_decoded_by_both_paths) {
     }
 }
 
+// A is one row filled with `code`, and row j of B is filled with the e2m1 code j, which makes every sum its largest.
+static void check_one_row_by_e2m1(const char *kernel, smm_type type, uint32_t code) {
+    enum { N = 16, K = 160 };
+    product problem = {.desc = plain_product(1, N, K)};
+    problem.desc.a.type = type;
+    problem.desc.b.type = SMM_TYPE_E2M1;
+    fill_product(&problem);
+    for (int64_t k = 0; k < K; k++) {
+        smm_store_code(type, (void *)problem.args.a.data, k, code);
+        for (int64_t row = 0; row < N; row++) {
+            smm_store_code(SMM_TYPE_E2M1, (void *)problem.args.b.data, row * K + k, row);
+        }
+    }
+    float *d = result_of(problem, kernel, 1);
+    for (uint32_t row = 0; row < N; row++) {
+        const float value = K * smm_decode(type, code) * smm_decode_e2m1(row);
+        assert_true(isnan(value) ? isnan(d[row]) : d[row] == value);
+    }
+    free(d);
+    free_product(&problem);
+}
+
+TEST(one_row_multiplies_every_pair_of_codes_exactly) {
+    for (const char **kernel = kernels; *kernel; kernel++) {
+        for (uint32_t code = 0; code < 256; code++) {
+            check_one_row_by_e2m1(*kernel, SMM_TYPE_E4M3, code);
+            check_one_row_by_e2m1(*kernel, SMM_TYPE_E2M1, code % 16);
+        }
+    }
+}
+
+static void check_every_e8m0_scale(const char *kernel, int64_t block_k) {
+    enum { N = 256, K = 128 };
+    product problem = {.desc = plain_product(1, N, K)};
+    problem.desc.b.scales = (smm_scales){.type = SMM_TYPE_E8M0, .block_rows = 1, .block_k = block_k};
+    fill_product(&problem);
+    memset((void *)problem.args.a.data, 0, K);
+    smm_store_code(SMM_TYPE_E4M3, (void *)problem.args.a.data, 0, smm_encode_e4m3(1));
+    memset((void *)problem.args.b.data, (int)smm_encode_e4m3(1), (size_t)N * K);
+    for (int code = 0; code < N; code++) {
+        memset((uint8_t *)problem.args.b.scales + code * (K / block_k), code, K / block_k);
+    }
+    float *d = result_of(problem, kernel, 1);
+    for (uint32_t code = 0; code < N; code++) {
+        assert_true(code == 0xFF ? isnan(d[code]) : d[code] == smm_decode_e8m0(code));
+    }
+    free(d);
+    free_product(&problem);
+}
+
+TEST(every_e8m0_scale_is_decoded) {
+    for (const char **kernel = kernels; *kernel; kernel++) {
+        check_every_e8m0_scale(*kernel, 32);
+        check_every_e8m0_scale(*kernel, 64);
+    }
+}
+
 // Its scales make the sums inexact, so that their order shows in the bits.
 static product inexact_product(int64_t m) {
     enum { N = 300, K = 1000, K_BLOCKS = 8 };
@@ -147,6 +204,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(exact_sums_match_the_reference),
         cmocka_unit_test(every_code_is_decoded_by_both_paths),
+        cmocka_unit_test(one_row_multiplies_every_pair_of_codes_exactly),
+        cmocka_unit_test(every_e8m0_scale_is_decoded),
         cmocka_unit_test(bits_do_not_depend_on_the_threads),
         cmocka_unit_test(batch_invariance_gives_a_row_the_same_bits_alone),
         cmocka_unit_test(a_child_forked_after_a_parallel_call_still_computes),

@@ -2,6 +2,7 @@
 enum { LANES = 8, TILE_ROWS = 6, PANEL_VECTORS = 2 };
 
 #include "cpu/device.h"
+#include "cpu/tuned/avx2_digits.h"
 #include "cpu/tuned/body.h"
 #include "cpu/tuned/x86.h"
 
@@ -55,6 +56,10 @@ SPECIALISED int e2m1_chunk_element(int index, int lane) {
     const int run = lane / 4 * 2 + index % 2;
     const int byte = lane % 4 * 2 + index / 2 % 2;
     return run * RUN + byte * 2 + index / 4;
+}
+
+static stream_steps choose_steps(const smm_tile *tile) {
+    return can_use_digits(tile) ? add_digit_steps : add_steps;
 }
 
 const smm_cpu_kernel smm_cpu_avx2_kernel = TUNED_KERNEL("cpu_avx2", "AVX2", smm_cpu_has_avx2);

@@ -42,4 +42,9 @@ SPECIALISED int e2m1_chunk_element(int index, int lane) {
     return lane * E2M1_CHUNK_VECTORS + index;
 }
 
+static stream_steps choose_steps(const smm_tile *tile) {
+    (void)tile;
+    return add_steps;
+}
+
 const smm_cpu_kernel smm_cpu_avx512_kernel = TUNED_KERNEL("cpu_avx512", "AVX-512", smm_cpu_has_avx512);

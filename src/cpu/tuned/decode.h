@@ -64,6 +64,18 @@ static const uint8_t *gather_scale_codes(const smm_view *view, const uint8_t *ro
     return gathered;
 }
 
+// Writes each value `copies` times. Codes 0 and 255, which are 2^-127 and NaN, both need the top bit of the mantissa;
+// working in the upper half of an f32 lets the compiler test twice as many at once.
+SPECIALISED void decode_e8m0_scales(const uint8_t *codes, int64_t count, int64_t copies, float *restrict values) {
+    for (int64_t i = 0; i < count; i++) {
+        const uint8_t mantissa = (uint8_t)(codes[i] + 1) <= 1 ? 0x40 : 0;
+        const uint16_t upper_half = (uint16_t)(codes[i] << 7 | mantissa);
+        UNROLLED for (int64_t copy = 0; copy < copies; copy++) {
+            values[i * copies + copy] = smm_decode_bf16(upper_half);
+        }
+    }
+}
+
 static void load_scales(const smm_view *view, int64_t row, int64_t first, int64_t count, float *restrict values) {
     const int64_t origin = smm_view_scale_index(view, row, 0);
     if (view->scales->type == SMM_TYPE_F32) {
@@ -78,9 +90,7 @@ static void load_scales(const smm_view *view, int64_t row, int64_t first, int64_
         decode_typed(SMM_TYPE_E4M3, codes, count, NULL, values);
         return;
     }
-    for (int64_t i = 0; i < count; i++) {
-        values[i] = smm_decode_e8m0(codes[i]);
-    }
+    decode_e8m0_scales(codes, count, 1, values);
 }
 
 SPECIALISED void fill(float *values, int64_t first, int64_t end, float value) {
@@ -104,14 +114,14 @@ static void expand_scales(const smm_view *view, int64_t row, int64_t k, int64_t 
     }
     const uint32_t skipped = first_run % block_runs;
     const int64_t blocks = (skipped + runs + block_runs - 1) / block_runs;
-    float values[SCALE_ROOM];
-    load_scales(view, row, first_run / block_runs, blocks, values);
-    if (block_runs == 2 && skipped == 0) {
-        for (int64_t i = 0; i < blocks; i++) {
-            scales[2 * i] = scales[2 * i + 1] = values[i];
-        }
+    if (view->scales->type == SMM_TYPE_E8M0 && block_runs == 2 && skipped == 0) {
+        uint8_t gathered[SCALE_ROOM];
+        const uint8_t *codes = (const uint8_t *)view->scale_data + smm_view_scale_index(view, row, 0);
+        decode_e8m0_scales(gather_scale_codes(view, codes, first_run / 2, blocks, gathered), blocks, 2, scales);
         return;
     }
+    float values[SCALE_ROOM];
+    load_scales(view, row, first_run / block_runs, blocks, values);
     for (int64_t i = 0, first = -(int64_t)skipped; i < blocks; i++, first += block_runs) {
         fill(scales, smm_max(first, 0), smm_min(first + block_runs, runs), values[i]);
     }

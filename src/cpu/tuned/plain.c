@@ -83,4 +83,9 @@ SPECIALISED void transpose_8x8(const float *from, int64_t from_stride, float *to
     }
 }
 
+static stream_steps choose_steps(const smm_tile *tile) {
+    (void)tile;
+    return add_steps;
+}
+
 const smm_cpu_kernel smm_cpu_plain_kernel = TUNED_KERNEL("cpu_plain", "plain C", smm_cpu_has_baseline);

@@ -46,8 +46,8 @@ static void reorder_for_e2m1(float *chunk) {
 static void decode_a(const smm_tile *tile, const stream_span *span, stream_scratch *scratch) {
     for (int64_t row = 0; row < tile->rows; row++) {
         float *a = scratch->a + row * span->a_pitch;
-        for (int64_t k = 0; k < span->count; k += K_STEP) {
-            decode_row(&tile->a, tile->first_row + row, span->k + k, smm_min(K_STEP, span->count - k), a + k);
+        for (int64_t k = 0; k < span->vectorised; k += K_STEP) {
+            decode_row(&tile->a, tile->first_row + row, span->k + k, smm_min(K_STEP, span->vectorised - k), a + k);
         }
         for (int64_t k = 0; tile->b.type == SMM_TYPE_E2M1 && k < span->vectorised; k += E2M1_CHUNK) {
             reorder_for_e2m1(a + k);
@@ -105,30 +105,41 @@ SPECIALISED float sum_lanes(vector value) {
     return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
+typedef struct stream_column {
+    const uint8_t *codes;
+    const uint8_t *later_codes;  // To prefetch.
+    int64_t expanded;            // Which scales are in the scratch; the rows of a block share theirs.
+} stream_column;
+
+SPECIALISED void start_column(const smm_tile *tile, const stream_span *span, int64_t index, stream_scratch *scratch,
+                              stream_column *column) {
+    const int64_t b_row = smm_tile_b_row(tile, index);
+    const int64_t later_row = smm_tile_b_row(tile, smm_min(index + STREAM_PREFETCH_ROWS, tile->columns - 1));
+    const int64_t scale_index = smm_view_scale_index(&tile->b, b_row, 0);
+    if (scale_index != column->expanded) {
+        column->expanded = scale_index;
+        expand_scales(&tile->b, b_row, span->k, span->vectorised, scratch->scales);
+        prefetch_scales(&tile->b, later_row, span->k, span->vectorised);
+    }
+    column->codes = codes_at(&tile->b, b_row, span->k);
+    column->later_codes = codes_at(&tile->b, later_row, span->k);
+}
+
 SPECIALISED void stream_columns(smm_type type, int64_t rows, const smm_tile *tile, const stream_span *span,
                                 stream_scratch *scratch) {
     const int64_t step = stream_step(type);
     const int64_t steps = span->vectorised / step;
-    int64_t expanded = -1;  // Which scales are in the scratch; the rows of a block share theirs.
+    stream_column b = {.expanded = -1};
     for (int64_t column = 0; column < tile->columns; column++) {
-        const int64_t b_row = smm_tile_b_row(tile, column);
-        const int64_t later_row = smm_tile_b_row(tile, smm_min(column + STREAM_PREFETCH_ROWS, tile->columns - 1));
-        const int64_t scale_index = smm_view_scale_index(&tile->b, b_row, 0);
-        if (scale_index != expanded) {
-            expanded = scale_index;
-            expand_scales(&tile->b, b_row, span->k, span->vectorised, scratch->scales);
-            prefetch_scales(&tile->b, later_row, span->k, span->vectorised);
-        }
-        const uint8_t *codes = codes_at(&tile->b, b_row, span->k);
-        const uint8_t *later_codes = codes_at(&tile->b, later_row, span->k);
+        start_column(tile, span, column, scratch, &b);
         vector partial[STREAM_MAX_ROWS];
         UNROLLED for (int64_t row = 0; row < rows; row++) {
             partial[row] = splat(0);
         }
         for (int64_t done = 0; done < steps; done++) {
             const int64_t offset = done * smm_type_bytes(type, step);
-            __builtin_prefetch(later_codes + offset, 0, 2);
-            multiply_step(type, rows, codes + offset, scratch->scales + done * (step / RUN), scratch->a + done * step,
+            __builtin_prefetch(b.later_codes + offset, 0, 2);
+            multiply_step(type, rows, b.codes + offset, scratch->scales + done * (step / RUN), scratch->a + done * step,
                           partial);
         }
         UNROLLED for (int64_t row = 0; row < rows; row++) {
@@ -159,16 +170,20 @@ __attribute__((noinline, optimize("schedule-insns", "sched-pressure")))
 #endif
 static void
 add_steps(const smm_tile *tile, const stream_span *span, stream_scratch *scratch) {
+    decode_a(tile, span, scratch);
     WITH_ELEMENT_TYPE(tile->b.type, stream_typed, tile, span, scratch)
 }
 
 static void add_remainder(const smm_tile *tile, const stream_span *span, stream_scratch *scratch) {
     const int64_t count = span->count - span->vectorised;
+    for (int64_t row = 0; count && row < tile->rows; row++) {
+        decode_row(&tile->a, tile->first_row + row, span->k + span->vectorised, count, scratch->a + row * E2M1_CHUNK);
+    }
     for (int64_t column = 0; count && column < tile->columns; column++) {
         float b[E2M1_CHUNK];
         decode_row(&tile->b, smm_tile_b_row(tile, column), span->k + span->vectorised, count, b);
         for (int64_t row = 0; row < tile->rows; row++) {
-            const float *a = scratch->a + row * span->a_pitch + span->vectorised;
+            const float *a = scratch->a + row * E2M1_CHUNK;
             float sum = 0;
             for (int64_t i = 0; i < count; i++) {
                 sum += a[i] * b[i];
@@ -177,6 +192,12 @@ static void add_remainder(const smm_tile *tile, const stream_span *span, stream_
         }
     }
 }
+
+/// Adds the vectorised part of a span to the sums.
+typedef void (*stream_steps)(const smm_tile *tile, const stream_span *span, stream_scratch *scratch);
+
+/// Each instruction set defines this: add_steps(), unless it has a quicker way for the tile.
+static stream_steps choose_steps(const smm_tile *tile);
 
 static void compute_streamed(const smm_tile *tile, stream_scratch *scratch) {
     // Going by the segment's rows, not the tile's, keeps the order of sums the same however it was cut.
@@ -188,9 +209,8 @@ static void compute_streamed(const smm_tile *tile, stream_scratch *scratch) {
     for (; span.k < tile->segment.k; span.k += span.a_pitch) {
         span.count = smm_min(span.a_pitch, tile->segment.k - span.k);
         span.vectorised = span.count - span.count % stream_step(tile->b.type);
-        decode_a(tile, &span, scratch);
         if (span.vectorised) {
-            add_steps(tile, &span, scratch);
+            choose_steps(tile)(tile, &span, scratch);
         }
         add_remainder(tile, &span, scratch);
     }
