@@ -5,6 +5,11 @@
 #include "core/layout.h"
 #include "scalemm.h"
 
+/// Whether the tiles follow from the sizes alone. A kernel can then find them before the preceding one has ended.
+SMM_INLINE bool smm_grouping_is_static(smm_grouping grouping) {
+    return grouping == SMM_GROUPING_DENSE || grouping == SMM_GROUPING_BATCHED;
+}
+
 /// Neighbouring rows of one group, under SMM_GROUPING_ROW_INDEX.
 typedef struct smm_row_run {
     int32_t first;

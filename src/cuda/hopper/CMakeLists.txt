@@ -1,4 +1,5 @@
 target_sources(scalemm_objects PRIVATE cost.c family.c launch.c legality.c)
+smm_add_kernel(group_maps SOURCE ../kernels/hopper/group_maps.cu ARCHS hopper)
 
 # An asm statement must list each register by itself, so the wgmma of each width is written out from a template.
 set(template ${CMAKE_CURRENT_LIST_DIR}/../kernels/ptx/wgmma_width.cuh.in)

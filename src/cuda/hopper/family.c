@@ -1,6 +1,4 @@
 // The table of Hopper kernels, and the choice of the legal one that is predicted to be fastest.
-#include <math.h>
-
 #include "cuda/hopper/hopper.h"
 
 enum { HOPPER_CAPABILITY = 90 };
@@ -47,7 +45,7 @@ static bool choose(const smm_gemm_desc *desc, const smm_device *device, const sm
     smm_prepasses_plan(desc, needs.a_prepass, needs.b_prepass, &choice->prepasses);
     const smm_gemm_desc *rewritten = &choice->prepasses.rewritten;
     const int32_t named = find_named_kernel(forcing);
-    smm_hopper_launch best = {.microseconds = INFINITY};
+    smm_hopper_launch best = {0};
     for (int32_t i = 0; i < KERNEL_COUNT; i++) {
         const smm_hopper_kernel *kernel = &smm_hopper_kernels[i];
         if ((named < 0 || i == named) && smm_hopper_kernel_is_legal(kernel, &needs, rewritten) &&
@@ -65,6 +63,10 @@ static bool choose(const smm_gemm_desc *desc, const smm_device *device, const sm
     choice->settings[SMM_SETTING_PER_SM] = best.per_sm;
     choice->workspace_bytes = smm_schedule_workspace_bytes(rewritten);
     choice->launches = 1;
+    if (smm_hopper_needs_group_maps(rewritten)) {
+        choice->workspace_bytes += 2 * (size_t)rewritten->groups * sizeof(smm_tensor_map);
+        choice->launches++;
+    }
     return best.blocks > 0;
 }
 

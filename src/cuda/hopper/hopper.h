@@ -47,6 +47,11 @@ bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc);
 /// Whether the kernel can leave D to TMA, given an address on 16 bytes and no split of K.
 bool smm_hopper_can_store_by_tma(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
 
+/// Whether a pre-pass makes tensor maps for each group, in the main kernel's workspace.
+static inline bool smm_hopper_needs_group_maps(const smm_gemm_desc *desc) {
+    return desc->grouping == SMM_GROUPING_K_PACKED && desc->k > 0 && desc->groups > 0;
+}
+
 // ---- cost.c ----
 
 /// A way to launch a kernel.
@@ -55,10 +60,10 @@ typedef struct smm_hopper_launch {
     int32_t multicast;
     int32_t per_sm;
     int32_t blocks;
-    float microseconds;  ///< Predicted.
+    float nanoseconds;  ///< Predicted.
 } smm_hopper_launch;
 
-/// Replaces `best` and returns true if some launch of this kernel that `forcing` allows is predicted to be faster.
+/// Replaces `best`, which has no blocks at first, and returns true if some launch of this kernel that `forcing` allows is predicted to be faster.
 bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device,
                                const smm_forcing *forcing, smm_hopper_launch *best);
 

@@ -3,6 +3,8 @@
 #include "core/formats.h"
 #include "cuda/hopper/hopper.h"
 
+extern smm_cuda_image smm_image_group_maps;
+
 // A matrix, or one for each group, as TMA walks it: `lines` of `length` neighbouring elements.
 typedef struct tma_matrix {
     const void *data;
@@ -45,7 +47,7 @@ static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
     if (kernel->loop == SMM_LOOP_DECODE) {  // As SMM_PREPASS_EXPAND wrote it.
         k = smm_round_up(k, 64) * (kernel->a_type == SMM_TYPE_F16 ? 2 : 1);
     }
-    const int32_t box_rows = (int32_t)smm_min(smm_hopper_part_rows(kernel->tile_m), desc->m);
+    const int32_t box_rows = (int32_t)smm_min(smm_hopper_part_rows(kernel->loop, kernel->tile_m), desc->m);
     const smm_cuda_tensor tensor =
         tensor_of(k_major_bytes(&desc->a, data, desc->m, k), desc->groups, 1, SMM_HOPPER_BOX_BYTES, box_rows);
     params->a_box_bytes = box_rows * SMM_HOPPER_BOX_BYTES;
@@ -95,7 +97,7 @@ static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
                         smm_hopper_params *params) {
     const tma_matrix matrix = {data, desc->n, desc->m, 2 * desc->d.row_stride, 2 * desc->d.group_stride};
     const int32_t columns = smm_hopper_store_columns(kernel->tile_n);
-    smm_cuda_tensor tensor = tensor_of(matrix, desc->groups, 2, columns, smm_hopper_part_rows(kernel->tile_m));
+    smm_cuda_tensor tensor = tensor_of(matrix, desc->groups, 2, columns, smm_hopper_part_rows(kernel->loop, kernel->tile_m));
     if (tensor.swizzle_bytes != SMM_HOPPER_BOX_BYTES) {
         tensor.swizzle_bytes = 0;
     }
@@ -136,7 +138,7 @@ static smm_scale_words scale_words(const smm_operand *operand, const void *data,
 static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice *choice, const smm_device *device,
                          smm_hopper_params *params) {
     const smm_gemm_desc *desc = &choice->prepasses.rewritten;
-    const bool is_static = desc->grouping == SMM_GROUPING_DENSE || desc->grouping == SMM_GROUPING_BATCHED;
+    const bool is_static = smm_grouping_is_static(desc->grouping);
     const int64_t column_tiles = smm_ceil_div(desc->n, (int64_t)kernel->tile_n * params->multicast);
     const int64_t clusters = choice->blocks / (params->split * params->multicast);
     const int64_t b_step_bytes = kernel->tile_n * smm_type_bytes(desc->b.type, kernel->tile_k);
@@ -155,6 +157,22 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
         params->b_is_read_once = set[SMM_SETTING_EVICT] - 1;
     if (!is_static)
         params->early_steps = 0;
+}
+
+// Queues the pre-pass that adapts the maps in `params` to each group.
+static smm_status make_group_maps(const smm_gemm_desc *desc, const smm_device *device, const smm_gemm_args *args,
+                                  void *stream, smm_hopper_params *params) {
+    smm_group_maps_params maps = {
+        .operands = {{params->a, args->a.data, desc->m}, {params->b, args->b.data, desc->n}},
+        .schedule = params->schedule,
+        .result = args->workspace,
+        .element_bytes = smm_type_bits(desc->a.type) / 8,
+    };
+    maps.schedule.m = maps.schedule.column_tiles = maps.schedule.band = 1;  // So that a tile is a group.
+    params->group_maps = maps.result;
+    const int64_t sms = desc->sm_limit != 0 ? desc->sm_limit : device->processors;
+    const smm_cuda_launch launch = {.image = &smm_image_group_maps, .blocks = (uint32_t)smm_min(desc->groups, sms), .threads = 32, .params = &maps};
+    return smm_cuda_run(device, &launch, stream);
 }
 
 // Blocks go wherever there is room, so two that could share an SM often would, leaving another idle. To keep them
@@ -189,6 +207,9 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
     smm_epilogue_prepare(desc, args, &params.epilogue);
     SMM_TRY(smm_schedule_prepare(desc, args->counts, args->workspace, device, stream, &params.schedule));
     plan_traffic(kernel, choice, device, &params);
+    if (smm_hopper_needs_group_maps(desc)) {
+        SMM_TRY(make_group_maps(desc, device, args, stream, &params));
+    }
     const smm_cuda_launch launch = {
         .image = kernel->image,
         .blocks = (uint32_t)choice->blocks,

@@ -46,11 +46,17 @@ bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc) {
            desc->activation != SMM_ACTIVATION_SWIGLU;
 }
 
+// Groups packed along K have rows of whole steps, unless k cuts the last group short.
+static bool tma_takes_packed(const smm_gemm_desc *desc, const smm_operand *operand) {
+    return operand->alignment >= 16 && desc->k % SMM_HOPPER_SCALE_K == 0 && operand->row_order == SMM_ROWS_IN_ORDER &&
+           desc->activation != SMM_ACTIVATION_SWIGLU;
+}
+
 static smm_prepass_kind prepass_for(const smm_gemm_desc *desc, const smm_operand *operand, bool tma_takes_it) {
     if (operand->cast_type != SMM_TYPE_NONE) {
         return SMM_PREPASS_CAST;
     }
-    const bool in_place = desc->k == 0 || (tma_takes_it && desc->grouping != SMM_GROUPING_K_PACKED);
+    const bool in_place = desc->k == 0 || (desc->grouping == SMM_GROUPING_K_PACKED ? tma_takes_packed(desc, operand) : tma_takes_it);
     return in_place ? SMM_PREPASS_NONE : SMM_PREPASS_REALIGN;
 }
 

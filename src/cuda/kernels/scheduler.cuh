@@ -8,11 +8,6 @@
 #include "cuda/kernels/warp.cuh"
 #include "cuda/problem.h"
 
-/// Whether tiles can be looked up without reading device memory, and so before the preceding kernel has ended.
-static __device__ __forceinline__ bool smm_schedule_is_static(const smm_schedule &schedule) {
-    return schedule.grouping == SMM_GROUPING_DENSE || schedule.grouping == SMM_GROUPING_BATCHED;
-}
-
 /// A group's rows are cut into parts of kPartRows, and those are shared evenly among its tiles of up to kTileRows.
 template <int kTileRows, int kPartRows = kTileRows>
 class TileScheduler {
@@ -28,7 +23,7 @@ class TileScheduler {
         tile.k_begin = 0;
         tile.k_size = schedule_.k;
         uint32_t rows = schedule_.m;
-        if (smm_schedule_is_static(schedule_)) {
+        if (smm_grouping_is_static(schedule_.grouping)) {
             const uint32_t tiles = tiles_of(rows);
             const uint32_t group = smm_quotient(index, tiles);
             if (group >= groups_) {

@@ -36,7 +36,7 @@ static __device__ __forceinline__ Work smm_share_of_tile(const smm_hopper_params
 }
 
 static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &params) {
-    if (!smm_schedule_is_static(params.schedule)) {
+    if (!smm_grouping_is_static(params.schedule.grouping)) {
         smm_grid_dependency_wait();
     }
     TileScheduler<kTileM, kPartRows> scheduler(params.schedule);

@@ -79,23 +79,33 @@ static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &pa
     const uint32_t bytes = smm_parts_of(work.rows) * kABoxes * params.a_box_bytes + kBStageBytes;
     const uint32_t parts = smm_parts_mask(work) & (kMulticast ? 0b0101 << smm_cluster_rank() : 0b1111);
     const uint64_t b_policy = params.b_is_read_once ? kEvictFirst : kEvictNormal;
+    const smm_tensor_map *a = &params.a;
+    const smm_tensor_map *b = &params.b;
+    int first_k = work.k;
+    if (kLoop != SMM_LOOP_DECODE && params.group_maps != nullptr) {
+        a = params.group_maps + 2 * static_cast<size_t>(work.group);
+        b = a + 1;
+        first_k = 0;
+        smm_tensormap_acquire(a);
+        smm_tensormap_acquire(b);
+    }
 #pragma unroll 1
-    for (int k = work.k; k != work.k + work.steps * kTileK; k += kTileK, stages.advance()) {
+    for (int k = first_k; k != first_k + work.steps * kTileK; k += kTileK, stages.advance()) {
         const uint32_t stage = smm_stage_address(stages.slot);
         const uint32_t full = stages.full();
         stages.wait_empty();
         smm_for_b_boxes<kPath>(params, work, k, [&](int offset, int x, int y, int z) {
             if constexpr (kPath == kReorderedB) {
-                smm_tma_load_5d(stage + offset, &params.b, full, x, y, z);
+                smm_tma_load_5d(stage + offset, b, full, x, y, z);
             } else {
-                smm_tma_load_3d(stage + offset, &params.b, full, x, y, z, b_policy);
+                smm_tma_load_3d(stage + offset, b, full, x, y, z, b_policy);
             }
         });
         smm_for_a_boxes(params, work, k, parts, [&](int offset, int x, int y, int z) {
             if constexpr (kMulticast) {
-                smm_tma_multicast_3d(stage + offset, &params.a, full, x, y, z, 0b11);
+                smm_tma_multicast_3d(stage + offset, a, full, x, y, z, 0b11);
             } else {
-                smm_tma_load_3d(stage + offset, &params.a, full, x, y, z, kEvictNormal);
+                smm_tma_load_3d(stage + offset, a, full, x, y, z, kEvictNormal);
             }
         });
         smm_mbarrier_arrive_expect_tx(full, bytes);

@@ -52,17 +52,21 @@ struct HalfRun {
     }
 
     template <int kColumns>
-    __device__ __forceinline__ void multiply(float *sums, const Consumer &consumer, uint32_t a, bool accumulate) const {
+    __device__ __forceinline__ void multiply(float *sums, const Consumer &consumer, int index, bool accumulate) const {
         using Form = WgmmaForm<SMM_TYPE_BF16, SMM_TYPE_BF16>;
-        smm_wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 2 * kATerms; i++) {
-            const uint64_t term = consumer.descriptor(a + i / 2 * kTileM * kBoxBytes + i % 2 * kWgmmaBytes);
-            Wgmma<kColumns>::template from_registers<Form>(sums, fragments[i % 2], term, accumulate || i > 0);
+            const int box = index / 2 * kATerms + i / 2;
+            const uint64_t a = consumer.descriptor(box * kTileM * kBoxBytes + (index % 2 * 2 + i % 2) * kWgmmaBytes);
+            Wgmma<kColumns>::template from_registers<Form>(sums, fragments[i % 2], a, accumulate || i > 0);
         }
-        smm_wgmma_commit();
     }
 };
+
+#define SMM_STR2(x) #x
+#define SMM_STR(x) SMM_STR2(x)
+constexpr char kLastLetter = SMM_STR(SMM_KERNEL_NAME)[sizeof SMM_STR(SMM_KERNEL_NAME) - 5];
+constexpr int kBatchHalves = kLastLetter == 'b' ? 2 : kLastLetter == 'c' ? 4 : 1;
 
 template <int kActiveParts>
 static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_params &params, Consumer &consumer,
@@ -72,7 +76,7 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
     const int row = consumer.index * 64 + Consumer::slab_row();
     float step_sums[kByteScales ? 1 : kColumns / 2];
     float *const target = kByteScales ? sums[0] : step_sums;
-    HalfRun halves[2];
+    HalfRun batches[2][kBatchHalves];
     uint32_t running_slot = 0;
     smm_pin_registers<kColumns / 2>(sums[0]);
 #pragma unroll 1
@@ -91,18 +95,22 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
             }
         }
 #pragma unroll
-        for (int run = 0; run < kRuns; run++) {
-            const uint32_t scales[2] = {Decoder::prepare_scale(codes[run][0]), Decoder::prepare_scale(codes[run][1])};
+        for (int first = 0; first < 2 * kRuns; first += kBatchHalves) {
+            HalfRun *batch = batches[first / kBatchHalves % 2];
 #pragma unroll
-            for (int half = 0; half < 2; half++) {
-                const bool opens_step = run == 0 && half == 0;
-                halves[half].decode(packed[run], scales, half);
-                const uint32_t a = run * kATerms * kTileM * kBoxBytes + half * 2 * kWgmmaBytes;
-                halves[half].multiply<kColumns>(target, consumer, a, kByteScales || !opens_step);
-                smm_wgmma_wait<1>();
-                if (kByteScales && opens_step && step > 0) {
-                    consumer.release_stage(running_slot);
-                }
+            for (int half = first; half < first + kBatchHalves; half++) {
+                const uint32_t scales[2] = {Decoder::prepare_scale(codes[half / 2][0]), Decoder::prepare_scale(codes[half / 2][1])};
+                batch[half - first].decode(packed[half / 2], scales, half % 2);
+            }
+            smm_wgmma_fence();
+#pragma unroll
+            for (int half = first; half < first + kBatchHalves; half++) {
+                batch[half - first].multiply<kColumns>(target, consumer, half, kByteScales || half > 0);
+            }
+            smm_wgmma_commit();
+            smm_wgmma_wait<1>();
+            if (kByteScales && first == 0 && step > 0) {
+                consumer.release_stage(running_slot);
             }
         }
         running_slot = consumer.next_stage();

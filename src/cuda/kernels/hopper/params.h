@@ -14,7 +14,6 @@ typedef enum smm_hopper_loop {
 } smm_hopper_loop;
 
 enum {
-    SMM_HOPPER_PART_ROWS = 64,   ///< A tile's rows are loaded, multiplied and stored in parts of this many.
     SMM_HOPPER_BOX_BYTES = 128,  ///< The width of a swizzled TMA box.
     SMM_HOPPER_SCALE_K = 128,    ///< The K that one f32 scale covers, and that FP8 tensor cores sum at a time.
 };
@@ -34,8 +33,12 @@ SMM_VARIANT_FACT int smm_hopper_consumers(smm_hopper_loop loop, int tile_m, int 
     return smm_hopper_is_swapped(loop) ? tile_n / 64 : tile_m == 64 ? 1 : tile_m == 192 ? 3 : 2;
 }
 
-SMM_VARIANT_FACT int smm_hopper_part_rows(int tile_m) {
-    return tile_m < SMM_HOPPER_PART_ROWS ? tile_m : SMM_HOPPER_PART_ROWS;
+/// A tile's rows are loaded, multiplied and stored in parts of this many; parts that hold no rows are skipped.
+SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m) {
+    if (loop == SMM_LOOP_DECODE) {
+        return tile_m < 64 ? 16 : tile_m / 4;
+    }
+    return tile_m < 64 ? tile_m : 64;
 }
 
 /// A block's equal share of the SM's 228 KiB, less the 1 KiB that the hardware keeps. The kernel fits its stages in.
@@ -80,6 +83,7 @@ typedef struct smm_hopper_params {
     smm_epilogue epilogue;
     smm_scale_words a_scales;
     smm_scale_words b_scales;
+    const smm_tensor_map *group_maps;  ///< If not NULL, a pair for each group, to use in place of `a` and `b`.
     smm_type a_type;
     smm_type b_type;
     int32_t a_group_step;  ///< 1, or 0 where all groups share the operand.
@@ -95,5 +99,19 @@ typedef struct smm_hopper_params {
     bool tma_store;
     bool one_round;  ///< No block takes a second tile.
 } smm_hopper_params;
+
+typedef struct smm_packed_operand {
+    smm_tensor_map map;  ///< Right but for its address and the length and stride of its rows.
+    const char *data;
+    int64_t rows;
+} smm_packed_operand;
+
+/// The argument of the pre-pass in group_maps.cu.
+typedef struct smm_group_maps_params {
+    smm_packed_operand operands[2];
+    smm_schedule schedule;
+    smm_tensor_map *result;
+    int32_t element_bytes;
+} smm_group_maps_params;
 
 #endif

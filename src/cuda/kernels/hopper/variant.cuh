@@ -37,7 +37,7 @@ constexpr int kConsumerRegisters = (kEntryRegisters * (kConsumers + 1) - kProduc
 
 // ---- A consumer's share of a tile: kSlabs of 64 x kWidth sums. Swapped, a slab's rows are columns of D. ----
 
-constexpr int kPartRows = smm_hopper_part_rows(kTileM);
+constexpr int kPartRows = smm_hopper_part_rows(kLoop, kTileM);
 constexpr int kParts = kTileM / kPartRows;
 constexpr int kSlabs = kSwapped ? 1 : kParts / kConsumers;
 constexpr int kWidth = kSwapped ? kTileM : kTileN;

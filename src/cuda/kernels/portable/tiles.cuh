@@ -143,7 +143,7 @@ static __device__ __forceinline__ void smm_finish_tile(const smm_portable_params
 /// leaves no copy to shared memory under way.
 template <typename Multiply>
 static __device__ __forceinline__ void smm_for_each_tile(const smm_portable_params &params, Multiply multiply) {
-    if (!smm_schedule_is_static(params.schedule)) {
+    if (!smm_grouping_is_static(params.schedule.grouping)) {
         smm_grid_dependency_wait();
     }
     TileScheduler<kTileM> scheduler(params.schedule);

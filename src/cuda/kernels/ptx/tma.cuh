@@ -17,6 +17,29 @@ static __device__ __forceinline__ void smm_prefetch_tensormap(const void *map) {
     asm volatile("prefetch.tensormap [%0];" : : "l"(map));
 }
 
+/// Points a map in shared memory at packed rows of `row_bytes` each. One thread calls it.
+static __device__ __forceinline__ void smm_tensormap_replace_rows(uint32_t map, const void *data, uint32_t row_bytes) {
+    asm volatile(
+        "tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;\n"
+        "tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], 0, %2;\n"
+        "tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%0], 0, %3;"
+        :
+        : "r"(map), "l"(data), "r"(row_bytes), "l"(uint64_t{row_bytes})
+        : "memory");
+}
+
+/// Copies a map from shared to global memory, for use after smm_tensormap_acquire(). A whole warp calls it.
+static __device__ __forceinline__ void smm_tensormap_publish(void *target, uint32_t map) {
+    asm volatile("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
+                 :
+                 : "l"(__cvta_generic_to_global(target)), "r"(map)
+                 : "memory");
+}
+
+static __device__ __forceinline__ void smm_tensormap_acquire(const void *map) {
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" : : "l"(map) : "memory");
+}
+
 static __device__ __forceinline__ void smm_tma_load_3d(uint32_t target, const void *map, uint32_t barrier, int x, int y,
                                                        int z, uint64_t policy) {
     asm volatile(
