@@ -279,6 +279,6 @@ smm_status smm_cuda_encode_map(const smm_cuda_tensor *tensor, CUtensorMap *map) 
     return checked(
         driver.cuTensorMapEncodeTiled(map, type, tensor->rank, (void *)tensor->data, tensor->extents,
                                       tensor->stride_bytes, tensor->box, unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                                      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encode", "a tensor map");
 }

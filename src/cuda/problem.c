@@ -1,5 +1,6 @@
 #include "cuda/problem.h"
 
+#include "core/backend.h"
 #include "core/formats.h"
 #include "cuda/driver.h"
 #include "cuda/kernels/row_runs.h"
@@ -50,9 +51,25 @@ static bool alpha_is_a_factor(const smm_broadcast *alpha) {
     return alpha->type == SMM_TYPE_F32 && alpha->row_stride == 0 && alpha->column_stride == 0;
 }
 
+bool smm_epilogue_is_columnwise(const smm_gemm_desc *desc) {
+    const smm_broadcast *bias = &desc->bias;
+    return (desc->alpha.type == SMM_TYPE_NONE || alpha_is_a_factor(&desc->alpha)) &&
+           (bias->type == SMM_TYPE_NONE || (bias->row_stride == 0 && bias->column_stride == 1)) &&
+           desc->c.type == SMM_TYPE_NONE && !smm_is_gated(desc->activation) && !desc->has_output_scale;
+}
+
 bool smm_epilogue_is_only_factors(const smm_gemm_desc *desc) {
-    return (desc->alpha.type == SMM_TYPE_NONE || alpha_is_a_factor(&desc->alpha)) && desc->bias.type == SMM_TYPE_NONE &&
-           desc->c.type == SMM_TYPE_NONE && desc->activation == SMM_ACTIVATION_NONE && !desc->has_output_scale;
+    return smm_epilogue_is_columnwise(desc) && desc->bias.type == SMM_TYPE_NONE &&
+           desc->activation == SMM_ACTIVATION_NONE;
+}
+
+bool smm_scales_are_a_factor(const smm_scales *scales) {
+    return scales->type == SMM_TYPE_F32 && scales->block_rows == SMM_WHOLE_AXIS && scales->block_k == SMM_WHOLE_AXIS;
+}
+
+void smm_epilogue_take_scales(smm_epilogue *epilogue, int operand, const smm_scales *scales, const void *data) {
+    epilogue->factors[SMM_GROUP_FACTORS - 2 + operand] = (smm_group_factor){data, scales->group_stride, false};
+    epilogue->has_factors = true;
 }
 
 static smm_group_factor global_scale_factor(const smm_operand *operand, const smm_operand_args *args) {

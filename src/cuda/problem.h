@@ -102,7 +102,7 @@ typedef struct smm_group_factor {
     bool divides;
 } smm_group_factor;
 
-enum { SMM_GROUP_FACTORS = 3 };
+enum { SMM_GROUP_FACTORS = 5 };
 
 typedef struct smm_epilogue {
     void *d;
@@ -115,8 +115,9 @@ typedef struct smm_epilogue {
     bool has_factors;
     bool is_simple;  ///< D is 16-bit, takes vector stores of whole runs, and has no other input than a bias.
     bool zero_unused_rows;
-    smm_group_factor factors[SMM_GROUP_FACTORS];  ///< The two global scales, and an alpha that is one f32 a group.
-    smm_epilogue_input alpha;                     ///< Any other alpha.
+    /// The two global scales, an alpha that is one f32 a group, and whatever smm_epilogue_take_scales() adds.
+    smm_group_factor factors[SMM_GROUP_FACTORS];
+    smm_epilogue_input alpha;  ///< Any other alpha.
     smm_epilogue_input bias;
     smm_epilogue_input c;
     const float *output_scale;
@@ -136,8 +137,17 @@ smm_status smm_schedule_prepare(const smm_gemm_desc *desc, const int32_t *counts
 
 void smm_epilogue_prepare(const smm_gemm_desc *desc, const smm_gemm_args *args, smm_epilogue *epilogue);
 
+/// Whether an operand has one f32 scale for each group, which can wait for the epilogue. That never depends on m.
+bool smm_scales_are_a_factor(const smm_scales *scales);
+
+/// Makes such scales, of A (0) or B (1), a factor of the epilogue.
+void smm_epilogue_take_scales(smm_epilogue *epilogue, int operand, const smm_scales *scales, const void *data);
+
 /// Whether smm_epilogue.only_factors will hold.
 bool smm_epilogue_is_only_factors(const smm_gemm_desc *desc);
+
+/// Whether it would but for a bias of one row and an activation that is not gated.
+bool smm_epilogue_is_columnwise(const smm_gemm_desc *desc);
 
 #endif
 

@@ -18,6 +18,7 @@ typedef struct loop_costs {
 // Fitted to timings of every launch over a few hundred shapes on an H200; see docs/architecture.md.
 static const struct {
     loop_costs loops[4];
+    float unscaled;        // The share of the FP8 loop's time that remains with no scales to apply.
     float feed_kib;        // For an SM to take in 1 KiB.
     float multicast_feed;  // The share of that which remains for A if it is multicast.
     float memory_latency;
@@ -35,7 +36,8 @@ static const struct {
               [SMM_LOOP_FP8_SWAPPED] = {40, 12, 110, 70, 100},
               [SMM_LOOP_16BIT] = {76, 5, 60, 70, 150},
               [SMM_LOOP_DECODE] = {76, 60, 100, 100, 150}},
-    .feed_kib = 8,
+    .unscaled = 0.97F,
+    .feed_kib = 10,
     .multicast_feed = 0.8F,
     .memory_latency = 1000,
     .memory_share = 0.85F,
@@ -82,7 +84,8 @@ static float typical_rows(const smm_gemm_desc *desc, bool is_static) {
     return (float)desc->m / (float)(shares_rows ? smm_max(desc->groups, 1) : 1);
 }
 
-// The pieces of `size` that `rows` take. Where groups differ, on average over sizes from a half to one and a half times.
+// The pieces of `size` that `rows` take. Where groups differ, on average over sizes from a half to one and a half
+// times.
 static float pieces(float rows, int32_t size, bool exact) {
     const float ratio = rows / (float)size;
     if (exact) {
@@ -91,7 +94,8 @@ static float pieces(float rows, int32_t size, bool exact) {
     return (fmaxf(ceilf(0.6F * ratio), 1) + ceilf(0.87F * ratio) + ceilf(1.13F * ratio) + ceilf(1.4F * ratio)) / 4;
 }
 
-static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device) {
+static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
+                                  const smm_device *device) {
     const bool is_static = smm_grouping_is_static(desc->grouping);
     const bool along_k = smm_groups_along_k(desc->grouping);
     const bool exact = is_static || along_k;
@@ -100,8 +104,9 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
     const float row_tiles = pieces(rows, kernel->tile_m, exact);
     const float groups = (float)smm_max(desc->groups, 1) * fminf(rows, 1);
     const int64_t k = along_k ? desc->k / smm_max(desc->groups, 1) : desc->k;
-    const float bytes = groups * (rows * (float)(smm_type_bytes(desc->a.type, k) + smm_type_bytes(desc->d.type, desc->n)) +
-                                  (float)desc->n * (float)smm_type_bytes(desc->b.type, k));
+    const float bytes =
+        groups * (rows * (float)(smm_type_bytes(desc->a.type, k) + smm_type_bytes(desc->d.type, desc->n)) +
+                  (float)desc->n * (float)smm_type_bytes(desc->b.type, k));
     const float bytes_per_ns = device->memory_bytes_per_s > 0 ? (float)device->memory_bytes_per_s * 1e-9F : 3350;
     const float parts = pieces(rows, part_rows, exact) / row_tiles;
     return (workload){
@@ -122,8 +127,9 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
 static float consumer_squares(const workload *load) {
     const smm_hopper_kernel *kernel = load->kernel;
     const float consumers = (float)smm_hopper_consumers(kernel->loop, kernel->tile_m, kernel->tile_n);
-    return smm_hopper_is_swapped(kernel->loop) ? load->padded_rows / 64
-                                               : ceilf(load->padded_rows / 64 / consumers - 0.1F) * (float)kernel->tile_n / 64;
+    return smm_hopper_is_swapped(kernel->loop)
+               ? load->padded_rows / 64
+               : ceilf(load->padded_rows / 64 / consumers - 0.1F) * (float)kernel->tile_n / 64;
 }
 
 // `sharing` is the number of blocks on the busiest SM.
@@ -143,7 +149,8 @@ static float step_ns(const workload *load, int32_t multicast, float sharing) {
     const float stages = floorf(((float)smm_hopper_shared_bytes(kernel->residents) / 1024 - staging_kib - 4) /
                                 ((float)kernel->tile_m * a_row_kib + b_kib));
     const float latency = costs.memory_latency / fminf(stages, MOST_STAGES);
-    return soft_max(sharing * soft_max(compute, feed), soft_max(chain, latency));
+    const float share = kernel->loop == SMM_LOOP_FP8 && kernel->b_scale_type == SMM_TYPE_NONE ? costs.unscaled : 1;
+    return share * soft_max(sharing * soft_max(compute, feed), soft_max(chain, latency));
 }
 
 static float finish_ns(const workload *load, int32_t split) {
@@ -168,18 +175,22 @@ static bool predict(const workload *load, smm_hopper_launch *launch) {
         return false;
     }
     // Where the tiles are known, no more blocks are launched than finish in as few rounds.
-    const int64_t clusters = load->is_static ? smm_ceil_div(most_tiles, smm_ceil_div(most_tiles, room)) : smm_min(most_tiles, room);
+    const int64_t clusters =
+        load->is_static ? smm_ceil_div(most_tiles, smm_ceil_div(most_tiles, room)) : smm_min(most_tiles, room);
     launch->blocks = (int32_t)clusters * cluster;
     const float at_once = fmaxf(fminf((float)clusters, floorf((float)room * cluster_reach[cluster])), 1);
     const float waves = load->row_tiles * (float)columns / at_once;
     const float rounds = load->is_static ? ceilf(waves) : fmaxf(waves + 0.5F, 1);
     const bool may_double = launch->per_sm > 1 && launch->blocks != load->sms;
-    const float sharing = !may_double ? 1 : launch->blocks > load->sms ? 2 : 1 + (float)launch->blocks / (float)load->sms;
+    const float sharing = !may_double                  ? 1
+                          : launch->blocks > load->sms ? 2
+                                                       : 1 + (float)launch->blocks / (float)load->sms;
     const float steps = (float)smm_ceil_div(load->steps, launch->split);
     const float finish = finish_ns(load, launch->split);
     const float busy = rounds * steps * step_ns(load, launch->multicast, sharing) + (rounds - 1) * finish;
     const bool overlaps = load->kernel->residents > 1 && launch->per_sm > 1 && launch->blocks <= load->sms;
-    launch->nanoseconds = costs.fixed - (overlaps ? costs.fixed_overlap : 0) + (launch->multicast > 1 ? costs.cluster_fixed : 0) +
+    launch->nanoseconds = costs.fixed - (overlaps ? costs.fixed_overlap : 0) +
+                          (launch->multicast > 1 ? costs.cluster_fixed : 0) +
                           1000 * soft_max(busy / 1000, load->memory_ns / 1000) + finish;
     return true;
 }
@@ -200,7 +211,8 @@ bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_d
     bool improved = false;
     for (int32_t per_sm = 1; per_sm <= kernel->residents; per_sm++) {
         for (int32_t split = 0; split <= MOST_SPLIT; split++) {  // 0 stands for multicast, which excludes a split.
-            smm_hopper_launch launch = {.split = split == 0 ? 1 : split, .multicast = split == 0 ? 2 : 1, .per_sm = per_sm};
+            smm_hopper_launch launch = {
+                .split = split == 0 ? 1 : split, .multicast = split == 0 ? 2 : 1, .per_sm = per_sm};
             if (is_allowed(&load, forcing, &launch) && predict(&load, &launch) &&
                 (best->blocks == 0 || launch.nanoseconds < best->nanoseconds)) {
                 *best = launch;

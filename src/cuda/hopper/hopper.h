@@ -47,6 +47,10 @@ bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc);
 /// Whether the kernel can leave D to TMA, given an address on 16 bytes and no split of K.
 bool smm_hopper_can_store_by_tma(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
 
+static inline bool smm_hopper_scales_in_loop(const smm_scales *scales) {
+    return scales->type != SMM_TYPE_NONE && !smm_scales_are_a_factor(scales);
+}
+
 /// Whether a pre-pass makes tensor maps for each group, in the main kernel's workspace.
 static inline bool smm_hopper_needs_group_maps(const smm_gemm_desc *desc) {
     return desc->grouping == SMM_GROUPING_K_PACKED && desc->k > 0 && desc->groups > 0;
@@ -63,7 +67,8 @@ typedef struct smm_hopper_launch {
     float nanoseconds;  ///< Predicted.
 } smm_hopper_launch;
 
-/// Replaces `best`, which has no blocks at first, and returns true if some launch of this kernel that `forcing` allows is predicted to be faster.
+/// Replaces `best`, which has no blocks at first, and returns true if some launch of this kernel that `forcing` allows
+/// is predicted to be faster.
 bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device,
                                const smm_forcing *forcing, smm_hopper_launch *best);
 

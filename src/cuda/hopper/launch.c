@@ -97,16 +97,17 @@ static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
                         smm_hopper_params *params) {
     const tma_matrix matrix = {data, desc->n, desc->m, 2 * desc->d.row_stride, 2 * desc->d.group_stride};
     const int32_t columns = smm_hopper_store_columns(kernel->tile_n);
-    smm_cuda_tensor tensor = tensor_of(matrix, desc->groups, 2, columns, smm_hopper_part_rows(kernel->loop, kernel->tile_m));
+    smm_cuda_tensor tensor =
+        tensor_of(matrix, desc->groups, 2, columns, smm_hopper_part_rows(kernel->loop, kernel->tile_m));
     if (tensor.swizzle_bytes != SMM_HOPPER_BOX_BYTES) {
         tensor.swizzle_bytes = 0;
     }
     return encode(&tensor, &params->d);
 }
 
-static smm_scale_words scale_words(const smm_operand *operand, const void *data, int64_t k) {
+static smm_scale_words scale_words(const smm_operand *operand, const void *data, int64_t k, bool rows_in_order) {
     const smm_scales *scales = &operand->scales;
-    if (scales->type == SMM_TYPE_NONE) {
+    if (!smm_hopper_scales_in_loop(scales)) {
         return (smm_scale_words){0};
     }
     if (scales->type == SMM_TYPE_F32) {
@@ -115,8 +116,8 @@ static smm_scale_words scale_words(const smm_operand *operand, const void *data,
             .row_stride = 4 * scales->row_stride,
             .word_stride = 4 * scales->k_stride,
             .group_stride = 4 * scales->group_stride,
-            .row_shift = __builtin_ctzll((unsigned long long)scales->block_rows),
-            .k_fastest = scales->block_rows == 1 && scales->k_stride == 1,
+            .row_shift = __builtin_ctzll((unsigned long long)scales->block_rows),  // The stride is 0 for all rows.
+            .k_fastest = rows_in_order && scales->block_rows == 1 && scales->k_stride == 1,
             .row_order = operand->row_order,
         };
     }
@@ -151,6 +152,7 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     const int32_t *set = choice->settings;
     if (set[SMM_SETTING_EARLY])
         params->early_steps = set[SMM_SETTING_EARLY] - 1;
+    params->scales_first = set[SMM_SETTING_AHEAD] != 1;
     if (set[SMM_SETTING_BAND])
         params->schedule.band = set[SMM_SETTING_BAND];
     if (set[SMM_SETTING_EVICT])
@@ -171,7 +173,8 @@ static smm_status make_group_maps(const smm_gemm_desc *desc, const smm_device *d
     maps.schedule.m = maps.schedule.column_tiles = maps.schedule.band = 1;  // So that a tile is a group.
     params->group_maps = maps.result;
     const int64_t sms = desc->sm_limit != 0 ? desc->sm_limit : device->processors;
-    const smm_cuda_launch launch = {.image = &smm_image_group_maps, .blocks = (uint32_t)smm_min(desc->groups, sms), .threads = 32, .params = &maps};
+    const smm_cuda_launch launch = {
+        .image = &smm_image_group_maps, .blocks = (uint32_t)smm_min(desc->groups, sms), .threads = 32, .params = &maps};
     return smm_cuda_run(device, &launch, stream);
 }
 
@@ -186,8 +189,9 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
     const smm_hopper_kernel *kernel = &smm_hopper_kernels[choice->kernel];
     const smm_gemm_desc *desc = &choice->prepasses.rewritten;
     smm_hopper_params params = {
-        .a_scales = scale_words(&desc->a, args->a.scales, desc->k),
-        .b_scales = scale_words(&desc->b, args->b.scales, desc->k),
+        .a_scales = scale_words(&desc->a, args->a.scales, desc->k, true),
+        .b_scales = scale_words(&desc->b, args->b.scales, desc->k,
+                                desc->b.row_order == SMM_ROWS_IN_ORDER && desc->activation != SMM_ACTIVATION_SWIGLU),
         .a_type = desc->a.type,
         .b_type = desc->b.type,
         .a_group_step = desc->a.group_stride != 0,
@@ -205,6 +209,12 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         SMM_TRY(map_d(kernel, desc, args->d, &params));
     }
     smm_epilogue_prepare(desc, args, &params.epilogue);
+    if (smm_scales_are_a_factor(&desc->a.scales)) {
+        smm_epilogue_take_scales(&params.epilogue, 0, &desc->a.scales, args->a.scales);
+    }
+    if (smm_scales_are_a_factor(&desc->b.scales)) {
+        smm_epilogue_take_scales(&params.epilogue, 1, &desc->b.scales, args->b.scales);
+    }
     SMM_TRY(smm_schedule_prepare(desc, args->counts, args->workspace, device, stream, &params.schedule));
     plan_traffic(kernel, choice, device, &params);
     if (smm_hopper_needs_group_maps(desc)) {

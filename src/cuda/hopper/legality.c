@@ -56,7 +56,8 @@ static smm_prepass_kind prepass_for(const smm_gemm_desc *desc, const smm_operand
     if (operand->cast_type != SMM_TYPE_NONE) {
         return SMM_PREPASS_CAST;
     }
-    const bool in_place = desc->k == 0 || (desc->grouping == SMM_GROUPING_K_PACKED ? tma_takes_packed(desc, operand) : tma_takes_it);
+    const bool in_place =
+        desc->k == 0 || (desc->grouping == SMM_GROUPING_K_PACKED ? tma_takes_packed(desc, operand) : tma_takes_it);
     return in_place ? SMM_PREPASS_NONE : SMM_PREPASS_REALIGN;
 }
 
@@ -71,8 +72,7 @@ static bool tma_takes_b(const smm_gemm_desc *desc) {
 
 static bool has_f32_or_no_scales(const smm_operand *operand, int64_t k) {
     const smm_scales *scales = &operand->scales;
-    const bool rows_by_shift =
-        scales->block_rows == SMM_WHOLE_AXIS || (scales->block_rows & (scales->block_rows - 1)) == 0;
+    const bool rows_by_shift = scales->block_rows == SMM_WHOLE_AXIS || 128 % scales->block_rows == 0;
     return scales->type == SMM_TYPE_NONE || (scales->type == SMM_TYPE_F32 && rows_by_shift &&
                                              (scales->block_k == SMM_HOPPER_SCALE_K || scales->block_k >= k));
 }
@@ -140,11 +140,18 @@ static bool takes_type(smm_type taken, smm_type type) {
     return taken == SMM_TYPE_NONE || taken == type;
 }
 
+static bool takes_scales(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs, const smm_gemm_desc *desc) {
+    if (kernel->b_scale_type == SMM_TYPE_NONE && needs->loop == SMM_LOOP_FP8) {
+        return !smm_hopper_scales_in_loop(&desc->a.scales) && !smm_hopper_scales_in_loop(&desc->b.scales);
+    }
+    return kernel->b_scale_type == needs->b_scale_type;
+}
+
 bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs,
                                 const smm_gemm_desc *desc) {
     const smm_hopper_loop loop = kernel->loop == SMM_LOOP_FP8_SWAPPED ? SMM_LOOP_FP8 : kernel->loop;
     if (loop != needs->loop || !takes_type(kernel->a_type, needs->a_type) ||
-        !takes_type(kernel->b_type, needs->b_type) || kernel->b_scale_type != needs->b_scale_type ||
+        !takes_type(kernel->b_type, needs->b_type) || !takes_scales(kernel, needs, desc) ||
         (desc->b.row_order == SMM_ROWS_SHUFFLED && kernel->tile_n % 32 != 0)) {
         return false;
     }
@@ -162,7 +169,10 @@ bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hoppe
 
 bool smm_hopper_can_store_by_tma(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
     const smm_matrix *d = &desc->d;
-    return kernel->tma_store && is_16bit(d->type) && smm_epilogue_is_only_factors(desc) && desc->n % 8 == 0 &&
-           d->column_stride == 1 && tma_takes_lines(d->type, desc->m, d->row_stride, desc->n) &&
+    return kernel->tma_store && is_16bit(d->type) &&
+           (smm_hopper_activates_in_registers(kernel->loop, kernel->tile_m, kernel->tile_n)
+                ? smm_epilogue_is_columnwise(desc)
+                : smm_epilogue_is_only_factors(desc)) &&
+           desc->n % 8 == 0 && d->column_stride == 1 && tma_takes_lines(d->type, desc->m, d->row_stride, desc->n) &&
            is_tma_stride(d->type, d->group_stride);
 }

@@ -39,6 +39,11 @@ struct RunPlace {
     int count;
 };
 
+/// An f32, f16 or bf16 as a float.
+static __device__ __forceinline__ float smm_widen(smm_type type, uint32_t code) {
+    return type == SMM_TYPE_F16 ? smm_cvt_f32_f16(code) : __uint_as_float(code << (type == SMM_TYPE_F32 ? 0 : 16));
+}
+
 template <typename Combine>
 static __device__ __forceinline__ void smm_apply_input(const smm_epilogue_input &input, int half_n, RunPlace at,
                                                        float (&x)[kRunColumns], Combine combine) {
@@ -63,13 +68,12 @@ static __device__ __forceinline__ void smm_apply_input(const smm_epilogue_input 
     }
 #pragma unroll
     for (int i = 0; i < kRunColumns; i++) {
-        const float widened = __uint_as_float(codes[i] << (32 - 8 * bytes));
-        x[i] = combine(x[i], input.type == SMM_TYPE_F16 ? smm_cvt_f32_f16(codes[i]) : widened);
+        x[i] = combine(x[i], smm_widen(input.type, codes[i]));
     }
 }
 
-template <typename Function>
-static __device__ __forceinline__ void smm_for_run(float (&x)[kRunColumns], Function function) {
+template <int kCount, typename Function>
+static __device__ __forceinline__ void smm_for_run(float (&x)[kCount], Function function) {
 #pragma unroll
     for (float &value : x) {
         value = function(value);
@@ -85,18 +89,26 @@ static __device__ __forceinline__ void smm_gate_run(float (&x)[kRunColumns], Fun
     }
 }
 
-static __device__ __forceinline__ void smm_activate_run(smm_activation activation, float (&x)[kRunColumns]) {
+/// Calls `apply` with the activation as a function of one float, unless there is none or it is gated.
+template <typename Apply>
+static __device__ __forceinline__ void smm_with_plain_activation(smm_activation activation, Apply apply) {
     if (activation == SMM_ACTIVATION_GELU) {
-        smm_for_run(x, [](float v) { return smm_gelu(v); });
+        apply([](float v) { return smm_gelu(v); });
     } else if (activation == SMM_ACTIVATION_RELU) {
-        smm_for_run(x, [](float v) { return smm_max_nan(v, 0.0F); });
+        apply([](float v) { return smm_max_nan(v, 0.0F); });
     } else if (activation == SMM_ACTIVATION_GELU_TANH) {
-        smm_for_run(x, [](float v) { return smm_gelu_tanh(v); });
+        apply([](float v) { return smm_gelu_tanh(v); });
     } else if (activation == SMM_ACTIVATION_SILU) {
-        smm_for_run(x, [](float v) { return smm_silu(v); });
+        apply([](float v) { return smm_silu(v); });
+    }
+}
+
+static __device__ __forceinline__ void smm_activate_run(smm_activation activation, float (&x)[kRunColumns]) {
+    if (!smm_is_gated(activation)) {
+        smm_with_plain_activation(activation, [&](auto function) { smm_for_run(x, function); });
     } else if (activation == SMM_ACTIVATION_SWIGLU) {
         smm_gate_run(x, [](float gate, float linear) { return smm_silu(gate) * linear; });
-    } else if (activation == SMM_ACTIVATION_SWIGLU_OSS) {
+    } else {
         smm_gate_run(x, [](float gate, float linear) { return smm_swiglu_oss(gate, linear); });
     }
 }

@@ -29,7 +29,7 @@ class Consumer {
     __device__ __forceinline__ int active_count(int rows) const {
         return kSwapped ? smm_parts_of(rows) : (smm_parts_of(rows) + kConsumers - 1 - index) / kConsumers;
     }
-    static constexpr int kLeastActive = kSwapped || kConsumers == 1 ? 1 : 0;
+    static constexpr int kLeastActive = !kIsFp8 && (kSwapped || kConsumers == 1) ? 1 : 0;
     static constexpr int kMostActive = kSwapped ? kParts : kSlabs;
 
     /// Frees a stage whose wgmmas have ended, in every block that loads into it.
@@ -42,6 +42,11 @@ class Consumer {
     /// The descriptor of the place `offset` bytes into the current stage.
     __device__ __forceinline__ uint64_t descriptor(uint32_t offset) const {
         return smm_wgmma_descriptor(stage_tile_ + offset / 16);
+    }
+
+    /// The same, moved on by 64 rows for each consumer before this one.
+    __device__ __forceinline__ uint64_t own_descriptor(uint32_t offset) const {
+        return smm_wgmma_descriptor(stage_tile_ + index * (64 * kBoxBytes / 16) + offset / 16);
     }
 
     __device__ __forceinline__ void wait_for_stage() const {
@@ -60,15 +65,20 @@ class Consumer {
         return slot;
     }
 
-    __device__ __forceinline__ void wait_for_scales(int step) const {
-        if (kHasScales && step % kChunkSteps == 0) {
+    /// Frees the chunk that this warp holds, if any, and waits for the next.
+    __device__ __forceinline__ void next_chunk() {
+        if constexpr (kHasScales) {
+            if (holds_chunk_) {
+                chunks.release();
+            }
+            holds_chunk_ = true;
             chunks.wait_full();
         }
     }
 
-    __device__ __forceinline__ void release_scales(int step, int steps) {
-        if (kHasScales && ((step + 1) % kChunkSteps == 0 || step + 1 == steps)) {
-            chunks.release();
+    __device__ __forceinline__ void wait_for_scales(int step) {
+        if (static_cast<uint32_t>(step) % kChunkSteps == 0) {
+            next_chunk();
         }
     }
 
@@ -80,7 +90,6 @@ class Consumer {
             __syncwarp();
             release_stage(next_stage());
             wait_for_scales(step);
-            release_scales(step, steps);
         }
     }
 
@@ -95,6 +104,7 @@ class Consumer {
 
     uint32_t stage_tile_ = first_tile();
     bool stage_is_full_ = false;
+    bool holds_chunk_ = false;
     const bool signals_;
     const uint32_t first_empty_;
 };

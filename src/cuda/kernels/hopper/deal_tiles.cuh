@@ -42,16 +42,21 @@ static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &p
     TileScheduler<kTileM, kPartRows> scheduler(params.schedule);
     WorkRing ring;
     smm_tile tile;
-    for (uint32_t round = 0; scheduler.find(smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round), tile);
-         round++) {
-        const Work work = smm_share_of_tile(params, tile);
+    for (uint32_t round = 0;; round++) {
+        const bool found = scheduler.find(smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round), tile);
+        const Work work = found ? smm_share_of_tile(params, tile) : Work{};
+        if (round == 0) {  // Finding a tile takes longer than the set-up, so the two run side by side.
+            smm_wait_for_set_up(params);
+        }
         smm_post_work(ring, work);
+        if (!found) {
+            break;
+        }
         if (round == 0 && smm_elect_one()) {
             smm_prefetch_early(params, work);
         }
         __syncwarp();
     }
-    smm_post_work(ring, {});
     if (params.epilogue.zero_unused_rows) {
         const uint32_t bounds[2][2] = {{0, scheduler.rows_begin()},
                                        {scheduler.rows_end(), static_cast<uint32_t>(params.schedule.m)}};

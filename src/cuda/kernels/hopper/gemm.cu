@@ -10,6 +10,7 @@
 // A cluster either shares a tile's rows of A by multicast, or splits the K of its one tile.
 // Assumes (checked by the plan): A is K-major, B is K-major or 16-bit, and the rows of both start on 16 bytes.
 #include "cuda/kernels/hopper/deal_tiles.cuh"
+#include "cuda/kernels/hopper/epilogue_in_registers.cuh"
 #include "cuda/kernels/hopper/load_operands.cuh"
 #include "cuda/kernels/hopper/load_scales.cuh"
 #include "cuda/kernels/hopper/loop_16bit.cuh"
@@ -20,31 +21,29 @@
 
 /// The FP8 loop keeps a step's sums apart from the totals, so a tile can be stored while the next one's first step
 /// runs.
-constexpr bool kOverlapsStore = kLoop == SMM_LOOP_FP8 && kTmaStore && kAType != SMM_TYPE_NONE && kTileM > 64;
+constexpr bool kOverlapsStore = kIsFp8 && kTmaStore && kAType != SMM_TYPE_NONE && kLastLetter != 'n';
 
 enum ProducerWarp { kOperandWarp, kDealerWarp, kFirstScaleWarp };
 
-/// A finished tile whose sums are still in registers. No rows means none.
-struct FinishedTile {
-    Work work = {};
-    float factor = 0;
-};
-
-static __device__ __forceinline__ void smm_save_slab(const smm_hopper_params &params, const Consumer &consumer,
-                                                     const FinishedTile &finished, int slab, const Sums &sums) {
-    if (kTmaStore && finished.work.rows > 0) {
-        smm_store_slab_by_tma(params, consumer, finished.work, finished.factor, slab, sums[slab]);
+/// Stores a slab of the `finished` tile, unless that has no rows, and leaves zeros in its place.
+static __device__ __forceinline__ void smm_clear_slab(const smm_hopper_params &params, const Consumer &consumer,
+                                                      const Work &finished, int slab, Sums &sums) {
+    if (kTmaStore && finished.rows > 0) {
+        smm_store_slab_by_tma(params, consumer, finished, slab, sums[slab]);
     }
+    smm_for_run(sums[slab], [](float) { return 0.0F; });
 }
 
 template <int kActive>
 static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &params, Consumer &consumer,
-                                                     const FinishedTile &finished, int steps, Sums &sums) {
+                                                     const Work &finished, int steps, Sums &sums) {
     if constexpr (kActive == 0) {
         consumer.skip(steps);
     } else if constexpr (kIsFp8) {
-        smm_main_loop_fp8<kActive, kOverlapsStore && kActive == Consumer::kMostActive>(
-            params, consumer, steps, sums, [&](int slab) { smm_save_slab(params, consumer, finished, slab, sums); });
+        smm_main_loop_fp8<kActive>(params, consumer, steps, sums, [&](int slab) {
+            smm_clear_slab(params, consumer, kOverlapsStore && kActive == Consumer::kMostActive ? finished : Work{},
+                           slab, sums);
+        });
     } else if constexpr (kLoop == SMM_LOOP_16BIT) {
         smm_main_loop_16bit<kActive>(params, consumer, steps, sums);
     } else {
@@ -54,21 +53,17 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
 
 static __device__ __forceinline__ void smm_consume(const smm_hopper_params &params, int index) {
     Consumer consumer(params, index);
-    FinishedTile finished;
+    Work finished = {};  // A tile whose results are still in registers.
     Sums sums = {};
     smm_grid_dependency_wait();
     for (WorkRing works;;) {
         const Work work = smm_read_work(works);
         works.release();
-        const int active = kOverlapsStore && work.steps == 0 ? 0 : consumer.active_count(work.rows);
+        const int active = kIsFp8 && work.steps == 0 ? 0 : consumer.active_count(work.rows);
         if (!kOverlapsStore || active < Consumer::kMostActive) {
 #pragma unroll
             for (int slab = 0; slab < kSlabs; slab++) {
-                smm_save_slab(params, consumer, finished, slab, sums);
-#pragma unroll
-                for (float &sum : sums[slab]) {
-                    sum = 0;
-                }
+                smm_clear_slab(params, consumer, finished, slab, sums);
             }
         }
         if (work.rows == 0) {
@@ -79,7 +74,8 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
             smm_main_loop<decltype(count)::value>(params, consumer, finished, work.steps, sums);
         });
         if (kTmaStore && params.tma_store) {
-            finished = {work, factor};
+            smm_finish_in_registers(params.epilogue, work, factor, sums);
+            finished = work;
         } else {
             smm_store_general(params, consumer, work, factor, sums);
         }
@@ -89,73 +85,82 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
     }
 }
 
-static __device__ __forceinline__ void smm_produce(const smm_hopper_params &params, int warp) {
-    if (warp == kOperandWarp) {
-        smm_load_operands(params);
-    } else if (warp == kDealerWarp) {
-        smm_deal_tiles(params);
-    } else if constexpr (kHasScales) {
-        smm_load_scales(params);
-    }
-}
-
-/// Touches the lines of the argument, a third in each of three warps. Left to the code that needs them, their misses in
-/// the constant cache would come one after another.
-static __device__ __forceinline__ void smm_warm_params(const smm_hopper_params &params, int third) {
+/// Touches the lines of the argument, half in each of two warps. Left to the code that needs them, their misses in the
+/// constant cache would come one after another.
+static __device__ __forceinline__ void smm_warm_params(const smm_hopper_params &params, int half) {
     constexpr int kLineWords = 16;
     constexpr int kLines = (sizeof params - offsetof(smm_hopper_params, schedule)) / (4 * kLineWords);
     const uint32_t *words = reinterpret_cast<const uint32_t *>(&params.schedule);
     uint32_t all = 0;
 #pragma unroll
-    for (int line = 0; line < kLines; line += 3) {
-        all |= words[min(line + third, kLines - 1) * kLineWords];
+    for (int line = 0; line < kLines; line += 2) {
+        all |= words[(kLines - 1 - line - half + kLines) % kLines * kLineWords];
     }
     smm_shared().sink = all;
 }
 
-static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &params, int warp) {
-    if (warp < kConsumerWarps) {
+static __device__ __forceinline__ void smm_prefetch_maps(const smm_hopper_params &params) {
+    if (params.a_box_bytes > 0) {
+        smm_prefetch_tensormap(&params.a);
+        smm_prefetch_tensormap(&params.b);
+    }
+    if (params.tma_store) {
+        smm_prefetch_tensormap(&params.d);
+    }
+}
+
+static __device__ __forceinline__ void smm_produce(const smm_hopper_params &params, int warp) {
+    if (warp == kDealerWarp) {
+        smm_deal_tiles(params);
+    } else if (warp == kOperandWarp) {
         if (smm_elect_one()) {
-            smm_shared().work_ring.init(warp, 1, kConsumerWarps + 1 + (kHasScales ? kScaleThreads / 32 : 0));
-            if constexpr (kHasScales) {
-                smm_shared().scale_ring.init(kConsumerWarps - 1 - warp, kScaleThreads, kConsumerWarps);
-            }
-            smm_shared().stage_ring.init(warp, 1, kConsumerWarps * params.multicast);
-            smm_fence_mbarrier_init();
+            smm_prefetch_maps(params);
+            smm_shared().loading = false;
+            smm_mbarrier_init(smm_shared_address(&smm_shared().scales_started), kScaleThreads);
         }
-    } else if (warp % 4 != kOperandWarp) {
-        smm_warm_params(params, warp % 4 - 1);
-    } else if (smm_elect_one()) {
-        smm_shared().loading = false;
-        if (params.a_box_bytes > 0) {
-            smm_prefetch_tensormap(&params.a);
-            smm_prefetch_tensormap(&params.b);
-        }
-        if (params.tma_store) {
-            smm_prefetch_tensormap(&params.d);
+        __syncwarp();
+        smm_wait_for_set_up(params);
+        smm_load_operands(params);
+    } else {
+        smm_warm_params(params, warp - kFirstScaleWarp);
+        smm_wait_for_set_up(params);
+        if constexpr (kHasScales) {
+            smm_load_scales(params);
         }
     }
-    __syncthreads();
-    if (params.multicast > 1) {
-        smm_cluster_arrive_relaxed();
-        smm_cluster_wait();
+}
+
+/// Each consumer warp does its share.
+static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &params, int warp) {
+    if (smm_elect_one()) {
+        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 1 + (kHasScales ? kScaleThreads / 32 : 0));
+        if constexpr (kHasScales) {
+            smm_shared().scale_ring.init(kConsumerWarps - 1 - warp, kScaleThreads, kConsumerWarps);
+        }
+        smm_shared().stage_ring.init(warp, 1, kConsumerWarps * params.multicast);
+        smm_fence_mbarrier_init();
     }
+    if constexpr (kHasScales && !kByteScales) {
+        smm_fill_unit_scales(params);
+    }
+    __syncwarp();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidents)
     SMM_KERNEL_NAME(const __grid_constant__ smm_hopper_params params) {
     smm_grid_launch_dependents();
     const int warp = smm_uniform(static_cast<int>(threadIdx.x / 32));
-    smm_set_up(params, warp);
-    if (warp / 4 == kConsumers) {
+    if (warp >= kConsumerWarps) {
         if constexpr (kMovesRegisters) {
             smm_setmaxnreg_dec<kProducerRegisters>();
         }
-        smm_produce(params, warp % 4);
+        smm_produce(params, warp - kConsumerWarps);
     } else {
+        smm_set_up(params, warp);
         if constexpr (kMovesRegisters) {
             smm_setmaxnreg_inc<kConsumerRegisters>();
         }
+        smm_wait_for_set_up(params);
         smm_consume(params, warp / 4);
     }
 }

@@ -15,10 +15,10 @@ static __device__ __forceinline__ void smm_multiply_16bit(Consumer &consumer, in
         smm_wgmma_fence();
 #pragma unroll
         for (int slab = 0; slab < kActiveSlabs; slab++) {
-            const uint32_t a = consumer.part_of(slab) * kPartRows * kBoxBytes;
+            const uint32_t a = slab * kConsumers * kPartRows * kBoxBytes;
 #pragma unroll
             for (int i = 0; i < kTileK / 16; i++) {
-                Wgmma<kWidth>::template from_shared<Form>(sums[slab], consumer.descriptor(a + i * kWgmmaBytes),
+                Wgmma<kWidth>::template from_shared<Form>(sums[slab], consumer.own_descriptor(a + i * kWgmmaBytes),
                                                           consumer.descriptor(kAStageBytes + i * kNextBK), true);
             }
         }

@@ -63,10 +63,9 @@ struct HalfRun {
     }
 };
 
-#define SMM_STR2(x) #x
-#define SMM_STR(x) SMM_STR2(x)
-constexpr char kLastLetter = SMM_STR(SMM_KERNEL_NAME)[sizeof SMM_STR(SMM_KERNEL_NAME) - 5];
-constexpr int kBatchHalves = kLastLetter == 'b' ? 2 : kLastLetter == 'c' ? 4 : 1;
+/// Halves that are decoded together. Fewer, larger batches stall less, where a step has two of them and registers
+/// allow.
+constexpr int kBatchHalves = kTileK >= 2 * kRunK && kConsumerRegisters - kWidth / (kByteScales ? 2 : 1) >= 96 ? 2 : 1;
 
 template <int kActiveParts>
 static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_params &params, Consumer &consumer,
@@ -99,7 +98,8 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
             HalfRun *batch = batches[first / kBatchHalves % 2];
 #pragma unroll
             for (int half = first; half < first + kBatchHalves; half++) {
-                const uint32_t scales[2] = {Decoder::prepare_scale(codes[half / 2][0]), Decoder::prepare_scale(codes[half / 2][1])};
+                const uint32_t scales[2] = {Decoder::prepare_scale(codes[half / 2][0]),
+                                            Decoder::prepare_scale(codes[half / 2][1])};
                 batch[half - first].decode(packed[half / 2], scales, half % 2);
             }
             smm_wgmma_fence();
@@ -125,7 +125,6 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
                 sums[0][i] = fmaf(scale[i / 2 % 2], step_sums[i], sums[0][i]);
             }
         }
-        consumer.release_scales(step, steps);
     }
     if constexpr (kByteScales) {
         smm_wgmma_wait<0>();

@@ -56,6 +56,12 @@ SMM_VARIANT_FACT int smm_hopper_scale_columns(int tile_n) {
     return (tile_n | 128) & -(tile_n | 128);
 }
 
+/// Whether a bias and an activation can be applied in registers, ahead of a TMA store. That is unrolled code which
+/// needs spare registers, so it is kept for the small 16-bit tiles, where the epilogue is much of the time.
+SMM_VARIANT_FACT bool smm_hopper_activates_in_registers(smm_hopper_loop loop, int tile_m, int tile_n) {
+    return loop == SMM_LOOP_16BIT && tile_m * tile_n <= 128 * 128;
+}
+
 /// A CUtensorMap.
 typedef struct smm_tensor_map {
     alignas(128) uint64_t opaque[16];
@@ -94,6 +100,7 @@ typedef struct smm_hopper_params {
     int32_t split;            ///< Blocks of a cluster that share a tile's K.
     int32_t multicast;        ///< Blocks of a cluster that share a tile's rows of A.
     int32_t early_steps;      ///< Steps fetched into L2 while the preceding kernel still runs.
+    bool scales_first;        ///< The first scales are asked for before the first operands.
     bool b_n_major;
     bool b_is_read_once;
     bool tma_store;

@@ -53,7 +53,8 @@ constexpr int kWorkSlots = 4;
 template <int kStageCount>
 struct SharedLayout {
     static constexpr int kStages = kStageCount;
-    static constexpr int kScaleSlots = kHasScales ? (kStages + kChunkSteps - 1) / kChunkSteps + 1 : 1;
+    static constexpr int kScaleSlots =
+        kHasScales ? (kStages + kChunkSteps - 1) / kChunkSteps + (kTileM < 192 ? 2 : 1) : 1;
 
     unsigned char stages[kStages][kStageBytes];  // A's boxes, then B's.
     unsigned char staging[kStagingBytes];
@@ -62,8 +63,9 @@ struct SharedLayout {
     RingBarriers<kStages> stage_ring;
     RingBarriers<kScaleSlots> scale_ring;
     RingBarriers<kWorkSlots> work_ring;
-    volatile uint32_t sink;  // For values that are loaded only to warm a cache.
-    volatile bool loading;   // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
+    uint64_t scales_started;  // A barrier that ends one phase, when the first scales have been asked for.
+    volatile uint32_t sink;   // For values that are loaded only to warm a cache.
+    volatile bool loading;    // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
 };
 
 template <int kStageCount = 16>
@@ -123,6 +125,16 @@ using WorkRing = Ring<&Shared::work_ring>;
 
 static __device__ __forceinline__ uint32_t smm_stage_address(uint32_t slot) {
     return smm_shared_address(smm_shared().stages) + slot * kStageBytes;
+}
+
+/// Waits until the barriers are set up, in the other block too if it shares this one's stages. Every warp calls it
+/// once.
+static __device__ __forceinline__ void smm_wait_for_set_up(const smm_hopper_params &params) {
+    smm_bar_sync(0, kThreads);
+    if (params.multicast > 1) {
+        smm_cluster_arrive_relaxed();
+        smm_cluster_wait();
+    }
 }
 
 /// Waits for the ring's slot. A whole warp calls it.

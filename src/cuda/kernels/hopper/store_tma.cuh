@@ -1,5 +1,5 @@
-// The quick way out, for 16-bit D with nothing to apply but one factor. Each consumer rounds its sums into its own part
-// of the staging buffer and leaves TMA to write them while it starts on the next tile.
+// The quick way out, for 16-bit D whose epilogue has been done in registers. Each consumer rounds its sums into its own
+// part of the staging buffer and leaves TMA to write them while it starts on the next tile.
 #pragma once
 
 #include "cuda/kernels/hopper/consumer.cuh"
@@ -58,7 +58,7 @@ static __device__ __forceinline__ void smm_copy_piece(const smm_epilogue &epilog
 
 /// Call it for each slab of a tile, in order.
 static __device__ __forceinline__ void smm_store_slab_by_tma(const smm_hopper_params &params, const Consumer &consumer,
-                                                             const Work &work, float factor, int slab,
+                                                             const Work &work, int slab,
                                                              const float (&sums)[kWidth / 2]) {
     const unsigned char *staging = smm_shared().staging + consumer.part_of(slab) * kPieces * kPieceBytes;
     const uint32_t barrier = 2 + consumer.index;
@@ -67,11 +67,9 @@ static __device__ __forceinline__ void smm_store_slab_by_tma(const smm_hopper_pa
         smm_bar_sync(barrier, 128);
     }
     if (params.epilogue.d_layout.type == SMM_TYPE_BF16) {
-        smm_stage_slab(smm_shared_address(staging), sums,
-                       [=](float a, float b) { return smm_cvt_bf16x2(a * factor, b * factor); });
+        smm_stage_slab(smm_shared_address(staging), sums, [](float a, float b) { return smm_cvt_bf16x2(a, b); });
     } else {
-        smm_stage_slab(smm_shared_address(staging), sums,
-                       [=](float a, float b) { return smm_cvt_f16x2(a * factor, b * factor); });
+        smm_stage_slab(smm_shared_address(staging), sums, [](float a, float b) { return smm_cvt_f16x2(a, b); });
     }
     smm_fence_proxy_async();
     smm_bar_sync(barrier, 128);

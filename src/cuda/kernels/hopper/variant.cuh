@@ -33,7 +33,9 @@ constexpr int kScaleThreads = 64;
 constexpr bool kMovesRegisters = kConsumers > 1;
 constexpr int kEntryRegisters = 65536 / (kResidents * kThreads) / 8 * 8;
 constexpr int kProducerRegisters = kEntryRegisters == 168 ? 40 : 32;
-constexpr int kConsumerRegisters = (kEntryRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+constexpr int kConsumerRegisters = !kMovesRegisters
+                                       ? smm_least(kEntryRegisters, 248)
+                                       : (kEntryRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 
 // ---- A consumer's share of a tile: kSlabs of 64 x kWidth sums. Swapped, a slab's rows are columns of D. ----
 
@@ -62,15 +64,19 @@ static_assert(kBRowBytes <= kBoxBytes && kAStageBytes % 1024 == 0 && kBStageByte
 
 // ---- A chunk: up to four words of scales along K, for each of a tile's entries ----
 
-constexpr bool kHasScales = kLoop != SMM_LOOP_16BIT;
+constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE;
 constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
 constexpr int kChunkWords = 4;
 constexpr int kChunkK = kByteScales ? 256 : kChunkWords * SMM_HOPPER_SCALE_K;
 constexpr int kChunkSteps = kChunkK / kTileK;
-constexpr int kAScaleEntries = kIsFp8 ? kTileM : 0;
+constexpr int kAScaleEntries = kIsFp8 && kHasScales ? kTileM : 0;
 constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
 constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
 static_assert(!kHasScales || kByteScales || kTileK == SMM_HOPPER_SCALE_K);
+
+#define SMM_STR2(x) #x
+#define SMM_STR(x) SMM_STR2(x)
+constexpr char kLastLetter = SMM_STR(SMM_KERNEL_NAME)[sizeof SMM_STR(SMM_KERNEL_NAME) - 2];
 
 template <int kValue>
 struct Constant {

@@ -30,10 +30,11 @@ static __device__ __forceinline__ void smm_tensormap_replace_rows(uint32_t map, 
 
 /// Copies a map from shared to global memory, for use after smm_tensormap_acquire(). A whole warp calls it.
 static __device__ __forceinline__ void smm_tensormap_publish(void *target, uint32_t map) {
-    asm volatile("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
-                 :
-                 : "l"(__cvta_generic_to_global(target)), "r"(map)
-                 : "memory");
+    asm volatile(
+        "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
+        :
+        : "l"(__cvta_generic_to_global(target)), "r"(map)
+        : "memory");
 }
 
 static __device__ __forceinline__ void smm_tensormap_acquire(const void *map) {
