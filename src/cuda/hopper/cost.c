@@ -73,8 +73,8 @@ static float soft_max(float a, float b) {
     return sqrtf(sqrtf(a * a * a * a + b * b * b * b));
 }
 
-static float typical_rows(const smm_gemm_desc *desc, bool is_static) {
-    if (desc->expected_rows > 0 && !is_static && !smm_groups_along_k(desc->grouping)) {
+float smm_hopper_typical_rows(const smm_gemm_desc *desc) {
+    if (desc->expected_rows > 0 && !smm_grouping_is_static(desc->grouping) && !smm_groups_along_k(desc->grouping)) {
         return (float)smm_min(desc->expected_rows, desc->m);
     }
     if (desc->grouping == SMM_GROUPING_MASKED) {
@@ -100,7 +100,7 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
     const bool along_k = smm_groups_along_k(desc->grouping);
     const bool exact = is_static || along_k;
     const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
-    const float rows = fmaxf(typical_rows(desc, is_static), 0.01F);
+    const float rows = fmaxf(smm_hopper_typical_rows(desc), 0.01F);
     const float row_tiles = pieces(rows, kernel->tile_m, exact);
     const float groups = (float)smm_max(desc->groups, 1) * fminf(rows, 1);
     const int64_t k = along_k ? desc->k / smm_max(desc->groups, 1) : desc->k;

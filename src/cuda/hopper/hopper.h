@@ -58,6 +58,9 @@ static inline bool smm_hopper_needs_group_maps(const smm_gemm_desc *desc) {
 
 // ---- cost.c ----
 
+/// The rows that a group is expected to have.
+float smm_hopper_typical_rows(const smm_gemm_desc *desc);
+
 /// A way to launch a kernel.
 typedef struct smm_hopper_launch {
     int32_t split;

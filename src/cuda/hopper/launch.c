@@ -41,13 +41,31 @@ static smm_status encode(const smm_cuda_tensor *tensor, smm_tensor_map *map) {
     return smm_cuda_encode_map(tensor, (CUtensorMap *)map);
 }
 
+// TMA is slow to start a box, and slow to fill rows that do not exist. So a box takes as many parts as it can where
+// nearly all tiles are whole, and otherwise one.
+static int32_t parts_in_a_box(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, int32_t parts,
+                              int32_t multicast) {
+    const bool is_one_box = multicast == 1 && desc->m <= kernel->tile_m;
+    const bool are_whole = smm_grouping_is_static(desc->grouping)
+                               ? is_one_box || desc->m % kernel->tile_m == 0 || desc->m >= 8 * (int64_t)kernel->tile_m
+                               : smm_hopper_typical_rows(desc) >= 8.0F * (float)kernel->tile_m;
+    return are_whole && parts % multicast == 0 ? parts / multicast : 1;
+}
+
 static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
                         smm_hopper_params *params) {
     int64_t k = desc->k;
     if (kernel->loop == SMM_LOOP_DECODE) {  // As SMM_PREPASS_EXPAND wrote it.
         k = smm_round_up(k, 64) * (kernel->a_type == SMM_TYPE_F16 ? 2 : 1);
     }
-    const int32_t box_rows = (int32_t)smm_min(smm_hopper_part_rows(kernel->loop, kernel->tile_m), desc->m);
+    const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
+    const int32_t parts = kernel->tile_m / part_rows;
+    const int32_t box_parts = params->a_boxes[0] ? 1 : parts_in_a_box(kernel, desc, parts, params->multicast);
+    params->a_boxes[0] = 0;
+    for (int32_t box = 0; box < parts / box_parts; box++) {
+        params->a_boxes[box % params->multicast] |= 1U << box * box_parts;
+    }
+    const int32_t box_rows = (int32_t)smm_min((int64_t)box_parts * part_rows, desc->m);
     const smm_cuda_tensor tensor =
         tensor_of(k_major_bytes(&desc->a, data, desc->m, k), desc->groups, 1, SMM_HOPPER_BOX_BYTES, box_rows);
     params->a_box_bytes = box_rows * SMM_HOPPER_BOX_BYTES;
@@ -147,18 +165,19 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     // A wave of tiles touches the fewest bytes when it is about square.
     params->schedule.band = 2048 / (int32_t)smm_max(kernel->tile_m, 128);
     params->one_round = is_static && smm_most_tiles(desc, kernel->tile_m, column_tiles) <= clusters;
-    params->early_steps = (int32_t)(device->l2_bytes / 4 / (choice->blocks * b_step_bytes));
+    params->early_steps = (int32_t)(device->l2_bytes / 4 / smm_max(choice->blocks * b_step_bytes, 1));
     params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
     const int32_t *set = choice->settings;
-    if (set[SMM_SETTING_EARLY])
+    if (set[SMM_SETTING_EARLY]) {
         params->early_steps = set[SMM_SETTING_EARLY] - 1;
+    }
     params->scales_first = set[SMM_SETTING_AHEAD] != 1;
-    if (set[SMM_SETTING_BAND])
+    if (set[SMM_SETTING_BAND]) {
         params->schedule.band = set[SMM_SETTING_BAND];
-    if (set[SMM_SETTING_EVICT])
-        params->b_is_read_once = set[SMM_SETTING_EVICT] - 1;
-    if (!is_static)
+    }
+    if (!is_static) {
         params->early_steps = 0;
+    }
 }
 
 // Queues the pre-pass that adapts the maps in `params` to each group.
@@ -201,6 +220,7 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         .multicast = choice->settings[SMM_SETTING_MULTICAST],
     };
     params.tma_store = params.split == 1 && (uintptr_t)args->d % 16 == 0 && smm_hopper_can_store_by_tma(kernel, desc);
+    params.a_boxes[0] = choice->settings[SMM_SETTING_EVICT] == 2;
     if (desc->k > 0 && desc->groups > 0) {
         SMM_TRY(map_a(kernel, desc, args->a.data, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));

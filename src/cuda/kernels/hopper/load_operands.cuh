@@ -46,8 +46,9 @@ static __device__ __forceinline__ void smm_for_b_boxes(const smm_hopper_params &
     }
 }
 
-static __device__ __forceinline__ uint32_t smm_parts_mask(const Work &work) {
-    return (1U << smm_parts_of(work.rows)) - 1;
+/// A bit for each part of the tile at which a box that holds rows starts.
+static __device__ __forceinline__ uint32_t smm_a_boxes_of(const smm_hopper_params &params, const Work &work) {
+    return ((1U << smm_parts_of(work.rows)) - 1) & (params.a_boxes[0] | params.a_boxes[1]);
 }
 
 /// Fetches a block's first steps into L2 while the preceding kernel ends, which keeps memory busy between the two. This
@@ -66,7 +67,7 @@ static __device__ __forceinline__ void smm_prefetch_early(const smm_hopper_param
             smm_for_b_boxes<kPlainB>(params, work, k, prefetch_b);
         }
         if (params.schedule.column_tiles < kTurns || (work.column / kTileN + step) % kTurns == 0) {
-            smm_for_a_boxes(params, work, k, smm_parts_mask(work),
+            smm_for_a_boxes(params, work, k, smm_a_boxes_of(params, work),
                             [&](int, int x, int y, int z) { smm_tma_prefetch_3d(&params.a, x, y, z); });
         }
     }
@@ -76,8 +77,9 @@ static __device__ __forceinline__ void smm_prefetch_early(const smm_hopper_param
 template <int kPath, bool kMulticast>
 static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &params, const Work &work,
                                                      StageRing &stages) {
-    const uint32_t bytes = smm_parts_of(work.rows) * kABoxes * params.a_box_bytes + kBStageBytes;
-    const uint32_t parts = smm_parts_mask(work) & (kMulticast ? 0b0101 << smm_cluster_rank() : 0b1111);
+    const uint32_t boxes = kParts == 1 ? 1 : smm_a_boxes_of(params, work);
+    const uint32_t bytes = __popc(boxes) * kABoxes * params.a_box_bytes + kBStageBytes;
+    const uint32_t parts = kMulticast ? boxes & params.a_boxes[smm_cluster_rank()] : boxes;
     const uint64_t b_policy = params.b_is_read_once ? kEvictFirst : kEvictNormal;
     const smm_tensor_map *a = &params.a;
     const smm_tensor_map *b = &params.b;

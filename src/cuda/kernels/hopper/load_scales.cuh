@@ -67,6 +67,8 @@ class ScaleShare {
     const unsigned char *rows_[smm_most(kPointers, 1)];
 };
 
+static_assert(kBScaleEntries <= 128, "ScaleShare::row() knows only A's layout");
+
 /// A thread's share of both operands' scales in one tile.
 class TileScales {
   public:

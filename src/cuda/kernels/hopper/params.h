@@ -95,7 +95,8 @@ typedef struct smm_hopper_params {
     int32_t a_group_step;  ///< 1, or 0 where all groups share the operand.
     int32_t b_group_step;
     int32_t d_group_step;
-    int32_t a_box_bytes;      ///< Less than a part's where m is, since TMA is slow to fill rows that do not exist.
+    int32_t a_box_bytes;      ///< A box holds one or more parts, or all rows if there are fewer.
+    uint32_t a_boxes[2];      ///< For each block that multicasts, a bit for each part at which one of its boxes starts.
     int32_t b_reorder_shift;  ///< TMA gathers B's rows in sets of 2 to this power; 0 if they are in order.
     int32_t split;            ///< Blocks of a cluster that share a tile's K.
     int32_t multicast;        ///< Blocks of a cluster that share a tile's rows of A.
