@@ -163,3 +163,7 @@ def strides_of(tensor: Tensor) -> tuple[int, ...]:
     if hasattr(tensor, "stride"):
         return tuple(tensor.stride())
     return tuple(stride // tensor.itemsize for stride in tensor.strides)
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    return bool(tensor.is_contiguous() if hasattr(tensor, "is_contiguous") else tensor.flags.c_contiguous)

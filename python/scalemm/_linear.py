@@ -7,7 +7,7 @@ from functools import cache
 from math import prod
 from typing import Any
 
-from scalemm._arrays import DType, Tensor, framework_of, half_dtype_of
+from scalemm._arrays import DType, Tensor, framework_of, half_dtype_of, is_contiguous
 from scalemm._forms import HALVES, REAL, Axes, Gemm, Grouping, Operand, activation_named
 from scalemm._quantized import FORMATS, Quantized
 
@@ -94,7 +94,7 @@ def linear(
             return _linear_of_stack(x, weight, bias, activation, out)
         return _run(x, weight, None, bias, activation, out)
     rank = getattr(x, "ndim", 2)
-    if rank > 2 and not (x.is_contiguous() if hasattr(x, "is_contiguous") else x.flags.c_contiguous):
+    if rank > 2 and not is_contiguous(x):
         x = x.reshape(prod(x.shape[:-1]), x.shape[-1]).reshape(x.shape)  # Copies only if rows are unevenly spaced.
     return _run(x, weight, None, bias, activation, out, rank != 2)
 

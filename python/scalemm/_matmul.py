@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import prod
+from typing import Any
 
-from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of, half_dtype_of
+from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of, half_dtype_of, is_contiguous
 from scalemm._checks import ceil_div, check_choice, check_rank, round_up
 from scalemm._forms import (
     F32,
@@ -36,8 +37,29 @@ def _product(a: Operand, b: Operand, batched: bool, activation: str | None) -> G
     return Gemm(a, b, grouping, out_types=REAL, activation=activation_named(activation))
 
 
-def _is_batched(a: Tensor, b: Tensor) -> bool:
-    return getattr(a, "ndim", 2) > 2 or getattr(b, "ndim", 2) > 2
+def _rank(a: Tensor, b: Tensor) -> int:
+    a_rank, b_rank = getattr(a, "ndim", 2), getattr(b, "ndim", 2)
+    return a_rank if a_rank > b_rank else b_rank
+
+
+def _over_batch_axes(product: Callable[..., Tensor], a: Tensor, b: Tensor, out: Tensor | None, **rest: Any) -> Tensor:
+    """Folds several batch axes into one, copying an operand only if its strides do not allow that."""
+    framework_of(a, "a")
+    framework_of(b, "b")
+    batches = {tuple(each.shape[:-2]) for each in (a, b) if each.ndim > 2}
+    if len(batches) > 1:
+        raise ValueError(
+            f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}, but their batch axes must agree"
+        )
+    (batch,) = batches
+    a, b = (each.reshape(prod(batch), *each.shape[-2:]) if each.ndim > 2 else each for each in (a, b))
+    if out is None:
+        result = product(a, b, **rest)
+        return result.reshape(*batch, *result.shape[1:])
+    if tuple(out.shape[:-2]) != batch or not is_contiguous(out):
+        raise ValueError(f"out has shape {tuple(out.shape)} but must be contiguous, with the batch axes {batch}")
+    product(a, b, out=out.reshape(prod(batch), *out.shape[-2:]), **rest)
+    return out
 
 
 def _default_dtype(a: Tensor, out: Tensor | None, out_dtype: DType | None) -> DType | None:
@@ -62,11 +84,13 @@ def matmul(
 ) -> Tensor:
     """`activation(a @ b + bias)` for float16 or bfloat16 `a` (M, K) and `b` (K, N), with any sizes and strides.
 
-    Either operand may have a leading batch axis. `bias` is (N,) or (batch, N). `activation` is "relu", "gelu",
+    Either operand may have leading batch axes. `bias` is (N,) or (batch, N). `activation` is "relu", "gelu",
     "gelu_tanh" or "silu", or one of the gated "swiglu" and "swiglu_oss", which halve N. The result is rounded once,
     by default to the dtype of `a`.
     """
-    form = _matmul(_is_batched(a, b), activation)
+    if (rank := _rank(a, b)) > 3:
+        return _over_batch_axes(matmul, a, b, out, bias=bias, activation=activation, out_dtype=out_dtype)
+    form = _matmul(rank == 3, activation)
     return form.run(out, _default_dtype(a, out, out_dtype), a, b, None, None, None, None, bias)
 
 
@@ -102,11 +126,14 @@ def matmul_fp8(
     Each operand has one scale, with `real = fp8 * scale`. None takes it from the largest magnitude of each matrix, or
     means 1 for an operand that is already FP8. The result has the dtype of a 16-bit `a`, and otherwise bfloat16.
     """
+    if (rank := _rank(a, b)) > 3:
+        product = partial(matmul_fp8, scale_a=scale_a, scale_b=scale_b, fp8_dtype=fp8_dtype)
+        return _over_batch_axes(product, a, b, out, bias=bias, activation=activation, out_dtype=out_dtype)
     form = _matmul_fp8(
         (getattr(a, "itemsize", 0) == 1, scale_a is not None),
         (getattr(b, "itemsize", 0) == 1, scale_b is not None),
         fp8_dtype,
-        _is_batched(a, b),
+        rank == 3,
         activation,
     )
     out_dtype = _default_dtype(a, out, out_dtype)

@@ -111,6 +111,8 @@ class Quantized:
             return tensor.to(device) if hasattr(tensor, "to") else tensor.to_device(device)
 
         data, scales = move(self.data), move(self.scales)
+        if data.dtype != self.data.dtype or scales.dtype != self.scales.dtype:
+            raise ValueError(f"device is {device} but must be a device: use dequantize() for another dtype")
         if strides_of(data)[-2] % _ROW_PITCH:
             packed = data
             data = _empty_rows(framework_of(packed, "data"), packed, packed.shape, packed.dtype)

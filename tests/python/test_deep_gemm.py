@@ -101,6 +101,9 @@ def test_older_argument_names(device):
     d = sevens(device, 1, 128, 128, dtype=F32)
     deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a.pair, a.pair, d, ks=[128], ks_tensor=int32(device, [128]))
     check(d[0], a.values, a.values)
+    x = normal(device, 128, 128)
+    deep_gemm.k_grouped_bf16_gemm_tn_contiguous(x, x, d, ks=[128], ks_tensor=int32(device, [128]))
+    check(d[0], x.T, x.T, narrow=False)
 
 
 def test_fp4_weights_under_the_newer_names(device):

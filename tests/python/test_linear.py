@@ -115,3 +115,8 @@ def test_bad_input(device):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_quantised_tensor_refuses_another_dtype(device):
+    with pytest.raises(ValueError, match="must be a device"):
+        scalemm.quantize(normal(device, 8, 32), "nvfp4").to(torch.float16)

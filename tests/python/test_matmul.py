@@ -163,3 +163,18 @@ def test_every_shape_of_the_benchmark_passes(monkeypatch):
     result = benchmark.run_benchmark(fused_gelu)
     assert len(set(benchmark.SHAPES)) == len(result["rows"]) == 96
     assert [row for row in result["rows"] if not row["passed"]] == []
+
+
+@pytest.mark.parametrize("product", [scalemm.matmul, scalemm.matmul_fp8])
+def test_several_batch_axes(device, product):
+    a, b = normal(device, 2, 5, 3, 32).transpose(1, 2), normal(device, 2, 3, 32, 8)
+    expected = product(a.flatten(0, 1), b.flatten(0, 1), activation="relu").view(2, 3, 5, 8)
+    assert torch.equal(product(a, b, activation="relu"), expected)
+    out = torch.empty_like(expected)
+    assert product(a, b, activation="relu", out=out) is out
+    assert torch.equal(out, expected)
+    assert product(a, b[0, 0]).shape == (2, 3, 5, 8)
+    with pytest.raises(ValueError, match="their batch axes must agree"):
+        product(a, b.transpose(0, 1))
+    with pytest.raises(ValueError, match="must be contiguous"):
+        product(a, b, out=out.new_empty(3, 2, 5, 8).transpose(0, 1))

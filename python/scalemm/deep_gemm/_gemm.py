@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
 from math import prod
 from typing import Any, TypeAlias
 
@@ -172,6 +172,7 @@ def _transposed(name: str, operand: Any) -> Any:
 
 
 def _with_layout(nt: Callable[..., None], layout: str) -> Callable[..., None]:
+    @wraps(nt)
     def gemm(a: Any, b: Any, d: Tensor, *args: Any, **kwargs: Any) -> None:
         a = _transposed("a", a) if layout[0] == "t" else a
         nt(a, _transposed("b", b) if layout[1] == "n" else b, d, *args, **kwargs)
@@ -278,11 +279,15 @@ def k_grouped_bf16_gemm_tn_contiguous(
     a: Tensor,
     b: Tensor,
     d: Tensor,
-    ks_cpu: Sequence[int],
-    grouped_layout: Tensor,
+    ks_cpu: Sequence[int] | None = None,
+    grouped_layout: Tensor | None = None,
     c: Tensor | None = None,
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
+    *,
+    ks: Sequence[int] | None = None,
+    ks_tensor: Tensor | None = None,
 ) -> None:
     """`k_grouped_fp8_gemm_tn_contiguous` for 16-bit operands."""
-    _run_k_sizes(None, compiled_dims, a, b, d, _total_k(ks_cpu, d, use_psum_layout), grouped_layout, c)
+    k = _total_k(_renamed("ks_cpu", ks_cpu, ks), d, use_psum_layout)
+    _run_k_sizes(None, compiled_dims, a, b, d, k, _renamed("grouped_layout", grouped_layout, ks_tensor), c)
