@@ -235,9 +235,11 @@ typedef struct smm_gemm_desc {
     smm_activation activation;
     bool has_output_scale;
 
-    bool batch_invariant;   ///< A row gets the same bits whatever other rows come with it.
-    bool b_is_constant;     ///< No earlier work on the stream writes B or its scales, so they may be read early.
-    bool zero_unused_rows;  ///< With OFFSETS: write zeros to the rows before the first group and past the last.
+    bool batch_invariant;  ///< A row gets the same bits whatever other rows come with it.
+    bool b_is_constant;    ///< No earlier work on the stream writes B or its scales, so they may be read early.
+    /// With OFFSETS: write zeros to the rows before the first group and past the last.
+    /// With ALIGNED_ENDS: write zeros from each group's end up to the next multiple of `group_alignment`.
+    bool zero_unused_rows;
     int32_t sm_limit;       ///< The most SMs, or CPU threads, to use; 0 for all. Clamped to the device.
     int64_t expected_rows;  ///< Typical rows in a group, a hint for speed alone; 0 if unknown.
     /// Forces a kernel: a name from smm_kernel_query(), or the start of several to choose among those. Launch settings

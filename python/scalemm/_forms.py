@@ -194,6 +194,7 @@ class Gemm(_Form):
     group_alignment: int = 0
     activation: Activation = Activation.NONE
     sm_limit: int = 0
+    zero_padding: bool = False
 
     @cached_property
     def _out_shape(self) -> Callable[[Any, Any], tuple[int, ...]]:

@@ -29,8 +29,10 @@ static smm_status resolve_options(smm_gemm_desc *desc) {
     SMM_TRY(smm_check_range("", "sm_limit", desc->sm_limit, 0, INT32_MAX));
     SMM_TRY(smm_check_range("", "expected_rows", desc->expected_rows, 0, INT64_MAX));
     desc->expected_rows = smm_min(desc->expected_rows, desc->m);
-    if (desc->zero_unused_rows && desc->grouping != SMM_GROUPING_OFFSETS) {
-        return smm_fail(SMM_ERROR_INVALID, "zero_unused_rows is set but needs grouping by offsets, not %d",
+    if (desc->zero_unused_rows && desc->grouping != SMM_GROUPING_OFFSETS &&
+        desc->grouping != SMM_GROUPING_ALIGNED_ENDS) {
+        return smm_fail(SMM_ERROR_INVALID,
+                        "zero_unused_rows is set but needs grouping by offsets or aligned ends, not %d",
                         (int)desc->grouping);
     }
     return SMM_OK;

@@ -74,6 +74,17 @@ static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
     return (size_t)snprintf(text, capacity, "%s (%s)\n", state->kernel->name, state->kernel->summary);
 }
 
+static void zero_unused_rows(const smm_gemm_desc *desc, const int32_t *counts, void *d) {
+    if (desc->grouping == SMM_GROUPING_OFFSETS) {
+        smm_zero_rows(desc, d, 0, counts[0]);
+        smm_zero_rows(desc, d, counts[desc->groups], desc->m);
+        return;
+    }
+    for (int64_t group = 0; group < desc->groups; group++) {
+        smm_zero_rows(desc, d, counts[group], smm_min(smm_round_up(counts[group], desc->group_alignment), desc->m));
+    }
+}
+
 static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
     const cpu_plan *state = (const cpu_plan *)plan->state;
     const smm_gemm_desc *desc = &plan->desc;
@@ -90,8 +101,7 @@ static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *st
     free(cast_memory);
     SMM_TRY(status);
     if (desc->zero_unused_rows) {
-        smm_zero_rows(desc, args->d, 0, args->counts[0]);
-        smm_zero_rows(desc, args->d, args->counts[desc->groups], desc->m);
+        zero_unused_rows(desc, args->counts, args->d);
     }
     return SMM_OK;
 }

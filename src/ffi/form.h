@@ -47,6 +47,7 @@ typedef struct ffi_gemm_form {
     ffi_name counts_name;
     int64_t grouping;
     int64_t group_alignment;
+    int64_t zero_padding;  ///< Non-zero: zero the rows that pad aligned groups.
     int64_t activation;
     int64_t sm_limit;
 } ffi_gemm_form;

@@ -186,7 +186,8 @@ static int describe(const ffi_gemm_form *form, ffi_args args, const gemm_tensors
     desc->grouping = (smm_grouping)form->grouping;
     desc->group_alignment = (int32_t)form->group_alignment;
     desc->sm_limit = form->sm_limit < INT32_MAX ? (int32_t)form->sm_limit : INT32_MAX;
-    desc->zero_unused_rows = desc->grouping == SMM_GROUPING_OFFSETS && ffi_arg(args, FFI_GEMM_OUT_IS_NEW)->v_int64;
+    desc->zero_unused_rows =
+        form->zero_padding || (desc->grouping == SMM_GROUPING_OFFSETS && ffi_arg(args, FFI_GEMM_OUT_IS_NEW)->v_int64);
     if (ffi_arg(args, FFI_GEMM_EXPECTED_ROWS)->type_index != kTVMFFINone) {
         FFI_TRY(ffi_read_int(ffi_arg(args, FFI_GEMM_EXPECTED_ROWS), "expected_m", &desc->expected_rows));
         if (desc->expected_rows < 0) {
@@ -280,6 +281,7 @@ static int bind_gemm(ffi_args args, TVMFFIAny *result) {
         FFI_NAME_FIELD(ffi_gemm_form, counts_name),
         FFI_NUMBER_FIELD(ffi_gemm_form, grouping),
         FFI_NUMBER_FIELD(ffi_gemm_form, group_alignment),
+        FFI_NUMBER_FIELD(ffi_gemm_form, zero_padding),
         FFI_NUMBER_FIELD(ffi_gemm_form, activation),
         FFI_NUMBER_FIELD(ffi_gemm_form, sm_limit),
         {0},

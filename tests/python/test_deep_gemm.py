@@ -51,7 +51,8 @@ def test_accumulating_recipe(device, recipe, k):
 
 
 @pytest.mark.parametrize("use_psum_layout", [False, True])
-def test_contiguous(device, kind, use_psum_layout):
+@pytest.mark.parametrize("ensure_zero_padding", [False, True])
+def test_contiguous(device, kind, use_psum_layout, ensure_zero_padding):
     spans = [(0, 100), (128, 128), (128, 300)]
     a, a_values = operand(kind, device, (384, 256), "fp8_1x128")
     b, b_values = operand(kind, device, (3, 128, 256), "fp8_128x128")
@@ -60,10 +61,11 @@ def test_contiguous(device, kind, use_psum_layout):
         owners[start:end] = group
     layout = int32(device, [end for _, end in spans]) if use_psum_layout else owners
     d = sevens(device, 384, 128)
-    getattr(deep_gemm, f"m_grouped_{kind}_gemm_nt_contiguous")(a, b, d, layout, use_psum_layout=use_psum_layout)
+    gemm = getattr(deep_gemm, f"m_grouped_{kind}_gemm_nt_contiguous")
+    gemm(a, b, d, layout, use_psum_layout=use_psum_layout, ensure_zero_padding=ensure_zero_padding)
     for group, (start, end) in enumerate(spans):
         check(d[start:end], a_values[start:end], b_values[group], narrow=kind == "fp8")
-    assert (d[owners < 0] == 7).all()
+    assert (d[owners < 0] == (0 if use_psum_layout and ensure_zero_padding else 7)).all()
 
 
 def test_masked(device, kind):

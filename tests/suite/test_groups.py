@@ -45,6 +45,13 @@ def test_ragged_offsets(device, family, zero_unused_rows):
     check_all((offsets_case(family, 64, each, zero_unused_rows=zero_unused_rows) for each in offsets), device)
 
 
+@each_family
+def test_the_padding_of_aligned_groups_can_be_zeroed(device, family):
+    case = case_of(family, 70, 72, 256, grouping=Grouping.ALIGNED_ENDS, group_alignment=16, zero_unused_rows=True)
+    ends = [(5, 5, 32, 33), (0, 0), (3, 7, 66)]
+    check_all((case.but(groups=len(each), counts=each) for each in ends), device)
+
+
 def test_offsets_need_no_alignment(device):
     n = 4096 if device == "cuda" else 40
     check(offsets_case("groupwise", 262, (0, 1, 4, 133, 133, 262), n, 7168, d_type=Type.BF16), device)

@@ -39,6 +39,13 @@ def _row_ranges(case):
     return [(group, 0, case.m) for group in range(case.groups)]
 
 
+def rows_reached(case):
+    """With `zero_unused_rows`, every row before this one is written."""
+    if case.grouping == Grouping.OFFSETS:
+        return case.m
+    return round_up(max(_rising(case), default=0), case.group_alignment or 128)
+
+
 def segments_of(case):
     if case.grouping in (Grouping.K_SIZES, Grouping.K_PACKED):
         alignment = case.group_alignment or 128

@@ -17,7 +17,7 @@ from support.checker import (
 )
 from support.data import Source
 from support.formats import DTYPES, decode, encode
-from support.groups import segments_of
+from support.groups import rows_reached, segments_of
 from support.storage import Array, pad_rows_per_group, shuffle_rows, store, store_scales
 
 FAILURES_SHOWN = 3
@@ -213,7 +213,9 @@ class Problem:
         expected = oracle.apply_epilogue(self._expected_product(), alpha, addends, case.activation, output_scale)
         computed = groups[:, :, None] >= 0
         if case.zero_unused_rows:
-            return Expected(*(part * computed for part in expected)), torch.ones_like(computed)
+            written = torch.ones_like(computed)
+            written[:, rows_reached(case) :] = False
+            return Expected(*(part * computed for part in expected)), written
         return expected, computed
 
     def check(self):

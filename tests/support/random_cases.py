@@ -111,7 +111,7 @@ def random_case(seed, largest=(300, 400, 1200)):
         b,
         batch_invariant=draw.random() < 0.15,
         b_is_constant=draw.random() < 0.5,
-        zero_unused_rows=grouping == Grouping.OFFSETS and draw.random() < 0.5,
+        zero_unused_rows=grouping in (Grouping.OFFSETS, Grouping.ALIGNED_ENDS) and draw.random() < 0.5,
         sm_limit=draw.sometimes([1, 2, 7, 112, 1000], 0),
         expected_rows=draw.sometimes([1, 20, 4000], 0),
         data=draw.choice(["normal", "normal", "exact", "same_sign", "outliers"]),

@@ -17,7 +17,9 @@ Recipe: TypeAlias = Sequence[int] | None
 
 
 @cache
-def _form(grouping: Grouping, blocks: tuple[int, ...] | None, dims: str, num_sms: int, alignment: int) -> Gemm:
+def _form(
+    grouping: Grouping, blocks: tuple[int, ...] | None, dims: str, num_sms: int, alignment: int, zero_padding: bool
+) -> Gemm:
     """`blocks` is the scale block of A followed by that of B, or None for 16-bit operands."""
     if not set(dims) <= set("mnk"):
         raise ValueError(f"compiled_dims is {dims!r} but may hold only the letters m, n and k")
@@ -26,8 +28,11 @@ def _form(grouping: Grouping, blocks: tuple[int, ...] | None, dims: str, num_sms
         a = Operand("a[0]", FP8_OR_FP4, "a[1]", F32, blocks[0], blocks[1])
         b = Operand("b[0]", FP8_OR_FP4, "b[1]", F32, blocks[2], blocks[3])
     counts_name = "masked_m" if grouping == Grouping.MASKED else "grouped_layout"
-    aligned = grouping in (Grouping.ALIGNED_ENDS, Grouping.K_SIZES, Grouping.K_PACKED)
-    return Gemm(a, b, grouping, counts_name, "d", group_alignment=alignment if aligned else 0, sm_limit=num_sms)
+    if grouping not in (Grouping.ALIGNED_ENDS, Grouping.K_SIZES, Grouping.K_PACKED):
+        alignment, zero_padding = 0, False
+    return Gemm(
+        a, b, grouping, counts_name, "d", group_alignment=alignment, sm_limit=num_sms, zero_padding=zero_padding
+    )
 
 
 def _blocks(recipe: Recipe, recipe_a: Recipe = None, recipe_b: Recipe = None) -> tuple[int, ...]:
@@ -53,13 +58,14 @@ def _run(
     counts: Tensor | None = None,
     c: Tensor | None = None,
     expected_m: int | None = None,
+    zero_padding: bool = False,
 ) -> None:
     a_scales = b_scales = None
     if blocks is not None:
         (a, a_scales), (b, b_scales) = unpack_pair("a", a), unpack_pair("b", b)
     if d is None:
         raise ValueError("d is None but must be a tensor")
-    form = _form(grouping, blocks, compiled_dims, settings.num_sms, settings.alignment)
+    form = _form(grouping, blocks, compiled_dims, settings.num_sms, settings.alignment, zero_padding)
     form.run(d, None, a, b, a_scales, b_scales, counts, None, None, c, None, None, None, expected_m)
 
 
@@ -108,14 +114,16 @@ def m_grouped_fp8_gemm_nt_contiguous(
     *,
     m_indices: Tensor | None = None,
 ) -> None:
-    """Multiplies each row of `a` (M, K) by its group's matrix in `b` (G, N, K). Rows of no group are not written.
+    """Multiplies each row of `a` (M, K) by its group's matrix in `b` (G, N, K).
 
-    `grouped_layout` is each row's group, or -1. With `use_psum_layout` it is each group's end row, and the next group
-    starts at that row rounded up to the alignment.
+    `grouped_layout` is each row's group, or -1 for a row that is not written. With `use_psum_layout` it is each group's
+    end row, and the next group starts at that row rounded up to the alignment. `ensure_zero_padding`, which belongs to
+    that layout, writes zeros to the rows in between.
     """
     counts = _renamed("grouped_layout", grouped_layout, m_indices)
     blocks = _blocks(recipe, recipe_a, recipe_b)
-    _run(_contiguous(use_psum_layout), blocks, compiled_dims, a, b, d, counts, None, expected_m_for_psum_layout)
+    grouping = _contiguous(use_psum_layout)
+    _run(grouping, blocks, compiled_dims, a, b, d, counts, None, expected_m_for_psum_layout, ensure_zero_padding)
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -153,7 +161,8 @@ def m_grouped_bf16_gemm_nt_contiguous(
 ) -> None:
     """`m_grouped_fp8_gemm_nt_contiguous` for 16-bit operands."""
     counts = _renamed("grouped_layout", grouped_layout, m_indices)
-    _run(_contiguous(use_psum_layout), None, compiled_dims, a, b, d, counts, None, expected_m_for_psum_layout)
+    grouping = _contiguous(use_psum_layout)
+    _run(grouping, None, compiled_dims, a, b, d, counts, None, expected_m_for_psum_layout, ensure_zero_padding)
 
 
 def m_grouped_bf16_gemm_nt_masked(
