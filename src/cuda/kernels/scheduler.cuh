@@ -56,6 +56,28 @@ class TileScheduler {
         return true;
     }
 
+    /// Once find() has returned false, calls `visit(begin, end)` for each range of rows that zero_unused_rows covers.
+    template <typename Visit>
+    __device__ __forceinline__ void for_each_unused_range(Visit visit) const {
+        const bool offsets = schedule_.grouping == SMM_GROUPING_OFFSETS;
+        const uint32_t m = schedule_.m;
+        uint32_t begin = 0;
+#pragma unroll 1
+        for (uint32_t i = 0; i < (offsets ? 2 : groups_); i++) {
+            uint32_t end;
+            if (offsets) {
+                begin = i == 0 ? 0 : rows_end();
+                end = i == 0 ? rows_begin() : m;
+            } else {
+                const uint32_t alignment = schedule_.group_alignment;
+                begin = max(begin, clamped(i, schedule_.m));
+                end = min((begin + alignment - 1) / alignment * alignment, m);
+            }
+            visit(begin, end);
+        }
+    }
+
+  private:
     /// Under SMM_GROUPING_OFFSETS, the first group's first row.
     __device__ __forceinline__ uint32_t rows_begin() const {
         return clamped(0, schedule_.m);
@@ -66,7 +88,6 @@ class TileScheduler {
         return max(reached_, rows_begin());
     }
 
-  private:
     __device__ __forceinline__ uint32_t tiles_of(uint32_t rows) const {
         return (rows + kTileRows - 1) / kTileRows * schedule_.column_tiles;
     }

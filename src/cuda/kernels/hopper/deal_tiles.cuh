@@ -58,11 +58,7 @@ static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &p
         __syncwarp();
     }
     if (params.epilogue.zero_unused_rows) {
-        const uint32_t bounds[2][2] = {{0, scheduler.rows_begin()},
-                                       {scheduler.rows_end(), static_cast<uint32_t>(params.schedule.m)}};
-#pragma unroll
-        for (const auto &range : bounds) {
-            smm_zero_rows(params.epilogue, range[0], range[1], blockIdx.x, gridDim.x);
-        }
+        scheduler.for_each_unused_range(
+            [&](uint32_t begin, uint32_t end) { smm_zero_rows(params.epilogue, begin, end, blockIdx.x, gridDim.x); });
     }
 }

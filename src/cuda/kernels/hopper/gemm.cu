@@ -26,10 +26,15 @@ constexpr bool kOverlapsStore = kIsFp8 && kTmaStore && kAType != SMM_TYPE_NONE &
 enum ProducerWarp { kOperandWarp, kDealerWarp, kFirstScaleWarp };
 
 /// Stores a slab of the `finished` tile, unless that has no rows, and leaves zeros in its place.
+/// Sending stalls a warp, so between wgmmas it is done once, after the last slab.
+template <bool kBetweenWgmmas>
 static __device__ __forceinline__ void smm_clear_slab(const smm_hopper_params &params, const Consumer &consumer,
                                                       const Work &finished, int slab, Sums &sums) {
     if (kTmaStore && finished.rows > 0) {
-        smm_store_slab_by_tma(params, consumer, finished, slab, sums[slab]);
+        smm_round_slab(params.epilogue.d_layout.type, consumer, slab, sums[slab]);
+        if (!kBetweenWgmmas || slab == kSlabs - 1) {
+            smm_send_slabs(params, consumer, finished, kBetweenWgmmas ? 0 : slab, slab);
+        }
     }
     smm_for_run(sums[slab], [](float) { return 0.0F; });
 }
@@ -41,8 +46,8 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
         consumer.skip(steps);
     } else if constexpr (kIsFp8) {
         smm_main_loop_fp8<kActive>(params, consumer, steps, sums, [&](int slab) {
-            smm_clear_slab(params, consumer, kOverlapsStore && kActive == Consumer::kMostActive ? finished : Work{},
-                           slab, sums);
+            smm_clear_slab<true>(params, consumer,
+                                 kOverlapsStore && kActive == Consumer::kMostActive ? finished : Work{}, slab, sums);
         });
     } else if constexpr (kLoop == SMM_LOOP_16BIT) {
         smm_main_loop_16bit<kActive>(params, consumer, steps, sums);
@@ -63,7 +68,7 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
         if (!kOverlapsStore || active < Consumer::kMostActive) {
 #pragma unroll
             for (int slab = 0; slab < kSlabs; slab++) {
-                smm_clear_slab(params, consumer, finished, slab, sums);
+                smm_clear_slab<false>(params, consumer, finished, slab, sums);
             }
         }
         if (work.rows == 0) {

@@ -65,7 +65,7 @@ struct HalfRun {
 
 /// Halves that are decoded together. Fewer, larger batches stall less, where a step has two of them and registers
 /// allow.
-constexpr int kBatchHalves = kTileK >= 2 * kRunK && kConsumerRegisters - kWidth / (kByteScales ? 2 : 1) >= 96 ? 2 : 1;
+constexpr int kBatchHalves = kTileK >= 2 * kRunK && kConsumerRegisters - kWidth / (kByteScales ? 2 : 1) >= 104 ? 2 : 1;
 
 template <int kActiveParts>
 static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_params &params, Consumer &consumer,

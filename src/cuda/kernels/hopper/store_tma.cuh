@@ -56,28 +56,40 @@ static __device__ __forceinline__ void smm_copy_piece(const smm_epilogue &epilog
     }
 }
 
+static __device__ __forceinline__ const unsigned char *smm_slab_staging(const Consumer &consumer, int slab) {
+    return smm_shared().staging + consumer.part_of(slab) * kPieces * kPieceBytes;
+}
+
+static __device__ __forceinline__ void smm_sync_consumer(const Consumer &consumer) {
+    smm_bar_sync(2 + consumer.index, 128);
+}
+
 /// Call it for each slab of a tile, in order.
-static __device__ __forceinline__ void smm_store_slab_by_tma(const smm_hopper_params &params, const Consumer &consumer,
-                                                             const Work &work, int slab,
-                                                             const float (&sums)[kWidth / 2]) {
-    const unsigned char *staging = smm_shared().staging + consumer.part_of(slab) * kPieces * kPieceBytes;
-    const uint32_t barrier = 2 + consumer.index;
+static __device__ __forceinline__ void smm_round_slab(smm_type type, const Consumer &consumer, int slab,
+                                                      const float (&sums)[kWidth / 2]) {
     if (slab == 0) {
         smm_tma_store_wait_read();
-        smm_bar_sync(barrier, 128);
+        smm_sync_consumer(consumer);
     }
-    if (params.epilogue.d_layout.type == SMM_TYPE_BF16) {
-        smm_stage_slab(smm_shared_address(staging), sums, [](float a, float b) { return smm_cvt_bf16x2(a, b); });
+    const uint32_t staging = smm_shared_address(smm_slab_staging(consumer, slab));
+    if (type == SMM_TYPE_BF16) {
+        smm_stage_slab(staging, sums, [](float a, float b) { return smm_cvt_bf16x2(a, b); });
     } else {
-        smm_stage_slab(smm_shared_address(staging), sums, [](float a, float b) { return smm_cvt_f16x2(a, b); });
+        smm_stage_slab(staging, sums, [](float a, float b) { return smm_cvt_f16x2(a, b); });
     }
-    smm_fence_proxy_async();
-    smm_bar_sync(barrier, 128);
+}
 
+/// Starts writing the rounded slabs from `first_slab` to `last_slab`.
+static __device__ __forceinline__ void smm_send_slabs(const smm_hopper_params &params, const Consumer &consumer,
+                                                      const Work &work, int first_slab, int last_slab) {
+    smm_fence_proxy_async();
+    smm_sync_consumer(consumer);
     const int column = work.column + (kSwapped ? consumer.index * kPieceColumns : 0);
 #pragma unroll 1
-    for (int piece = 0; piece < kPieces; piece++, staging += kPieceBytes) {
-        const int first = (kSwapped ? piece : consumer.part_of(slab)) * kPartRows;
+    for (int piece = first_slab; piece < last_slab + kPieces; piece++) {
+        const unsigned char *staging =
+            kSwapped ? smm_slab_staging(consumer, 0) + piece * kPieceBytes : smm_slab_staging(consumer, piece);
+        const int first = (kSwapped ? piece : consumer.part_of(piece)) * kPartRows;
         if (first + kPartRows > work.rows && work.row + work.rows < params.schedule.m) {
             smm_copy_piece(params.epilogue, staging, work.group, work.row + first, max(work.rows - first, 0), column);
         } else if (first < work.rows && threadIdx.x % 128 == 0) {

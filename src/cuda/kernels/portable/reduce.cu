@@ -4,7 +4,7 @@
 #include "cuda/kernels/portable/params.h"
 #include "cuda/kernels/ptx/grid.cuh"
 
-extern "C" __global__ void __launch_bounds__(SMM_PORTABLE_REDUCE_THREADS)
+extern "C" __global__ void __launch_bounds__(SMM_PORTABLE_REDUCE_THREADS, 1)
     SMM_KERNEL_NAME(const __grid_constant__ smm_portable_params params) {
     const smm_schedule &schedule = params.schedule;
     const uint32_t runs_in_row = schedule.column_tiles * (SMM_PORTABLE_TILE_N / kRunColumns);

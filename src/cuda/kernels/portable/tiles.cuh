@@ -163,10 +163,7 @@ static __device__ __forceinline__ void smm_for_each_tile(const smm_portable_para
     if (params.epilogue.zero_unused_rows) {
         const uint32_t warps = gridDim.x * (kThreads / 32);
         const uint32_t warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
-#pragma unroll 1
-        for (int side = 0; side < 2; side++) {
-            smm_zero_rows(params.epilogue, side == 0 ? 0 : scheduler.rows_end(),
-                          side == 0 ? scheduler.rows_begin() : params.schedule.m, warp, warps);
-        }
+        scheduler.for_each_unused_range(
+            [&](uint32_t begin, uint32_t end) { smm_zero_rows(params.epilogue, begin, end, warp, warps); });
     }
 }
