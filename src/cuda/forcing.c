@@ -10,10 +10,9 @@ static const struct {
     const char *name;
     long most;
 } settings[SMM_SETTING_COUNT] = {
-    [SMM_SETTING_SPLIT] = {"split", 8},   [SMM_SETTING_MULTICAST] = {"multicast", 2},
-    [SMM_SETTING_PER_SM] = {"per_sm", 2}, [SMM_SETTING_EARLY] = {"early", 999},
-    [SMM_SETTING_AHEAD] = {"ahead", 999}, [SMM_SETTING_BAND] = {"band", 999},
-    [SMM_SETTING_EVICT] = {"evict", 2},
+    [SMM_SETTING_SPLIT] = {"split", 8},
+    [SMM_SETTING_MULTICAST] = {"multicast", 2},
+    [SMM_SETTING_PER_SM] = {"per_sm", 2},
 };
 
 // Reads one NAME=VALUE and moves `*text` past it.

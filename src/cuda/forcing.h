@@ -8,10 +8,6 @@ typedef enum smm_setting {
     SMM_SETTING_SPLIT,      ///< Blocks that share a tile's K.
     SMM_SETTING_MULTICAST,  ///< Blocks that share a tile's rows of A.
     SMM_SETTING_PER_SM,     ///< The most blocks to launch for each SM.
-    SMM_SETTING_EARLY,
-    SMM_SETTING_AHEAD,
-    SMM_SETTING_BAND,
-    SMM_SETTING_EVICT,
     SMM_SETTING_COUNT,
 } smm_setting;
 

@@ -63,8 +63,10 @@ bool smm_epilogue_is_only_factors(const smm_gemm_desc *desc) {
            desc->activation == SMM_ACTIVATION_NONE;
 }
 
-bool smm_scales_are_a_factor(const smm_scales *scales) {
-    return scales->type == SMM_TYPE_F32 && scales->block_rows == SMM_WHOLE_AXIS && scales->block_k == SMM_WHOLE_AXIS;
+bool smm_scales_are_a_factor(const smm_gemm_desc *desc, const smm_scales *scales) {
+    // A sum of no products must not depend on the scale.
+    return desc->k > 0 && !smm_groups_along_k(desc->grouping) && scales->type == SMM_TYPE_F32 &&
+           scales->block_rows == SMM_WHOLE_AXIS && scales->block_k == SMM_WHOLE_AXIS;
 }
 
 void smm_epilogue_take_scales(smm_epilogue *epilogue, int operand, const smm_scales *scales, const void *data) {

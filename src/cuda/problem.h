@@ -138,7 +138,7 @@ smm_status smm_schedule_prepare(const smm_gemm_desc *desc, const int32_t *counts
 void smm_epilogue_prepare(const smm_gemm_desc *desc, const smm_gemm_args *args, smm_epilogue *epilogue);
 
 /// Whether an operand has one f32 scale for each group, which can wait for the epilogue. That never depends on m.
-bool smm_scales_are_a_factor(const smm_scales *scales);
+bool smm_scales_are_a_factor(const smm_gemm_desc *desc, const smm_scales *scales);
 
 /// Makes such scales, of A (0) or B (1), a factor of the epilogue.
 void smm_epilogue_take_scales(smm_epilogue *epilogue, int operand, const smm_scales *scales, const void *data);

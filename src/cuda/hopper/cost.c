@@ -15,40 +15,42 @@ typedef struct loop_costs {
     float tile;           // At the end of a tile, for each 64 x 64 of it that a consumer holds.
 } loop_costs;
 
-// Fitted to timings of every launch over a few hundred shapes on an H200; see docs/architecture.md.
+// Fitted to timings of every launch over more than a hundred shapes on an H200; see docs/architecture.md.
 static const struct {
     loop_costs loops[4];
-    float unscaled;        // The share of the FP8 loop's time that remains with no scales to apply.
-    float feed_kib;        // For an SM to take in 1 KiB.
-    float multicast_feed;  // The share of that which remains for A if it is multicast.
+    float unscaled;  // The share of the FP8 loop's time that remains with no scales to apply.
+    float b_scale;   // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
+    float l2_kib;    // For L2 to hand out 1 KiB, to any SM.
+    float feed_kib;  // For an SM to take in 1 KiB.
     float memory_latency;
-    float memory_share;   // Of the peak rate, which streaming reaches.
-    float fixed;          // A launch, its first load and its last store.
-    float fixed_overlap;  // What blocks save of it if they start beside those of the kernel before.
+    float memory_share;  // Of the peak rate, which streaming reaches.
+    float fixed;         // A launch, its first load and its last store.
     float tile_fixed;
-    float staged;      // For each 64 x 64 that goes through the general epilogue, shared among consumers,
-    float activation;  // and what an activation adds.
+    float staged;                   // For each 64 x 64 that goes through the general epilogue, shared among consumers,
+    float activation;               // and what an activation adds.
+    float activation_in_registers;  // The same ahead of a TMA store.
     float split_fixed;
     float split_exchange;  // For each 64 x 64 read from another block.
-    float cluster_fixed;
+    float cluster_fixed;   // For two blocks that multicast to meet at the start and the end.
 } costs = {
-    .loops = {[SMM_LOOP_FP8] = {33.2F, 23.4F, 15.6F, 63.9F, 215},
-              [SMM_LOOP_FP8_SWAPPED] = {27.1F, 61.1F, 59.5F, 131, 329},
-              [SMM_LOOP_16BIT] = {91.9F, 5.96F, 71, 73.3F, 353},
-              [SMM_LOOP_DECODE] = {130, 25.4F, 269, 29.4F, 114}},
-    .unscaled = 0.971F,
-    .feed_kib = 10.8F,
-    .multicast_feed = 0.885F,
-    .memory_latency = 800,
-    .memory_share = 0.906F,
-    .fixed = 1820,
-    .fixed_overlap = 75.6F,
-    .tile_fixed = 400,
-    .staged = 93.8F,
-    .activation = 51.6F,
-    .split_fixed = 725,
-    .split_exchange = 658,
-    .cluster_fixed = 337,
+    .loops = {[SMM_LOOP_FP8] = {31.8F, 26, 1.55F, 57.6F, 247},
+              [SMM_LOOP_FP8_SWAPPED] = {52.2F, 41, 72.1F, 30.6F, 246},
+              [SMM_LOOP_16BIT] = {78.6F, 14.1F, 13.6F, 42, 75.2F},
+              [SMM_LOOP_DECODE] = {43.3F, 77.9F, 314, 3.49F, 2900}},
+    .unscaled = 0.919F,
+    .b_scale = 10.6F,
+    .l2_kib = 0.0831F,
+    .feed_kib = 1.71F,
+    .memory_latency = 533,
+    .memory_share = 0.87F,
+    .fixed = 2270,
+    .tile_fixed = 214,
+    .staged = 68.6F,
+    .activation = 758,
+    .activation_in_registers = 68,
+    .split_fixed = 545,
+    .split_exchange = 702,
+    .cluster_fixed = 528,
 };
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
@@ -133,7 +135,7 @@ static float consumer_squares(const workload *load) {
 }
 
 // `sharing` is the number of blocks on the busiest SM.
-static float step_ns(const workload *load, int32_t multicast, float sharing) {
+static float step_ns(const workload *load, const smm_hopper_launch *launch, float sharing) {
     const smm_hopper_kernel *kernel = load->kernel;
     const loop_costs *loop = &costs.loops[kernel->loop];
     const float depth = (float)kernel->tile_k / 64;
@@ -143,14 +145,20 @@ static float step_ns(const workload *load, int32_t multicast, float sharing) {
     const float left_squares = smm_hopper_is_swapped(kernel->loop) ? columns : load->padded_rows / 64;
     const float compute = depth * (loop->product * columns * load->padded_rows / 64 + loop->weights * left_squares);
     const float loaded_rows = fminf(load->padded_rows, (float)load->desc->m);
-    const float feed = costs.feed_kib * (loaded_rows * a_row_kib * (multicast > 1 ? costs.multicast_feed : 1) + b_kib);
+    const float feed = costs.feed_kib * (loaded_rows * a_row_kib + b_kib);
     const float chain = loop->chain + loop->chain_product * depth * consumer_squares(load);
     const float staging_kib = kernel->tma_store ? (float)(kernel->tile_m * kernel->tile_n) / 512 : 8;
     const float stages = floorf(((float)smm_hopper_shared_bytes(kernel->residents) / 1024 - staging_kib - 4) /
                                 ((float)kernel->tile_m * a_row_kib + b_kib));
     const float latency = costs.memory_latency / fminf(stages, MOST_STAGES);
-    const float share = kernel->loop == SMM_LOOP_FP8 && kernel->b_scale_type == SMM_TYPE_NONE ? costs.unscaled : 1;
-    return share * soft_max(sharing * soft_max(compute, feed), soft_max(chain, latency));
+    const float l2 =
+        costs.l2_kib * (float)launch->blocks * (loaded_rows * a_row_kib / (float)launch->multicast + b_kib);
+    const float time = soft_max(soft_max(sharing * soft_max(compute, feed), l2), soft_max(chain, latency));
+    if (kernel->loop != SMM_LOOP_FP8) {
+        return time;
+    }
+    const int32_t b_scales = kernel->tile_n / smm_hopper_scale_columns(kernel->tile_n);
+    return kernel->b_scale_type == SMM_TYPE_NONE ? costs.unscaled * time : time + costs.b_scale * (float)b_scales;
 }
 
 static float finish_ns(const workload *load, int32_t split) {
@@ -161,6 +169,8 @@ static float finish_ns(const workload *load, int32_t split) {
         const float each = costs.staged + (load->desc->activation != SMM_ACTIVATION_NONE ? costs.activation : 0);
         time += each * squares / (float)smm_hopper_consumers(kernel->loop, kernel->tile_m, kernel->tile_n);
         time += split > 1 ? costs.split_fixed + costs.split_exchange * squares * (float)(split - 1) : 0;
+    } else if (load->desc->activation != SMM_ACTIVATION_NONE) {
+        time += costs.activation_in_registers * load->padded_rows * (float)kernel->tile_n / (64 * 64);
     }
     return time;
 }
@@ -187,10 +197,8 @@ static bool predict(const workload *load, smm_hopper_launch *launch) {
                                                        : 1 + (float)launch->blocks / (float)load->sms;
     const float steps = (float)smm_ceil_div(load->steps, launch->split);
     const float finish = finish_ns(load, launch->split);
-    const float busy = rounds * steps * step_ns(load, launch->multicast, sharing) + (rounds - 1) * finish;
-    const bool overlaps = load->kernel->residents > 1 && launch->per_sm > 1 && launch->blocks <= load->sms;
-    launch->nanoseconds = costs.fixed - (overlaps ? costs.fixed_overlap : 0) +
-                          (launch->multicast > 1 ? costs.cluster_fixed : 0) +
+    const float busy = rounds * steps * step_ns(load, launch, sharing) + (rounds - 1) * finish;
+    launch->nanoseconds = costs.fixed + (launch->multicast > 1 ? costs.cluster_fixed : 0) +
                           1000 * soft_max(busy / 1000, load->memory_ns / 1000) + finish;
     return true;
 }

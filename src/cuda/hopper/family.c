@@ -55,9 +55,6 @@ static bool choose(const smm_gemm_desc *desc, const smm_device *device, const sm
         }
     }
     choice->blocks = best.blocks;
-    for (int i = 0; i < SMM_SETTING_COUNT; i++) {
-        choice->settings[i] = forcing->settings[i];
-    }
     choice->settings[SMM_SETTING_SPLIT] = best.split;
     choice->settings[SMM_SETTING_MULTICAST] = best.multicast;
     choice->settings[SMM_SETTING_PER_SM] = best.per_sm;

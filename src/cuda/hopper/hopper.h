@@ -47,8 +47,8 @@ bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc);
 /// Whether the kernel can leave D to TMA, given an address on 16 bytes and no split of K.
 bool smm_hopper_can_store_by_tma(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
 
-static inline bool smm_hopper_scales_in_loop(const smm_scales *scales) {
-    return scales->type != SMM_TYPE_NONE && !smm_scales_are_a_factor(scales);
+static inline bool smm_hopper_scales_in_loop(const smm_gemm_desc *desc, const smm_scales *scales) {
+    return scales->type != SMM_TYPE_NONE && !smm_scales_are_a_factor(desc, scales);
 }
 
 /// Whether a pre-pass makes tensor maps for each group, in the main kernel's workspace.

@@ -60,8 +60,7 @@ static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
     }
     const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
     const int32_t parts = kernel->tile_m / part_rows;
-    const int32_t box_parts = params->a_boxes[0] ? 1 : parts_in_a_box(kernel, desc, parts, params->multicast);
-    params->a_boxes[0] = 0;
+    const int32_t box_parts = parts_in_a_box(kernel, desc, parts, params->multicast);
     for (int32_t box = 0; box < parts / box_parts; box++) {
         params->a_boxes[box % params->multicast] |= 1U << box * box_parts;
     }
@@ -123,9 +122,10 @@ static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
     return encode(&tensor, &params->d);
 }
 
-static smm_scale_words scale_words(const smm_operand *operand, const void *data, int64_t k, bool rows_in_order) {
+static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand *operand, const void *data,
+                                   bool rows_in_order) {
     const smm_scales *scales = &operand->scales;
-    if (!smm_hopper_scales_in_loop(scales)) {
+    if (!smm_hopper_scales_in_loop(desc, scales)) {
         return (smm_scale_words){0};
     }
     if (scales->type == SMM_TYPE_F32) {
@@ -140,7 +140,7 @@ static smm_scale_words scale_words(const smm_operand *operand, const void *data,
         };
     }
     const bool tiled = scales->layout == SMM_SCALES_TILED_128X4;
-    const int64_t k_blocks = smm_ceil_div(k, scales->block_k);
+    const int64_t k_blocks = smm_ceil_div(desc->k, scales->block_k);
     return (smm_scale_words){
         .data = data,
         .row_stride = tiled ? 512 * smm_ceil_div(k_blocks, 4) : scales->row_stride,
@@ -165,19 +165,8 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     // A wave of tiles touches the fewest bytes when it is about square.
     params->schedule.band = 2048 / (int32_t)smm_max(kernel->tile_m, 128);
     params->one_round = is_static && smm_most_tiles(desc, kernel->tile_m, column_tiles) <= clusters;
-    params->early_steps = (int32_t)(device->l2_bytes / 4 / smm_max(choice->blocks * b_step_bytes, 1));
+    params->early_steps = !is_static ? 0 : (int32_t)(device->l2_bytes / 4 / smm_max(choice->blocks * b_step_bytes, 1));
     params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
-    const int32_t *set = choice->settings;
-    if (set[SMM_SETTING_EARLY]) {
-        params->early_steps = set[SMM_SETTING_EARLY] - 1;
-    }
-    params->scales_first = set[SMM_SETTING_AHEAD] != 1;
-    if (set[SMM_SETTING_BAND]) {
-        params->schedule.band = set[SMM_SETTING_BAND];
-    }
-    if (!is_static) {
-        params->early_steps = 0;
-    }
 }
 
 // Queues the pre-pass that adapts the maps in `params` to each group.
@@ -208,8 +197,8 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
     const smm_hopper_kernel *kernel = &smm_hopper_kernels[choice->kernel];
     const smm_gemm_desc *desc = &choice->prepasses.rewritten;
     smm_hopper_params params = {
-        .a_scales = scale_words(&desc->a, args->a.scales, desc->k, true),
-        .b_scales = scale_words(&desc->b, args->b.scales, desc->k,
+        .a_scales = scale_words(desc, &desc->a, args->a.scales, true),
+        .b_scales = scale_words(desc, &desc->b, args->b.scales,
                                 desc->b.row_order == SMM_ROWS_IN_ORDER && desc->activation != SMM_ACTIVATION_SWIGLU),
         .a_type = desc->a.type,
         .b_type = desc->b.type,
@@ -220,7 +209,6 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         .multicast = choice->settings[SMM_SETTING_MULTICAST],
     };
     params.tma_store = params.split == 1 && (uintptr_t)args->d % 16 == 0 && smm_hopper_can_store_by_tma(kernel, desc);
-    params.a_boxes[0] = choice->settings[SMM_SETTING_EVICT] == 2;
     if (desc->k > 0 && desc->groups > 0) {
         SMM_TRY(map_a(kernel, desc, args->a.data, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));
@@ -229,10 +217,10 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         SMM_TRY(map_d(kernel, desc, args->d, &params));
     }
     smm_epilogue_prepare(desc, args, &params.epilogue);
-    if (smm_scales_are_a_factor(&desc->a.scales)) {
+    if (smm_scales_are_a_factor(desc, &desc->a.scales)) {
         smm_epilogue_take_scales(&params.epilogue, 0, &desc->a.scales, args->a.scales);
     }
-    if (smm_scales_are_a_factor(&desc->b.scales)) {
+    if (smm_scales_are_a_factor(desc, &desc->b.scales)) {
         smm_epilogue_take_scales(&params.epilogue, 1, &desc->b.scales, args->b.scales);
     }
     SMM_TRY(smm_schedule_prepare(desc, args->counts, args->workspace, device, stream, &params.schedule));

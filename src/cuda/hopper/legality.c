@@ -142,7 +142,7 @@ static bool takes_type(smm_type taken, smm_type type) {
 
 static bool takes_scales(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs, const smm_gemm_desc *desc) {
     if (kernel->b_scale_type == SMM_TYPE_NONE && needs->loop == SMM_LOOP_FP8) {
-        return !smm_hopper_scales_in_loop(&desc->a.scales) && !smm_hopper_scales_in_loop(&desc->b.scales);
+        return !smm_hopper_scales_in_loop(desc, &desc->a.scales) && !smm_hopper_scales_in_loop(desc, &desc->b.scales);
     }
     return kernel->b_scale_type == needs->b_scale_type;
 }

@@ -74,10 +74,6 @@ constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN
 constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
 static_assert(!kHasScales || kByteScales || kTileK == SMM_HOPPER_SCALE_K);
 
-#define SMM_STR2(x) #x
-#define SMM_STR(x) SMM_STR2(x)
-constexpr char kLastLetter = SMM_STR(SMM_KERNEL_NAME)[sizeof SMM_STR(SMM_KERNEL_NAME) - 2];
-
 template <int kValue>
 struct Constant {
     static constexpr int value = kValue;
