@@ -27,6 +27,16 @@ typedef struct smm_cuda_family {
     smm_status (*run)(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args, void *stream);
 } smm_cuda_family;
 
+/// An operand's element type once any cast has been made.
+static inline smm_type smm_multiplied_type(const smm_operand *operand) {
+    return operand->cast_type != SMM_TYPE_NONE ? operand->cast_type : operand->type;
+}
+
+/// The SMs that a product may use.
+static inline int32_t smm_usable_sms(const smm_gemm_desc *desc, const smm_device *device) {
+    return desc->sm_limit != 0 ? desc->sm_limit : device->processors;
+}
+
 extern const smm_cuda_family smm_hopper_family;
 extern const smm_cuda_family smm_portable_family;
 

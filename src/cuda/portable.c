@@ -48,12 +48,8 @@ static void kernel_query(int32_t index, smm_kernel_info *info) {
 
 // ---- What each kind of kernel takes ----
 
-static smm_type multiplied_type(const smm_operand *operand) {
-    return operand->cast_type != SMM_TYPE_NONE ? operand->cast_type : operand->type;
-}
-
 static bool is_fp8(const smm_operand *operand) {
-    return smm_type_bits(multiplied_type(operand)) == 8;
+    return smm_type_bits(smm_multiplied_type(operand)) == 8;
 }
 
 static bool has_step_scales(const smm_gemm_desc *desc, const smm_operand *operand) {
@@ -91,10 +87,11 @@ static bool takes(smm_portable_kind kind, const smm_gemm_desc *desc) {
         case SMM_PORTABLE_FP8:
             return is_fp8(a) && is_fp8(b) && has_step_scales(desc, a) && has_step_scales(desc, b);
         case SMM_PORTABLE_16_BIT:
-            return multiplied_type(a) == multiplied_type(b) && smm_type_bits(multiplied_type(a)) == 16 &&
+            return smm_multiplied_type(a) == smm_multiplied_type(b) && smm_type_bits(smm_multiplied_type(a)) == 16 &&
                    a->scales.type == SMM_TYPE_NONE && b->scales.type == SMM_TYPE_NONE;
         case SMM_PORTABLE_DECODE_FP4:
-            return !along_k && expands_exactly(a) && multiplied_type(b) == SMM_TYPE_E2M1 && has_word_scales(desc, b);
+            return !along_k && expands_exactly(a) && smm_multiplied_type(b) == SMM_TYPE_E2M1 &&
+                   has_word_scales(desc, b);
         default:
             return !along_k && expands_exactly(a) && is_fp8(b) &&
                    (b->scales.type == SMM_TYPE_E8M0 ? has_word_scales(desc, b) : has_step_scales(desc, b));
@@ -129,12 +126,8 @@ static double partial_bytes(const smm_gemm_desc *desc, int32_t splits) {
 }
 
 static bool may_split(const smm_gemm_desc *desc, int32_t splits) {
-    const bool whole_rows = desc->grouping == SMM_GROUPING_DENSE || desc->grouping == SMM_GROUPING_BATCHED;
+    const bool whole_rows = smm_grouping_is_static(desc->grouping);
     return splits == 1 || (whole_rows && !desc->batch_invariant && partial_bytes(desc, splits) <= MOST_PARTIAL_BYTES);
-}
-
-static int32_t processors_of(const smm_gemm_desc *desc, const smm_device *device) {
-    return desc->sm_limit != 0 ? desc->sm_limit : device->processors;
 }
 
 // Under an SM limit, only one block to an SM is sure to keep to it.
@@ -147,7 +140,7 @@ static int32_t residents_of(const smm_gemm_desc *desc, const smm_device *device,
 
 static double likely_tiles(const smm_gemm_desc *desc, int32_t tile_m) {
     int64_t rows = smm_d_has_group_axis(desc->grouping) ? desc->m : smm_ceil_div(desc->m, smm_max(desc->groups, 1));
-    if (desc->expected_rows != 0 && desc->grouping != SMM_GROUPING_DENSE && desc->grouping != SMM_GROUPING_BATCHED) {
+    if (desc->expected_rows != 0 && !smm_grouping_is_static(desc->grouping)) {
         rows = desc->expected_rows;
     }
     return (double)desc->groups * (double)smm_ceil_div(rows, tile_m) * (double)column_tiles_of(desc);
@@ -176,7 +169,7 @@ static double estimate_clocks(const portable_kernel *kernel, const smm_gemm_desc
     const double memory_latency = 1200;
     const double launch_clocks = 3000;
     const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
-    const int32_t processors = processors_of(desc, device);
+    const int32_t processors = smm_usable_sms(desc, device);
 
     const double multiplying = 2.0 * kernel->tile_m * TILE_N * geometry.step_k / flops_per_clock;
     const double computing = multiplying + decode_clocks[kernel->kind];
@@ -200,7 +193,7 @@ static void fill_choice(const smm_gemm_desc *desc, const smm_device *device, smm
     const portable_kernel *kernel = &kernels[choice->kernel];
     const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
     const int32_t splits = choice->settings[SMM_SETTING_SPLIT];
-    const int64_t slots = (int64_t)processors_of(desc, device) * residents_of(desc, device, &geometry);
+    const int64_t slots = (int64_t)smm_usable_sms(desc, device) * residents_of(desc, device, &geometry);
     const int64_t tiles = smm_min(smm_most_tiles(desc, kernel->tile_m, column_tiles_of(desc)), slots);
     smm_prepasses_plan(desc, prepass_of(kernel->kind, desc, &desc->a), prepass_of(kernel->kind, desc, &desc->b),
                        &choice->prepasses);

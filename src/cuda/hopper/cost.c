@@ -114,7 +114,7 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
     return (workload){
         .kernel = kernel,
         .desc = desc,
-        .sms = desc->sm_limit != 0 ? desc->sm_limit : device->processors,
+        .sms = smm_usable_sms(desc, device),
         .is_static = is_static,
         .stores_by_tma = smm_hopper_can_store_by_tma(kernel, desc),
         .row_tiles = groups * row_tiles,

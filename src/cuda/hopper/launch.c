@@ -181,7 +181,7 @@ static smm_status make_group_maps(const smm_gemm_desc *desc, const smm_device *d
     };
     maps.schedule.m = maps.schedule.column_tiles = maps.schedule.band = 1;  // So that a tile is a group.
     params->group_maps = maps.result;
-    const int64_t sms = desc->sm_limit != 0 ? desc->sm_limit : device->processors;
+    const int64_t sms = smm_usable_sms(desc, device);
     const smm_cuda_launch launch = {
         .image = &smm_image_group_maps, .blocks = (uint32_t)smm_min(desc->groups, sms), .threads = 32, .params = &maps};
     return smm_cuda_run(device, &launch, stream);

@@ -16,10 +16,6 @@ static bool is_16bit(smm_type type) {
     return type == SMM_TYPE_F16 || type == SMM_TYPE_BF16;
 }
 
-static smm_type multiplied_type(const smm_operand *operand) {
-    return operand->cast_type != SMM_TYPE_NONE ? operand->cast_type : operand->type;
-}
-
 static bool is_tma_stride(smm_type type, int64_t stride) {
     const int64_t bytes = smm_type_bytes(type, stride);
     return bytes % 16 == 0 && bytes <= LARGEST_TMA_STRIDE;
@@ -108,8 +104,8 @@ bool smm_hopper_find_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs) {
     *needs = (smm_hopper_needs){
         .a_prepass = prepass_for(desc, a, tma_takes_k_major(a, desc->m, desc->k)),
         .b_prepass = prepass_for(desc, b, tma_takes_b(desc)),
-        .a_type = multiplied_type(a),
-        .b_type = multiplied_type(b),
+        .a_type = smm_multiplied_type(a),
+        .b_type = smm_multiplied_type(b),
         .b_scale_type = has_byte_scales(b) ? b->scales.type : SMM_TYPE_F32,
     };
     const bool b_is_plain_fp8 = is_fp8(needs->b_type) && has_f32_or_no_scales(b, desc->k);
