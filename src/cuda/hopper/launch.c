@@ -166,7 +166,6 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     params->schedule.band = 2048 / (int32_t)smm_max(kernel->tile_m, 128);
     params->one_round = is_static && smm_most_tiles(desc, kernel->tile_m, column_tiles) <= clusters;
     params->early_steps = !is_static ? 0 : (int32_t)(device->l2_bytes / 4 / smm_max(choice->blocks * b_step_bytes, 1));
-    params->scales_first = true;
     params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
 }
 

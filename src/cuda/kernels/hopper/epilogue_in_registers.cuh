@@ -16,12 +16,17 @@ static __device__ __forceinline__ void smm_for_sums(Sums &sums, Function functio
 /// The bias is the same for all rows, and its columns are neighbours.
 static __device__ __forceinline__ void smm_add_bias(const smm_epilogue &epilogue, const Work &work, Sums &sums) {
     const smm_epilogue_input &bias = epilogue.bias;
+    const int bytes = bias.type == SMM_TYPE_F32 ? 4 : 2;
     const int first = work.column + smm_lane() % 4 * 2;
+    const char *start = static_cast<const char *>(bias.data) + (work.group * bias.group_stride + first) * bytes;
 #pragma unroll
     for (int i = 0; i < kWidth / 4; i++) {
-        const int64_t index = work.group * bias.group_stride + min(first + i / 2 * 8 + i % 2, epilogue.n - 1);
-        const uint32_t code = bias.type == SMM_TYPE_F32 ? static_cast<const uint32_t *>(bias.data)[index]
-                                                        : static_cast<const uint16_t *>(bias.data)[index];
+        const int column = i / 2 * 8 + i % 2;
+        uint32_t code = 0;
+        if (column < epilogue.n - first) {
+            code = bytes == 4 ? reinterpret_cast<const uint32_t *>(start)[column]
+                              : reinterpret_cast<const uint16_t *>(start)[column];
+        }
         const float value = smm_widen(bias.type, code);
 #pragma unroll
         for (int j = 0; j < 2 * kSlabs; j++) {

@@ -19,68 +19,43 @@
 #include "cuda/kernels/hopper/store_general.cuh"
 #include "cuda/kernels/hopper/store_tma.cuh"
 
-/// The FP8 loop keeps a step's sums apart from the totals, so a tile can be stored while the next one's first step
-/// runs.
-constexpr bool kOverlapsStore = kIsFp8 && kTmaStore && kAType != SMM_TYPE_NONE && kSlabs == 1;
-
 enum ProducerWarp { kOperandWarp, kDealerWarp, kFirstScaleWarp };
-
-/// Stores a slab of the `finished` tile, unless that has no rows, and leaves zeros in its place.
-/// Sending stalls a warp, so between wgmmas it is done once, after the last slab.
-template <bool kBetweenWgmmas>
-static __device__ __forceinline__ void smm_clear_slab(const smm_hopper_params &params, const Consumer &consumer,
-                                                      const Work &finished, int slab, Sums &sums) {
-    if (kTmaStore && finished.rows > 0) {
-        smm_round_slab(params.epilogue.d_layout.type, consumer, slab, sums[slab]);
-        if (!kBetweenWgmmas || slab == kSlabs - 1) {
-            smm_send_slabs(params, consumer, finished, kBetweenWgmmas ? 0 : slab, slab);
-        }
-    }
-    smm_for_run(sums[slab], [](float) { return 0.0F; });
-}
 
 template <int kActive>
 static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &params, Consumer &consumer,
-                                                     const Work &finished, int steps, Sums &sums) {
+                                                     TileSender &sender, int steps, Sums &sums) {
     if constexpr (kActive == 0) {
+        sender.prepare_for(0);
         consumer.skip(steps);
     } else if constexpr (kIsFp8) {
-        smm_main_loop_fp8<kActive>(params, consumer, steps, sums, [&](int slab) {
-            smm_clear_slab<true>(params, consumer,
-                                 kOverlapsStore && kActive == Consumer::kMostActive ? finished : Work{}, slab, sums);
-        });
+        smm_main_loop_fp8<kActive>(params, consumer, sender, steps, sums);
     } else if constexpr (kLoop == SMM_LOOP_16BIT) {
-        smm_main_loop_16bit<kActive>(params, consumer, steps, sums);
+        smm_main_loop_16bit<kActive>(params, consumer, sender, steps, sums);
     } else {
-        smm_main_loop_decode<kActive>(params, consumer, steps, sums);
+        smm_main_loop_decode<kActive>(params, consumer, sender, steps, sums);
     }
 }
 
 static __device__ __forceinline__ void smm_consume(const smm_hopper_params &params, int index) {
     Consumer consumer(params, index);
-    Work finished = {};  // A tile whose results are still in registers.
-    Sums sums = {};
+    TileSender sender(params, consumer);
     smm_grid_dependency_wait();
-    for (WorkRing works;;) {
-        const Work work = smm_read_work(works);
-        works.release();
-        const int active = kIsFp8 && work.steps == 0 ? 0 : consumer.active_count(work.rows);
-        if (!kOverlapsStore || active < Consumer::kMostActive) {
-#pragma unroll
-            for (int slab = 0; slab < kSlabs; slab++) {
-                smm_clear_slab<false>(params, consumer, finished, slab, sums);
-            }
-        }
-        if (work.rows == 0) {
+    for (WorkRing works;; works.release()) {
+        const Work shape = smm_read_work(works);
+        sender.prepare_for(shape.steps);
+        if (shape.rows == 0) {
             break;
         }
-        const float factor = smm_group_factor_product(params.epilogue, work.group) * Decoder::kFactor;
+        const float factor = smm_group_factor_product(params.epilogue, shape.group) * Decoder::kFactor;
+        const int active = kIsFp8 && shape.steps == 0 ? 0 : consumer.active_count(shape.rows);
+        Sums sums = {};
         smm_with_constant<Consumer::kLeastActive, Consumer::kMostActive>(active, [&](auto count) {
-            smm_main_loop<decltype(count)::value>(params, consumer, finished, work.steps, sums);
+            smm_main_loop<decltype(count)::value>(params, consumer, sender, shape.steps, sums);
         });
+        const Work work = smm_read_work(works);  // Again, to spare the main loop the registers.
         if (kTmaStore && params.tma_store) {
             smm_finish_in_registers(params.epilogue, work, factor, sums);
-            finished = work;
+            sender.stage(work, sums);
         } else {
             smm_store_general(params, consumer, work, factor, sums);
         }
@@ -121,7 +96,6 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
         if (smm_elect_one()) {
             smm_prefetch_maps(params);
             smm_shared().loading = false;
-            smm_mbarrier_init(smm_shared_address(&smm_shared().scales_started), kScaleThreads);
         }
         __syncwarp();
         smm_wait_for_set_up(params);

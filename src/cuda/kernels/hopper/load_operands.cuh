@@ -127,9 +127,6 @@ static __device__ __forceinline__ void smm_load_tiles(const smm_hopper_params &p
             break;
         }
         smm_shared().loading = true;
-        if (kHasScales && params.scales_first) {
-            smm_mbarrier_wait(smm_shared_address(&smm_shared().scales_started), 0);
-        }
         smm_load_tile<kPath, kMulticast>(params, work, stages);
     }
     // The other block signals this one's barriers, so this one must outlive its last signals.

@@ -126,13 +126,6 @@ static __device__ __forceinline__ void smm_fill_unit_scales(const smm_hopper_par
 static __device__ __forceinline__ void smm_load_scales(const smm_hopper_params &params) {
     ScaleRing chunks;
     bool started = false;
-    // Lets the operand warp go, whose loads would otherwise queue ahead of the first scales.
-    const auto report_start = [&] {
-        if (!started) {
-            smm_mbarrier_arrive(smm_shared_address(&smm_shared().scales_started));
-        }
-        started = true;
-    };
     for (WorkRing works;;) {
         const Work work = smm_read_work(works);
         works.release();
@@ -146,6 +139,7 @@ static __device__ __forceinline__ void smm_load_scales(const smm_hopper_params &
             }
             __syncwarp();
             smm_grid_dependency_wait();
+            started = true;
         }
 #pragma unroll 1
         for (int step = 0; step < work.steps; step += kChunkSteps, chunks.advance()) {
@@ -155,9 +149,7 @@ static __device__ __forceinline__ void smm_load_scales(const smm_hopper_params &
                 smm_cp_async_word(chunk + place, address, bytes);
             });
             smm_cp_async_mbarrier_arrive(chunks.full());
-            report_start();
         }
-        report_start();
     }
     smm_cp_async_wait_all();
 }

@@ -1,10 +1,11 @@
 // The main loop for f16 and bf16. Tensor cores keep these sums in f32, so a step's wgmmas are queued behind the last's.
 #pragma once
 
-#include "cuda/kernels/hopper/consumer.cuh"
+#include "cuda/kernels/hopper/store_tma.cuh"
 
 template <smm_type kType, bool kNMajor, int kActiveSlabs>
-static __device__ __forceinline__ void smm_multiply_16bit(Consumer &consumer, int steps, Sums &sums) {
+static __device__ __forceinline__ void smm_multiply_16bit(Consumer &consumer, TileSender &sender, int steps,
+                                                          Sums &sums) {
     using Form = WgmmaForm<kType, kType, kNMajor>;
     constexpr int kNextBK = kNMajor ? 16 * kBoxBytes : kWgmmaBytes;
     uint32_t running_slot = 0;
@@ -29,6 +30,7 @@ static __device__ __forceinline__ void smm_multiply_16bit(Consumer &consumer, in
             consumer.release_stage(running_slot);
         }
         running_slot = slot;
+        sender.send_box();
     }
     smm_wgmma_wait<0>();
     smm_pin_registers<kActiveSlabs * kWidth / 2>(sums[0]);
@@ -39,11 +41,11 @@ static __device__ __forceinline__ void smm_multiply_16bit(Consumer &consumer, in
 
 template <int kActiveSlabs>
 static __device__ __forceinline__ void smm_main_loop_16bit(const smm_hopper_params &params, Consumer &consumer,
-                                                           int steps, Sums &sums) {
+                                                           TileSender &sender, int steps, Sums &sums) {
     smm_with_constant<SMM_TYPE_F16, SMM_TYPE_BF16>(params.a_type, [&](auto type) {
         smm_with_constant<0, kTileN % 64 == 0>(params.b_n_major, [&](auto n_major) {
             smm_multiply_16bit<static_cast<smm_type>(decltype(type)::value), decltype(n_major)::value, kActiveSlabs>(
-                consumer, steps, sums);
+                consumer, sender, steps, sums);
         });
     });
 }

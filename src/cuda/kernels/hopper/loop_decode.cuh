@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/kernels/decoders.cuh"
-#include "cuda/kernels/hopper/consumer.cuh"
+#include "cuda/kernels/hopper/store_tma.cuh"
 
 constexpr int kRunK = 64;
 using Decoder = WeightDecoder<kBType, kBScaleType>;
@@ -69,7 +69,7 @@ constexpr int kBatchHalves = kTileK >= 2 * kRunK && kConsumerRegisters - kWidth 
 
 template <int kActiveParts>
 static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_params &params, Consumer &consumer,
-                                                            int steps, Sums &sums) {
+                                                            TileSender &sender, int steps, Sums &sums) {
     constexpr int kColumns = kActiveParts * kPartRows;
     constexpr int kRuns = kTileK / kRunK;
     const int row = consumer.index * 64 + Consumer::slab_row();
@@ -114,6 +114,7 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
             }
         }
         running_slot = consumer.next_stage();
+        sender.send_box();
         if constexpr (!kByteScales) {
             const float *scales = consumer.chunk().b[step % kChunkSteps] + row;
             const float scale[2] = {scales[0], scales[8]};

@@ -7,7 +7,7 @@
 // loop is unrolled over a chunk of scales, and its bookkeeping runs while wgmmas do.
 #pragma once
 
-#include "cuda/kernels/hopper/consumer.cuh"
+#include "cuda/kernels/hopper/store_tma.cuh"
 
 /// The scale of each of a thread's sums in one slab and step.
 template <int kColumns>
@@ -49,13 +49,12 @@ struct StepScales {
     }
 };
 
-/// One tile of at least one step. `open_slab(slab)` must leave zeros in the slab's totals, and runs under its first
-/// wgmmas.
-template <typename Form, int kActive, typename OpenSlab>
+/// One tile of at least one step.
+template <typename Form, int kActive>
 class Fp8Loop {
   public:
-    __device__ __forceinline__ Fp8Loop(Consumer &consumer, Sums &sums, OpenSlab open_slab)
-        : consumer_(consumer), sums_(sums), open_slab_(open_slab) {}
+    __device__ __forceinline__ Fp8Loop(Consumer &consumer, TileSender &sender, Sums &sums)
+        : consumer_(consumer), sender_(sender), sums_(sums) {}
 
     __device__ __forceinline__ void run(int steps) {
         if constexpr (kTwoSets) {
@@ -70,7 +69,8 @@ class Fp8Loop {
     static constexpr int kColumns = kSwapped ? kActive * kPartRows : kWidth;
     using StepSums = float[kColumns / 2];
     static constexpr int kSpareRegisters = kSwapped ? kWidth / 4 + 40 : 40;
-    static constexpr bool kTwoSets = kSlabs == 1 && 3 * kWidth / 2 + kSpareRegisters <= kConsumerRegisters;
+    static constexpr bool kTwoSets =
+        kSlabs == 1 && 3 * kWidth / 2 + kSpareRegisters <= kConsumerRegisters && kWidth > 64;
 
     __device__ __forceinline__ void start(int slab, StepSums &step_sums) {
         const uint32_t left = (kSwapped ? kAStageBytes : 0) + slab * kConsumers * 64 * kBoxBytes;
@@ -97,18 +97,18 @@ class Fp8Loop {
     }
 
     /// Each slab is multiplied, then added. Meanwhile the tensor cores work for another consumer.
-    __device__ __forceinline__ void take_step(int word, bool opens) {
+    __device__ __forceinline__ void take_step(int word) {
         consumer_.wait_for_stage();
 #pragma unroll
         for (int slab = 0; slab < kActiveSlabs; slab++) {
             const bool ends_step = slab == kActiveSlabs - 1;
             StepSums step_sums;
             start(slab, step_sums);
-            if (opens) {
-                open_slab_(slab);
-            }
             const StepScales<kColumns> scales = read_scales(slab, word);
             const uint32_t slot = ends_step ? consumer_.next_stage() : 0;
+            if (ends_step) {
+                sender_.send_box();
+            }
             finish(step_sums);
             if (ends_step) {
                 consumer_.release_stage(slot);
@@ -118,14 +118,14 @@ class Fp8Loop {
     }
 
     __device__ __forceinline__ void run_with_one_set(int steps) {
-        take_step(0, true);
+        take_step(0);
         for (int step = 0;; step += kChunkWords) {
 #pragma unroll
             for (int i = 1; i <= kChunkWords; i++) {
                 if (step + i == steps) {
                     return;
                 }
-                take_step(i % kChunkWords, false);
+                take_step(i % kChunkWords);
             }
         }
     }
@@ -140,6 +140,7 @@ class Fp8Loop {
         consumer_.stages.wait_full();
         meanwhile();
         const uint32_t slot = consumer_.next_stage();
+        sender_.send_box();
         finish(step_sums);
         consumer_.release_stage(slot);
     }
@@ -166,7 +167,7 @@ class Fp8Loop {
         static_assert(kChunkWords == 4);
         StepSums even;
         StepSums odd;
-        multiply_step(even, [&] { open_slab_(0); });
+        multiply_step(even, [] {});
         while (add_step<0>(even, odd, steps == 1) && add_step<1>(odd, even, steps == 2) &&
                add_step<2>(even, odd, steps == 3) && add_step<3>(odd, even, steps == 4)) {
             steps -= kChunkWords;
@@ -174,8 +175,8 @@ class Fp8Loop {
     }
 
     Consumer &consumer_;
+    TileSender &sender_;
     Sums &sums_;
-    OpenSlab open_slab_;
 };
 
 /// Calls `function` with `type` as a Constant; a variant that fixes the type gets that one loop alone.
@@ -185,15 +186,15 @@ static __device__ __forceinline__ void smm_with_fp8_type(smm_type type, Function
     smm_with_constant<kAny ? SMM_TYPE_E4M3 : kFixed, kAny ? SMM_TYPE_E5M2 : kFixed>(type, function);
 }
 
-template <int kActive, typename OpenSlab>
-static __device__ __forceinline__ void smm_main_loop_fp8(const smm_hopper_params &params, Consumer &consumer, int steps,
-                                                         Sums &sums, OpenSlab open_slab) {
+template <int kActive>
+static __device__ __forceinline__ void smm_main_loop_fp8(const smm_hopper_params &params, Consumer &consumer,
+                                                         TileSender &sender, int steps, Sums &sums) {
     smm_with_fp8_type<kAType>(params.a_type, [&](auto a) {
         smm_with_fp8_type<kBType>(params.b_type, [&](auto b) {
             constexpr auto kA = static_cast<smm_type>(decltype(a)::value);
             constexpr auto kB = static_cast<smm_type>(decltype(b)::value);
             using Form = WgmmaForm<kSwapped ? kB : kA, kSwapped ? kA : kB>;
-            Fp8Loop<Form, kActive, OpenSlab>(consumer, sums, open_slab).run(steps);
+            Fp8Loop<Form, kActive>(consumer, sender, sums).run(steps);
         });
     });
 }

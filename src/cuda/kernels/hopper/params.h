@@ -101,7 +101,6 @@ typedef struct smm_hopper_params {
     int32_t split;            ///< Blocks of a cluster that share a tile's K.
     int32_t multicast;        ///< Blocks of a cluster that share a tile's rows of A.
     int32_t early_steps;      ///< Steps fetched into L2 while the preceding kernel still runs.
-    bool scales_first;        ///< The first scales are asked for before the first operands.
     bool b_n_major;
     bool b_is_read_once;
     bool tma_store;

@@ -63,9 +63,8 @@ struct SharedLayout {
     RingBarriers<kStages> stage_ring;
     RingBarriers<kScaleSlots> scale_ring;
     RingBarriers<kWorkSlots> work_ring;
-    uint64_t scales_started;  // A barrier that ends one phase, when the first scales have been asked for.
-    volatile uint32_t sink;   // For values that are loaded only to warm a cache.
-    volatile bool loading;    // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
+    volatile uint32_t sink;  // For values that are loaded only to warm a cache.
+    volatile bool loading;   // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
 };
 
 template <int kStageCount = 16>

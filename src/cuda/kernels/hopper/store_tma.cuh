@@ -6,8 +6,8 @@
 #include "cuda/kernels/ptx/convert.cuh"
 #include "cuda/kernels/ptx/tma.cuh"
 
-// A slab is staged as pieces of kPartRows x kPieceColumns, each as boxes that lie one after another.
-constexpr int kPieces = kSwapped ? kParts : 1;
+// A consumer stages pieces of kPartRows x kPieceColumns, each as boxes that lie one after another.
+constexpr int kPieces = kSwapped ? kParts : kSlabs;
 constexpr int kPieceColumns = kSwapped ? 64 : kTileN;
 constexpr int kPieceBytes = kPartRows * kPieceColumns * 2;
 constexpr int kStoreColumns = smm_hopper_store_columns(kPieceColumns);
@@ -56,50 +56,97 @@ static __device__ __forceinline__ void smm_copy_piece(const smm_epilogue &epilog
     }
 }
 
-static __device__ __forceinline__ const unsigned char *smm_slab_staging(const Consumer &consumer, int slab) {
-    return smm_shared().staging + consumer.part_of(slab) * kPieces * kPieceBytes;
-}
+/// Takes finished tiles from one consumer and has TMA write them.
+///
+/// TMA works in order, so a whole tile stored at once would hold up the next tile's loads for longer than its stages
+/// last. Instead each of that tile's first steps sends one box.
+class TileSender {
+  public:
+    __device__ __forceinline__ TileSender(const smm_hopper_params &params, const Consumer &consumer)
+        : params_(params), consumer_(consumer), sends_(smm_uniform(threadIdx.x % 128 / 32) == 0) {}
 
-static __device__ __forceinline__ void smm_sync_consumer(const Consumer &consumer) {
-    smm_bar_sync(2 + consumer.index, 128);
-}
-
-/// Call it for each slab of a tile, in order.
-static __device__ __forceinline__ void smm_round_slab(smm_type type, const Consumer &consumer, int slab,
-                                                      const float (&sums)[kWidth / 2]) {
-    if (slab == 0) {
+    /// The boxes of the tile before must all have been sent.
+    __device__ __forceinline__ void stage(const Work &work, const Sums &sums) {
+        group_ = work.group * params_.d_group_step;
+        row_ = work.row;
+        column_ = work.column + (kSwapped ? consumer_.index * kPieceColumns : 0);
+        end_ = 0;
         smm_tma_store_wait_read();
-        smm_sync_consumer(consumer);
-    }
-    const uint32_t staging = smm_shared_address(smm_slab_staging(consumer, slab));
-    if (type == SMM_TYPE_BF16) {
-        smm_stage_slab(staging, sums, [](float a, float b) { return smm_cvt_bf16x2(a, b); });
-    } else {
-        smm_stage_slab(staging, sums, [](float a, float b) { return smm_cvt_f16x2(a, b); });
-    }
-}
-
-/// Starts writing the rounded slabs from `first_slab` to `last_slab`.
-static __device__ __forceinline__ void smm_send_slabs(const smm_hopper_params &params, const Consumer &consumer,
-                                                      const Work &work, int first_slab, int last_slab) {
-    smm_fence_proxy_async();
-    smm_sync_consumer(consumer);
-    const int column = work.column + (kSwapped ? consumer.index * kPieceColumns : 0);
+        sync();
+        if (params_.epilogue.d_layout.type == SMM_TYPE_BF16) {
+            round_slabs(sums, [](float a, float b) { return smm_cvt_bf16x2(a, b); });
+        } else {
+            round_slabs(sums, [](float a, float b) { return smm_cvt_f16x2(a, b); });
+        }
+        smm_fence_proxy_async();
+        sync();
 #pragma unroll 1
-    for (int piece = first_slab; piece < last_slab + kPieces; piece++) {
-        const unsigned char *staging =
-            kSwapped ? smm_slab_staging(consumer, 0) + piece * kPieceBytes : smm_slab_staging(consumer, piece);
-        const int first = (kSwapped ? piece : consumer.part_of(piece)) * kPartRows;
-        if (first + kPartRows > work.rows && work.row + work.rows < params.schedule.m) {
-            smm_copy_piece(params.epilogue, staging, work.group, work.row + first, max(work.rows - first, 0), column);
-        } else if (first < work.rows && threadIdx.x % 128 == 0) {
-#pragma unroll
-            for (int box = 0; box < kPieceColumns / kStoreColumns; box++) {
-                smm_tma_store_3d(&params.d, smm_shared_address(staging) + box * kStoreBoxBytes,
-                                 column + box * kStoreColumns, work.row + first, work.group * params.d_group_step);
+        for (int piece = 0; piece < kPieces && first_row(piece) < work.rows; piece++) {
+            const int rows = work.rows - first_row(piece);
+            if (rows < kPartRows && work.row + work.rows < params_.schedule.m) {
+                smm_copy_piece(params_.epilogue, staging(piece), work.group, work.row + first_row(piece), rows,
+                               column_);
+            } else if (sends_) {
+                end_ = (piece + 1) * kBoxesInPiece;
             }
-            smm_tma_store_commit();
+        }
+        __syncwarp();
+        next_ = 0;
+        end_ = smm_uniform(end_);
+    }
+
+    /// Sends the boxes that `steps` calls of send_box() would leave. The last of those steps is left for them to be
+    /// read.
+    __device__ __forceinline__ void prepare_for(int steps) {
+#pragma unroll 1
+        while (next_ < end_ && (next_ == 0 || end_ - next_ >= steps)) {
+            send_box();
         }
     }
-    __syncwarp();
-}
+
+    /// Sends the next box, if there is one.
+    __device__ __forceinline__ void send_box() {
+        if (kTmaStore && next_ < end_) {
+            const uint32_t piece = next_ / kBoxesInPiece;
+            const uint32_t box = next_ % kBoxesInPiece;
+            if (smm_elect_one()) {
+                smm_tma_store_3d(&params_.d, smm_shared_address(staging(piece)) + box * kStoreBoxBytes,
+                                 column_ + box * kStoreColumns, row_ + first_row(piece), group_);
+                smm_tma_store_commit();
+            }
+            next_++;
+        }
+    }
+
+  private:
+    static constexpr int kBoxesInPiece = kPieceColumns / kStoreColumns;
+
+    __device__ __forceinline__ int first_row(int piece) const {
+        return (kSwapped ? piece : consumer_.part_of(piece)) * kPartRows;
+    }
+
+    __device__ __forceinline__ const unsigned char *staging(int piece) const {
+        return smm_shared().staging + (consumer_.index * kPieces + piece) * kPieceBytes;
+    }
+
+    __device__ __forceinline__ void sync() const {
+        smm_bar_sync(2 + consumer_.index, 128);
+    }
+
+    template <typename Round>
+    __device__ __forceinline__ void round_slabs(const Sums &sums, Round round) const {
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; slab++) {
+            smm_stage_slab(smm_shared_address(staging(slab)), sums[slab], round);
+        }
+    }
+
+    const smm_hopper_params &params_;
+    const Consumer &consumer_;
+    const bool sends_;  // Only a consumer's first warp does.
+    int group_ = 0;
+    int row_ = 0;
+    int column_ = 0;
+    int next_ = 0;
+    int end_ = 0;
+};
