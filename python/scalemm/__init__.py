@@ -30,8 +30,8 @@ from scalemm.gemm import *  # noqa: F403
 
 def __getattr__(name: str) -> Any:
     """What cannot be had without importing PyTorch or loading the library."""
-    if name == "benchmark":
-        return import_module("scalemm.benchmark")
+    if name in ("benchmark", "nn"):
+        return import_module(f"scalemm.{name}")
     if name == "__version__":
         return str(import_module("scalemm._library").library().version())
     raise AttributeError(f"module 'scalemm' has no attribute {name!r}")
