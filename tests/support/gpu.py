@@ -46,6 +46,10 @@ def abandon(reason):
     os._exit(3)
 
 
+def current_stream(device):
+    return None if device == "cpu" else torch.cuda.current_stream(device).cuda_stream
+
+
 def synchronize(work):
     """Waits for the current stream. `work` is printed if that goes wrong."""
     deadline = time.monotonic() + HANG_SECONDS

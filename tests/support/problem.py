@@ -82,13 +82,17 @@ class Input:
 
 
 class Problem:
-    """Random inputs for a case. The same seed gives the same values whatever the layouts."""
+    """Random inputs for a case. The same seed gives the same values whatever the layouts.
 
-    def __init__(self, case, device):
-        if device != "cpu" and case.kernel is None:
+    With `planned_for`, the plan is for that device, and the buffers have to be copied there to run it.
+    """
+
+    def __init__(self, case, device, planned_for=None):
+        self.planned_for = planned_for or device
+        if self.planned_for != "cpu" and case.kernel is None:
             case = case.but(kernel=os.environ.get("SCALEMM_TEST_GPU_KERNEL"))
         self.case, self.device = case, device
-        self.plan = case.plan(binding.query_device(device))
+        self.plan = case.plan(binding.query_device(self.planned_for))
         source = Source(case.data, case.seed, device)
         self.a = Input(case.a, case.a_shape, case.groups, source)
         self.b = Input(case.b, case.b_shape, case.groups, source)
@@ -133,7 +137,7 @@ class Problem:
 
     def replan(self, desc):
         """Takes a descriptor that a Case cannot express, for the same buffers."""
-        self.plan = binding.Plan(desc, binding.query_device(self.device))
+        self.plan = binding.Plan(desc, binding.query_device(self.planned_for))
         if self.plan.info.workspace_bytes > self.workspace.bytes:
             self.workspace = self._new_workspace()
         return self
@@ -158,9 +162,15 @@ class Problem:
             **optional,
         )
 
+    def inputs(self):
+        """Each Array that a run only reads."""
+        operands = [array for each in (self.a, self.b) for array in (each.data, each.scales, each.global_scale)]
+        arrays = [*operands, self.alpha, self.bias, self.c, self.output_scale]
+        return [array for array in arrays if array is not None and array is not self.d]
+
     def launch(self):
         """Queues the product on the current stream."""
-        self.plan.run(self.args(), None if self.device == "cpu" else torch.cuda.current_stream(self.device).cuda_stream)
+        self.plan.run(self.args(), gpu.current_stream(self.device))
 
     def wait(self):
         if self.device != "cpu":
@@ -246,7 +256,7 @@ def check(case, device):
     return Problem(case, device).run().check()
 
 
-def check_all(cases, device):
+def check_all(cases, device, check=check):
     """Checks many cases, and reports the first few that fail: together they say more than one does."""
     failures, count = [], 0
     for count, case in enumerate(cases, 1):

@@ -6,7 +6,7 @@ from ctypes import byref, c_bool, c_float, c_int, c_int32, c_int64, c_size_t, c_
 
 import torch
 
-from support import binding, storage
+from support import binding, gpu, storage
 from support.binding import GlobalScale, Grouping, Type, _all, _struct
 from support.case import TILED_LAYOUTS, ceil_div, strides_of
 from support.formats import CODE_DTYPES, LARGEST, decode, encode
@@ -43,7 +43,7 @@ F32_LARGEST = torch.finfo(torch.float32).max
 
 
 def call(name, desc, device, args):
-    stream = c_void_p(torch.cuda.current_stream().cuda_stream if device == "cuda" else None)
+    stream = c_void_p(gpu.current_stream(device))
     function = getattr(binding.library(), name)
     binding.raise_for(function(byref(desc), byref(binding.query_device(device)), byref(args), stream))
 
@@ -117,6 +117,14 @@ class Buffers:
             scales.group_stride, scales.row_stride, scales.k_stride = self.scales.strides
 
 
+def repack_call(source, target, shape):
+    """The descriptor and the arguments that copy one Buffers to another."""
+    desc = RepackDesc(groups=shape[0], rows=shape[1], k=shape[2], source=source.operand, target=target.operand)
+    args = RepackArgs(from_data=source.data.address, from_scales=source.scales.address)
+    args.to_data, args.to_scales = target.data.address, target.scales.address
+    return desc, args
+
+
 def all_ones(shape, type_):
     return torch.full(shape, -1).to(CODE_DTYPES[type_])
 
@@ -138,7 +146,7 @@ class Conversion:
         self.desc.rule, self.desc.amax_floor = scheme.rule, scheme.amax_floor
         self.desc.compute_global_scale = scheme.global_value is None
 
-    def _addresses(self):
+    def addresses(self):
         buffers = self.buffers
         return {
             "data": buffers.data.address,
@@ -149,7 +157,7 @@ class Conversion:
     def quantize(self):
         size = query(self.desc, self.device).workspace_bytes
         workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
-        args = QuantizeArgs(real=self.real.address, counts=self.counts.data_ptr(), **self._addresses())
+        args = QuantizeArgs(real=self.real.address, counts=self.counts.data_ptr(), **self.addresses())
         args.workspace, args.workspace_bytes = workspace.data_ptr(), size
         call("smm_quantize", self.desc, self.device, args)
         return self.buffers
@@ -157,7 +165,7 @@ class Conversion:
     def dequantize(self):
         real = storage.Array(self.shape, self.real.type, self.layout.real, self.device)
         args = DequantizeArgs(real=real.address, counts=self.counts.data_ptr())
-        args.quantized = binding.OperandArgs(**self._addresses())
+        args.quantized = binding.OperandArgs(**self.addresses())
         call("smm_dequantize", self.desc, self.device, args)
         return real
 

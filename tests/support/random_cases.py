@@ -1,5 +1,6 @@
 """Valid cases drawn at random from every axis of the descriptor. A seed names one case."""
 
+import math
 import os
 import random
 
@@ -20,8 +21,10 @@ WIDE_TYPES = (Type.F32, Type.F16, Type.BF16)
 NARROW_TYPES = (Type.E4M3, Type.E5M2, Type.E2M1)
 
 
-def case_count(default):
-    return int(os.environ.get("SCALEMM_RANDOM_CASES", default))
+def case_count(default, share=1):
+    """`default`, or else a share of SCALEMM_RANDOM_CASES."""
+    asked = os.environ.get("SCALEMM_RANDOM_CASES")
+    return default if asked is None else math.ceil(int(asked) * share)
 
 
 class _Draw(random.Random):

@@ -1,0 +1,1 @@
+"""Runs every kernel under compute-sanitizer: see __main__.py."""

@@ -1,0 +1,90 @@
+"""Small calls that between them reach every kernel, as lists that each keep to a few kernels.
+
+A tool takes long to instrument a kernel at its first use in a process, so one process gets the whole of a list. Each
+list starts with the calls that matter most.
+"""
+
+import dataclasses
+import random
+
+from support.bad_counts import BAD_COUNTS, bad_case
+from support.binding import Grouping, Type
+from support.case import K_GROUPINGS
+from support.families import EPILOGUES, FAMILIES, case_of
+from support.groups import grouped
+from support.kernels import KERNELS
+from support.quantizing import Layout
+from support.schemes import SCHEMES, random_layout
+
+from sanitizer.recording import Product, repacking, round_trip
+
+# More steps along K than any kernel has stages, over the tiles that one block takes in turn.
+STEPS = 7
+
+
+def of_kernel(kernel):
+    m, n, k = kernel.m, kernel.n, kernel.k
+    makers = [
+        kernel.shaped(m + 3, n + 8, STEPS * k - 32, sm_limit=1, d_type=Type.BF16, b_is_constant=True),
+        lambda family: grouped(kernel.case(family, 0, 200, 160, **EPILOGUES["swiglu"]), Grouping.OFFSETS, [3, 5]),
+    ]
+    if kernel.device == "cuda":
+        makers += [
+            kernel.shaped(m - 1, n - 3, 3 * k, settings=":split=2"),
+            kernel.shaped(m - 1, 3 * n - 8, 2 * k, settings=":multicast=2", sm_limit=2, **EPILOGUES["gelu"]),
+        ]
+    return [Product(case, kernel.device) for case in kernel.one_each(*makers)]
+
+
+def of_groupings(device, kernel):
+    cases = []
+    for family in ("1x128_by_1x128", "nvfp4"):
+        case = case_of(family, 21, 72, 256, d_type=Type.BF16)
+        for grouping in Grouping:
+            cases.append(grouped(case, grouping, [1, 0, 133], 128 if grouping in K_GROUPINGS else 8))
+        cases.append(grouped(case.but(zero_unused_rows=True), Grouping.ALIGNED_ENDS, [1, 0, 33]))
+        cases += [bad_case(name, family) for name in BAD_COUNTS if device == "cuda"]
+    return [Product(case.but(kernel=kernel), device) for case in cases]
+
+
+def of_prepasses(device):
+    cases = [case_of(family, 5, 40, 288) for family in FAMILIES]
+    for family in ("groupwise", "bf16", "mxfp8", "cast_both"):
+        case = case_of(family, 9, 24, 131)
+        for layout in ("odd", "transposed", "sliced"):
+            cases.append(case.but(a=case.a.but(layout=layout), b=case.b.but(layout=layout), d_layout=layout))
+    return [Product(case, device) for case in cases]
+
+
+def of_quantisers(device, real_type):
+    calls = []
+    for scheme in SCHEMES.values():
+        calls += round_trip(scheme, (1, 131, 400), real_type, device)
+    calls += round_trip(SCHEMES["tensor"], (2, 72, 272), real_type, device, Layout(real="transposed", data="padded"))
+    calls += round_trip(SCHEMES["row"], (1, 3, 7168), real_type, device)
+    return calls
+
+
+def of_layouts(device):
+    calls = []
+    for scheme in SCHEMES.values():
+        chooser, shape = random.Random(repr(dataclasses.astuple(scheme))), (2, 32, 131)
+        real, before, after = (random_layout(scheme, shape[1], chooser) for _ in range(3))
+        calls += round_trip(scheme, shape, Type.BF16, device, real, counts=[7, 32])
+        calls.append(repacking(scheme, shape, before, after))
+    return calls
+
+
+def for_every_tool(device, prefix=""):
+    """With a `prefix`, only the lists of the product kernels whose names start so."""
+    lists = [of_kernel(kernel) for kernel in KERNELS if kernel.device == device and kernel.name.startswith(prefix)]
+    if not prefix:
+        lists += [of_groupings(device, kernel) for kernel in ([None, "portable"] if device == "cuda" else [None])]
+        lists += [of_quantisers(device, real_type) for real_type in (Type.BF16, Type.F16, Type.F32)]
+        lists += [of_prepasses(device), of_layouts(device)]
+    return [calls for calls in lists if calls]
+
+
+def for_memcheck(device):
+    """Too large for the slower tools. Its last tile of rows is partial, and ends where the scales' buffer does."""
+    return [Product(case_of("fp8_row", 8352, 1536, 4096, d_type=Type.BF16), device)]

@@ -1,0 +1,80 @@
+"""A call prepared on the CPU for another process to make, with the check of what that process sends back."""
+
+import ctypes
+
+import torch
+from support import quantizing
+from support.binding import OperandArgs, Type
+from support.formats import decode
+from support.problem import Problem
+from support.schemes import given_scales, random_codes
+
+from sanitizer.replay import Buffer, Call
+
+
+def _buffer(array, is_output=False):
+    address, size = (array.data_ptr(), array.nbytes) if torch.is_tensor(array) else (array.address, array.bytes)
+    return Buffer(address, size, ctypes.string_at(address, size), is_output)
+
+
+class Product:
+    """Checked against the oracle."""
+
+    def __init__(self, case, device):
+        self._problem = problem = Problem(case, "cpu", planned_for=device)
+        self._passed = None
+        self.kernel = problem.plan.kernel
+        buffers = [_buffer(problem.d, is_output=True), *map(_buffer, [*problem.inputs(), problem.counts])]
+        buffers.append(Buffer(problem.workspace.address, problem.workspace.bytes, None))
+        desc = problem.case.descriptor()
+        label = f"{'; '.join(str(problem.plan).splitlines())}: {problem.case!r}"
+        self.call = Call(label, "smm_gemm", bytes(desc), desc.kernel, bytes(problem.args()), buffers)
+
+    def check(self, outputs):
+        if outputs != self._passed:
+            ctypes.memmove(self._problem.d.address, outputs[0], self._problem.d.bytes)
+            self._problem.check()
+            self._passed = outputs
+
+
+class _Conversion:
+    """Checked against the bits that the CPU gives."""
+
+    kernel = None
+
+    def __init__(self, label, function, desc, args, inputs, outputs, workspace=()):
+        buffers = [*map(_buffer, inputs), *(_buffer(array, is_output=True) for array in outputs), *workspace]
+        self.call = Call(f"{function} {label}", function, bytes(desc), None, bytes(args), buffers)
+        quantizing.call(function, desc, "cpu", args)
+        self._expected = [_buffer(array).contents for array in outputs]
+
+    def check(self, outputs):
+        assert outputs == self._expected, f"{self.call.label}\ndiffers from the CPU's result"
+
+
+def round_trip(scheme, shape, real_type, device, layout=None, counts=None):
+    """The quantising of random values, and the dequantising of the result."""
+    codes, given = random_codes(shape, real_type), given_scales(scheme, shape)
+    conversion = quantizing.Conversion(scheme, codes, real_type, "cpu", layout, counts, given)
+    desc, real, label = conversion.desc, conversion.real, f"{scheme} {shape} {real_type!r} {layout} {counts=}"
+    quantized = [conversion.buffers.data, conversion.buffers.scales, conversion.global_scale]
+    pointers = {"real": real.address, "counts": conversion.counts.data_ptr()}
+
+    workspace = torch.empty(quantizing.query(desc, device).workspace_bytes, dtype=torch.uint8)
+    args = quantizing.QuantizeArgs(**pointers, **conversion.addresses())
+    args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace.nbytes
+    scratch = [Buffer(workspace.data_ptr(), workspace.nbytes, None)]
+    yield _Conversion(label, "smm_quantize", desc, args, [real, conversion.counts], quantized, scratch)
+
+    args = quantizing.DequantizeArgs(quantized=OperandArgs(**conversion.addresses()), **pointers)
+    yield _Conversion(label, "smm_dequantize", desc, args, [*quantized, conversion.counts], [real])
+
+
+def repacking(scheme, shape, before, after):
+    values = decode(random_codes(shape, Type.F32), Type.F32).float()
+    codes = quantizing.reference_quantize(values, scheme, given_scales(scheme, shape))
+    source = quantizing.Buffers(scheme, before, shape, "cpu", *codes)
+    target = quantizing.Buffers(scheme, after, shape, "cpu")
+    desc, args = quantizing.repack_call(source, target, shape)
+    inputs, outputs = ([each.data, each.scales] for each in (source, target))
+    return _Conversion(f"{scheme} {shape} {before} {after}", "smm_repack", desc, args, inputs, outputs)
