@@ -25,10 +25,11 @@ def test_padding_of_tiled_scales_changes_no_bit(device, m):
 
 
 @each_family
-def test_unused_rows_do_not_leak(device, family):
-    case = case_of(family, 0, 136, 384)
+@pytest.mark.parametrize("padding", [0x7F, 0xFF], ids=hex)  # As an f32 scale the first is huge, and the second NaN.
+def test_unused_rows_do_not_leak(device, family, padding):
+    case = case_of(family, 0, 136, 384, padding=padding)
     groupings = (Grouping.OFFSETS, Grouping.ALIGNED_ENDS, Grouping.MASKED, Grouping.ROW_INDEX)
-    check_all((grouped(case.but(padding=0x7F), grouping, [1, 33, 5], 128) for grouping in groupings), device)
+    check_all((grouped(case, grouping, [1, 33, 5], 128) for grouping in groupings), device)
 
 
 def test_rows_past_a_mask_keep_their_values(device):

@@ -95,6 +95,13 @@ def test_groupings(kernel):
     )
 
 
+def test_small_groups_with_ragged_n_and_k(kernel):
+    def maker(d_type):
+        return lambda family: grouped(kernel.case(family, 0, 200, 160, d_type=d_type), Grouping.OFFSETS, [3, 5])
+
+    kernel.check(kernel.one_each(maker(Type.BF16), maker(Type.F32)))
+
+
 def test_split_k(kernel):
     m, n, k = kernel.m, kernel.n, kernel.k
     kernel.check(

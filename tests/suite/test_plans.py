@@ -1,5 +1,7 @@
 """Plans for cards that need not be present."""
 
+import re
+
 import pytest
 from support import binding
 from support.binding import DeviceKind, Grouping, Type
@@ -78,6 +80,14 @@ def test_a_described_kernel_can_be_forced(h200, family):
     case = case_of(family, 48, 4096, 4096)
     kernel = case.plan(h200).kernel
     assert case.but(kernel=kernel).plan(h200).kernel == kernel
+
+
+@pytest.mark.parametrize("kernel", [None, "portable"])
+@pytest.mark.parametrize("limit", [1, 7, 112, 131])  # A limit of all 132 is none, and lets blocks share an SM.
+def test_a_plan_has_no_more_blocks_than_its_sm_limit(h200, kernel, limit):
+    for seed in range(300):
+        plan = random_case(seed, (3000, 40000, 40000)).but(kernel=kernel, sm_limit=limit).plan(h200)
+        assert 1 <= int(re.search(r" on (\d+) blocks", str(plan))[1]) <= limit, str(plan)
 
 
 def test_an_unknown_kernel_is_refused_by_name(h200):
