@@ -19,8 +19,10 @@ def choose(name: str, value: object, choices: Mapping[Any, _Value]) -> _Value:
     return choices[value]
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    # Under torch.compile a size may be a symbol.
+    is_integer = isinstance(value, Integral) or type(value).__name__ == "SymInt"
+    if not is_integer or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} is {value!r} but must be an integer of at least {least}")
 
 

@@ -155,23 +155,34 @@ class Operand:
     scale_rule: ScaleRule = ScaleRule.GIVEN
 
 
-def _settings(form: Any, prefix: str = "") -> Iterator[str | int]:
+def _settings(form: Any, prefix: str = "") -> Iterator[str]:
     for field in fields(form):
         value = getattr(form, field.name)
         if is_dataclass(value):
             yield from _settings(value, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name
-            yield value if isinstance(value, str) else int(value)
+        elif value:
+            yield f"{prefix}{field.name}={value if isinstance(value, str) else int(value)}"
 
 
-class _Form:
-    binder: ClassVar[str]
+@cache
+def bind(entry: str, text: str) -> Callable[..., None]:
+    """The library's entry point of that name, bound to the form whose `text` is given."""
+    words = (word for setting in text.split(",") for word in setting.split("="))
+    bound: Callable[..., None] = library()[f"bind_{entry}"](*(int(word) if word.isdigit() else word for word in words))
+    return bound
+
+
+class Form:
+    entry: ClassVar[str]
+
+    @cached_property
+    def text(self) -> str:
+        """Each setting that is not zero, as name=value."""
+        return ",".join(_settings(self))
 
     @cached_property
     def function(self) -> Callable[..., None]:
-        bound: Callable[..., None] = library()[self.binder](*_settings(self))
-        return bound
+        return bind(self.entry, self.text)
 
 
 @cache
@@ -181,8 +192,8 @@ def _output_name(dtype: DType | None, allowed: int) -> str:
 
 
 @dataclass(frozen=True)
-class Gemm(_Form):
-    binder = "bind_gemm"
+class Gemm(Form):
+    entry = "gemm"
 
     a: Operand
     b: Operand
@@ -213,26 +224,22 @@ class Gemm(_Form):
         output_scale, expected_rows.
         """
         framework = framework_of(a, self.a.name)
-        is_new = out is None
         if out is None:
             try:
                 shape = self._out_shape(a.shape, b.shape)
             except (AttributeError, IndexError):
                 shape = ()  # The library will say what is wrong with the operands.
-            out = framework.empty(a, shape, _output_name(out_dtype, self.out_types.allowed))
-        elif out_dtype is not None and dtype_name(getattr(out, "dtype", out_dtype)) != dtype_name(out_dtype):
+            return framework.multiply(self, None, shape, _output_name(out_dtype, self.out_types.allowed), (a, b, *rest))
+        if out_dtype is not None and dtype_name(getattr(out, "dtype", out_dtype)) != dtype_name(out_dtype):
             raise ValueError(f"{self.out_name} has dtype {out.dtype} but must have the dtype asked for, {out_dtype}")
-        elif hasattr(out, "flags") and not out.flags.writeable:
-            raise ValueError(f"{self.out_name} is read-only but must be writeable")
-        framework.multiply(self.function, (None, is_new, out, a, b, *rest))
-        return out
+        return framework.multiply(self, out, (), "", (a, b, *rest))
 
 
 @dataclass(frozen=True)
-class Quantize(_Form):
-    """Its function takes real, data, scales, global_scale and counts."""
+class Quantize(Form):
+    """A call takes real, data, scales, global_scale and counts."""
 
-    binder = "bind_quantize"
+    entry = "quantize"
 
     real: Operand
     quantized: Operand
@@ -243,10 +250,10 @@ class Quantize(_Form):
 
 
 @dataclass(frozen=True)
-class Repack(_Form):
-    """Its function takes groups, rows and K, then the data and scales of the source, then those of the target."""
+class Repack(Form):
+    """A call takes groups, rows and K, then the data and scales of the source, then those of the target."""
 
-    binder = "bind_repack"
+    entry = "repack"
 
     source: Operand
     target: Operand

@@ -9,6 +9,7 @@ from functools import cache
 from scalemm._arrays import DType, Tensor, as_tensor, dtype_name
 from scalemm._checks import ceil_div, check_choice, check_count, unpack_pair
 from scalemm._forms import FP4, FP8, Axes, Gemm, Grouping, Operand, RowOrder, ScaleLayout, Type, Types, type_named
+from scalemm._tracing import traceable
 
 _BACKENDS = ("auto", "cudnn", "cutlass", "trtllm", "cute-dsl", "b12x")
 _NV_SCALES = Types.or_bytes(Type.E4M3)
@@ -38,6 +39,7 @@ def _mm_fp4(block_size: int, a_is_8x4: bool, backend: str, use_nvfp4: bool) -> G
     return _dense(FP4, _NV_SCALES if use_nvfp4 else _MX_SCALES, block_size, a_is_8x4, backend)
 
 
+@traceable
 def mm_fp4(
     a: Tensor,
     b: Tensor,
@@ -68,6 +70,7 @@ def _mm_mxfp8(a_is_8x4: bool, backend: str) -> Gemm:
     return _dense(FP8, _MX_SCALES, 32, a_is_8x4, backend)
 
 
+@traceable
 def mm_mxfp8(
     a: Tensor,
     b: Tensor,
@@ -95,6 +98,7 @@ def _bmm_mxfp8(backend: str) -> Gemm:
     return Gemm(_tiled("A", FP8, "A_scale", _MX_SCALES, 32), b, Grouping.BATCHED)
 
 
+@traceable
 def bmm_mxfp8(
     A: Tensor,
     B: Tensor,
@@ -120,6 +124,7 @@ def _offset_grouped(is_nvfp4: bool, mma_sm: int, tile_m: int, tile_n: int, tile_
     return Gemm(a, _tiled("b", FP4, "b_scale", scale_types, block), Grouping.OFFSETS)
 
 
+@traceable
 def group_gemm_mxfp8_mxfp4_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -146,6 +151,7 @@ def group_gemm_mxfp8_mxfp4_nt_groupwise(
 group_gemm_mxfp4_nt_groupwise = group_gemm_mxfp8_mxfp4_nt_groupwise
 
 
+@traceable
 def group_gemm_nvfp4_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -239,6 +245,7 @@ def _refuse_keywords(keywords: dict[str, object]) -> None:
             raise NotImplementedError(f"{name} must be {default}: scalemm has no fused signalling or combine step")
 
 
+@traceable
 def grouped_gemm_nt_masked(
     lhs: Sequence[Tensor],
     rhs: Sequence[Tensor],

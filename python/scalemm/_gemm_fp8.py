@@ -9,6 +9,7 @@ from functools import cache
 from scalemm._arrays import DType, Tensor, as_tensor, framework_of, half_dtype_of
 from scalemm._checks import check_blocks, check_choice, check_rank, choose
 from scalemm._forms import F32, FP8, HALVES, NOTHING, Axes, Gemm, Grouping, Operand, ScaleOrder, ScaleRule, Type
+from scalemm._tracing import traceable
 
 _MODES = {"K": ScaleOrder.SQUARE_K, "MN": ScaleOrder.SQUARE_MN}
 _ORDERS_WITHOUT_MODE = {
@@ -37,6 +38,7 @@ def _groupwise(grouped: bool, mode: str | None, mma_sm: int, granularity: tuple[
     return Gemm(*_block_operands(granularity, *orders), Grouping.OFFSETS if grouped else Grouping.DENSE)
 
 
+@traceable
 def gemm_fp8_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -76,6 +78,7 @@ def gemm_fp8_nt_blockscaled(
     return gemm_fp8_nt_groupwise(a, b, a_scale, b_scale, scale_major_mode, mma_sm, (128, 128, 128), out, out_dtype)
 
 
+@traceable
 def group_gemm_fp8_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -104,6 +107,7 @@ def _deepgemm(grouping: Grouping, counts_name: str, granularity: tuple[int, ...]
     return Gemm(*_block_operands(granularity, ScaleOrder.K, ScaleOrder.K), grouping, counts_name)
 
 
+@traceable
 def group_deepgemm_fp8_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -121,6 +125,7 @@ def group_deepgemm_fp8_nt_groupwise(
     return form.run(out, out_dtype, a, b, a_scale, b_scale, m_indices)
 
 
+@traceable
 def batch_deepgemm_fp8_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -146,6 +151,7 @@ def _bmm(backend: str) -> Gemm:
     return Gemm(Operand("A", FP8, "A_scale", F32), b, Grouping.BATCHED)
 
 
+@traceable
 def bmm_fp8(
     A: Tensor,
     B: Tensor,
@@ -167,6 +173,7 @@ def _grouped_mm(backend: str) -> Gemm:
     return Gemm(Operand("a", FP8), Operand("b", FP8), Grouping.OFFSETS)
 
 
+@traceable
 def grouped_mm_fp8(
     a: Tensor,
     b: Tensor,
@@ -198,6 +205,7 @@ def _sm90(input_is_fp8: bool, weight_is_fp8: bool, weight_block_rows: int) -> Ge
     )
 
 
+@traceable
 def fp8_blockscale_gemm_sm90(
     input: Tensor,
     weight: Tensor,

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import cache
 from math import prod
 
-from scalemm._arrays import Tensor, framework_of
+from scalemm._arrays import New, Tensor, framework_of
 from scalemm._checks import check_choice, check_count, check_rank, round_up
 from scalemm._forms import NOTHING, Operand, Repack, ScaleLayout, Type, Types
+from scalemm._tracing import traceable
 
 _BLOCK = 16
 """Moving scales does not depend on how many elements each stands for, so any block will do."""
@@ -27,12 +28,12 @@ def _move(name: str, source: Tensor, linear_shape: Sequence[int], inverse: bool)
     framework = framework_of(source, name)
     *stack, rows, blocks = linear_shape
     tiled_shape = (prod(stack) * round_up(rows, 128) * round_up(blocks, 4),)
-    target = framework.empty(source, linear_shape if inverse else tiled_shape, source.dtype)
+    target = New(linear_shape if inverse else tiled_shape, source.dtype)
     form = _tiling(name, bool(stack), inverse)
-    framework.call(form.function, (prod(stack), rows, blocks * _BLOCK, None, source, None, target))
-    return target
+    return framework.call(form, source, (prod(stack), rows, blocks * _BLOCK, None, source, None, target))[-1]
 
 
+@traceable
 def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
     """Turns one-byte scales ([G,] rows, blocks) into a flat 128x4 buffer, each matrix padded with zeros."""
     framework_of(unswizzled_sf, "unswizzled_sf")
@@ -43,6 +44,7 @@ def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
 nvfp4_block_scale_interleave = block_scale_interleave
 
 
+@traceable
 def block_scale_deinterleave(swizzled_sf: Tensor, shape: Sequence[int]) -> Tensor:
     """The inverse of `block_scale_interleave`, given the `shape` that the scales had before it."""
     check_choice("the length of shape", len(shape), (2, 3))
@@ -66,16 +68,19 @@ def _transpose_row_blocks(tensor: Tensor, epilogue_tile_m: int, inverse: bool) -
     return framework.view(blocks.swapaxes(1, 2).reshape(rows, columns), tensor.dtype)
 
 
+@traceable
 def shuffle_matrix_a(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
     """Puts rows in TensorRT-LLM's order. The GEMMs' `backend="trtllm"` reads that of `epilogue_tile_m=128`."""
     return _transpose_row_blocks(input_tensor, epilogue_tile_m, False)
 
 
+@traceable
 def unshuffle_matrix_a(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
     """The inverse of `shuffle_matrix_a`."""
     return _transpose_row_blocks(input_tensor, epilogue_tile_m, True)
 
 
+@traceable
 def shuffle_matrix_sf_a(input_tensor: Tensor, epilogue_tile_m: int, num_elts_per_sf: int = 16) -> Tensor:
     """Shuffles linear scales (rows, blocks) as `shuffle_matrix_a` does their elements, then tiles them."""
     check_choice("num_elts_per_sf", num_elts_per_sf, (16, 32))

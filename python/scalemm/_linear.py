@@ -10,6 +10,7 @@ from typing import Any
 from scalemm._arrays import DType, Tensor, framework_of, half_dtype_of, is_contiguous
 from scalemm._forms import HALVES, REAL, Axes, Gemm, Grouping, Operand, activation_named
 from scalemm._quantized import FORMATS, Quantized
+from scalemm._tracing import traceable
 
 _Parts = tuple[str | None, Tensor, Tensor | None, Tensor | None]
 
@@ -59,23 +60,31 @@ def _run(
     return form.run(out, dtype, a, b, a_scales, b_scales, m_indptr, None, bias, None, a_global, b_global)
 
 
+def _matrix(stack: Quantized, index: int) -> Quantized:
+    global_scale = stack.global_scale
+    if global_scale is not None and global_scale.shape[0] > 1:
+        global_scale = global_scale[index : index + 1]
+    return replace(stack, data=stack.data[index], scales=stack.scales[index], global_scale=global_scale)
+
+
 def _linear_of_stack(x: Quantized, weight: Any, bias: Any, activation: str | None, out: Tensor | None) -> Tensor:
     """Each matrix of a stack has its own tiles and global scale, so they cannot be read as one matrix."""
+    framework = framework_of(x.data, "x")
     n = weight.shape[0] // (2 if activation in ("swiglu", "swiglu_oss") else 1)
     shape = (*x.shape[:2], n)
+    if out is None and not framework.mutable and shape[0]:
+        results = [_run(_matrix(x, i), weight, None, bias, activation, None) for i in range(shape[0])]
+        return x.data.__array_namespace__().stack(results)
     if out is None:
-        out = framework_of(x.data, "x").empty(x.data, shape, _result_dtype(x) or "bfloat16")
+        out = framework.empty(x.data, shape, _result_dtype(x) or "bfloat16")
     elif tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)} but must have shape {shape}")
     for i in range(shape[0]):
-        global_scale = x.global_scale
-        if global_scale is not None and global_scale.shape[0] > 1:
-            global_scale = global_scale[i : i + 1]
-        matrix = replace(x, data=x.data[i], scales=x.scales[i], global_scale=global_scale)
-        _run(matrix, weight, None, bias, activation, out[i])
+        _run(_matrix(x, i), weight, None, bias, activation, out[i])
     return out
 
 
+@traceable
 def linear(
     x: Tensor | Quantized,
     weight: Tensor | Quantized,
@@ -99,6 +108,7 @@ def linear(
     return _run(x, weight, None, bias, activation, out, rank != 2)
 
 
+@traceable
 def grouped_linear(
     x: Tensor | Quantized,
     weight: Tensor | Quantized,

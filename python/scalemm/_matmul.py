@@ -29,6 +29,7 @@ from scalemm._forms import (
     activation_named,
     type_named,
 )
+from scalemm._tracing import traceable
 
 
 def _product(a: Operand, b: Operand, batched: bool, activation: str | None) -> Gemm:
@@ -73,6 +74,7 @@ def _matmul(batched: bool, activation: str | None) -> Gemm:
     return _product(Operand("a", HALVES), Operand("b", HALVES), batched, activation)
 
 
+@traceable
 def matmul(
     a: Tensor,
     b: Tensor,
@@ -109,6 +111,7 @@ def _matmul_fp8(
     return _product(_cast_operand("a", *a, cast_type), _cast_operand("b", *b, cast_type), batched, activation)
 
 
+@traceable
 def matmul_fp8(
     a: Tensor,
     b: Tensor,
@@ -164,6 +167,7 @@ def _scaled_mm(a_dtype: DType, a_blocks: tuple[int, int], b_dtype: DType, b_bloc
     return _product(a, _scaled_operand("mat2", "scale_b", b_dtype, b_blocks), False, None)
 
 
+@traceable
 def scaled_mm(
     input: Tensor,
     mat2: Tensor,
@@ -193,6 +197,7 @@ def scaled_mm(
     return form.run(out, out_dtype, input, mat2, scale_a, scale_b, None, None, bias, None, None, None, scale_result)
 
 
+@traceable
 def pad_tensor_for_matmul(tensor: Tensor, dims: int | Iterable[int]) -> Tensor:
     """Appends zeros so that each axis in `dims` is a multiple of 16, as torchao does. No call here needs it."""
     framework = framework_of(tensor, "tensor")
@@ -216,6 +221,7 @@ def _flashinfer(a_name: str, b_name: str, grouping: Grouping, backend: str) -> G
     return Gemm(Operand(a_name, HALVES), Operand(b_name, HALVES, axes=b_axes), grouping)
 
 
+@traceable
 def mm_bf16(
     a: Tensor,
     b: Tensor,
@@ -231,6 +237,7 @@ def mm_bf16(
     return _flashinfer("a", "b", Grouping.DENSE, backend).run(out, out_dtype, a, b, None, None, None, None, bias)
 
 
+@traceable
 def bmm_bf16(
     A: Tensor,
     B: Tensor,
@@ -244,6 +251,7 @@ def bmm_bf16(
     return _flashinfer("A", "B", Grouping.BATCHED, backend).run(out, out_dtype, A, B)
 
 
+@traceable
 def grouped_mm_bf16(
     a: Tensor,
     b: Tensor,

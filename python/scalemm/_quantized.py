@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from scalemm._arrays import DType, Framework, Tensor, as_tensor, dtype_name, framework_of, strides_of
+from scalemm._arrays import ROW_PITCH, DType, New, Tensor, as_tensor, dtype_name, framework_of, spell_dtype, strides_of
 from scalemm._checks import ceil_div, check_rank, choose, round_up
 from scalemm._forms import (
     FP4,
@@ -24,9 +23,7 @@ from scalemm._forms import (
     Types,
     type_named,
 )
-
-_ROW_PITCH = 16
-"""The GPU's bulk copies read rows in place only if they start this many bytes apart."""
+from scalemm._tracing import traceable
 
 
 class Format(NamedTuple):
@@ -44,7 +41,7 @@ class Format(NamedTuple):
         tiled = self.scale != Type.F32
         return Operand(
             name,
-            FP4 if self.element == Type.E2M1 else FP8,
+            FP4 if self.element == Type.E2M1 else replace(FP8, bytes=self.element),
             scale_name,
             Types.or_bytes(self.scale) if tiled else Types.of(self.scale),
             self.block_rows,
@@ -69,13 +66,6 @@ FORMATS = {
 }
 
 
-def _empty_rows(framework: Framework, like: Tensor, shape: Sequence[int], dtype: DType) -> Tensor:
-    """One-byte elements whose rows are `_ROW_PITCH` apart."""
-    pitch = round_up(shape[-1], _ROW_PITCH)
-    padded = framework.empty(like, (*shape[:-1], pitch), dtype)
-    return padded if pitch == shape[-1] else padded[..., : shape[-1]]
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantized:
     """A matrix (rows, K), or a stack of them, as `quantize` and `pack_weight` make it.
@@ -85,7 +75,7 @@ class Quantized:
 
     format: str
     data: Tensor
-    """FP8 elements, or uint8 with two FP4 elements to a byte."""
+    """FP8 elements, or uint8 with two FP4 elements to a byte. CuPy, which has no FP8, holds its bytes as uint8."""
     scales: Tensor
     """f32 scales are (row blocks, K blocks). One-byte scales are in the 128x4 layout."""
     global_scale: Tensor | None = None
@@ -106,18 +96,15 @@ class Quantized:
 
     def to(self, device: Any) -> Quantized:
         """The same values on another device."""
-
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device) if hasattr(tensor, "to") else tensor.to_device(device)
-
-        data, scales = move(self.data), move(self.scales)
+        framework = framework_of(self.data, "data")
+        data, scales = framework.move(self.data, device), framework.move(self.scales, device)
         if data.dtype != self.data.dtype or scales.dtype != self.scales.dtype:
             raise ValueError(f"device is {device} but must be a device: use dequantize() for another dtype")
-        if strides_of(data)[-2] % _ROW_PITCH:
+        if framework.mutable and strides_of(data)[-2] % ROW_PITCH:
             packed = data
-            data = _empty_rows(framework_of(packed, "data"), packed, packed.shape, packed.dtype)
+            data = framework.allocate(packed, New(packed.shape, packed.dtype, pitched=True))
             data[...] = packed
-        global_scale = None if self.global_scale is None else move(self.global_scale)
+        global_scale = None if self.global_scale is None else framework.move(self.global_scale, device)
         return replace(self, data=data, scales=scales, global_scale=global_scale)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -145,11 +132,8 @@ def _conversion(name: str, stacked: bool, inverse: bool) -> Quantize:
     return Quantize(Operand("x", REAL), quantized, grouping, compute_global_scale=name == "nvfp4", inverse=inverse)
 
 
-def quantize(x: Tensor, format: str) -> Quantized:
-    """Quantises a matrix (rows, K), or each matrix of a stack (G, rows, K), in blocks that run along K.
-
-    `format` is "fp8" (one scale), "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4" or "nvfp4".
-    """
+@traceable
+def _quantize(x: Tensor, format: str) -> list[Tensor]:
     spec = choose("format", format, FORMATS)
     framework = framework_of(x, "x")
     check_rank("x", x, 2, 3)
@@ -157,28 +141,38 @@ def quantize(x: Tensor, format: str) -> Quantized:
     if k % spec.elements_per_byte:
         raise ValueError(f"x has shape {tuple(x.shape)} but {format} needs an even K")
     data_dtype = "uint8" if spec.element == Type.E2M1 else TYPE_NAMES[spec.element]
-    data = _empty_rows(framework, x, (*stack, rows, k // spec.elements_per_byte), data_dtype)
-    scales = framework.empty(x, (*stack, *spec.scales_shape(rows, k)), TYPE_NAMES[spec.scale])
-    global_scale = framework.empty(x, stack, "float32") if format == "nvfp4" else None
-    framework.call(_conversion(format, bool(stack), False).function, (x, data, scales, global_scale))
-    return Quantized(format, data, scales, global_scale, dtype_name(x.dtype))
+    data = New((*stack, rows, k // spec.elements_per_byte), data_dtype, True)
+    scales = New((*stack, *spec.scales_shape(rows, k)), TYPE_NAMES[spec.scale])
+    global_scale = New(stack, "float32") if format == "nvfp4" else None
+    return framework.call(_conversion(format, bool(stack), False), x, (x, data, scales, global_scale))[1:]
 
 
+def quantize(x: Tensor, format: str) -> Quantized:
+    """Quantises a matrix (rows, K), or each matrix of a stack (G, rows, K), in blocks that run along K.
+
+    `format` is "fp8" (one scale), "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4" or "nvfp4".
+    """
+    data, scales, global_scale = _quantize(x, format)
+    return Quantized(format, data, scales, global_scale, spell_dtype(x.dtype))
+
+
+@traceable
 def dequantize(q: Quantized, dtype: DType | None = None) -> Tensor:
     """The values that `q` stands for, rounded to `dtype`, by default the one that was quantised."""
     if not isinstance(q, Quantized):
         raise ValueError(f"q is a {type(q).__name__} but must be a Quantized")
     kind = type_named("dtype", q.dtype if dtype is None else dtype, Type.F32, Type.F16, Type.BF16, Type.E4M3, Type.E5M2)
     framework = framework_of(q.data, "q.data")
-    real = framework.empty(q.data, q.shape, TYPE_NAMES[kind])
-    framework.call(_conversion(q.format, real.ndim == 3, True).function, (real, q.data, q.scales, q.global_scale))
-    return real
+    form = _conversion(q.format, q.data.ndim == 3, True)
+    return framework.call(form, q.data, (New(q.shape, TYPE_NAMES[kind]), q.data, q.scales, q.global_scale))[0]
 
 
 @cache
 def _packing(name: str, stacked: bool) -> Repack:
     packed = FORMATS[name].operand("data", "scales")
-    return Repack(replace(packed, scale_layout=ScaleLayout.STRIDED), packed, stacked)
+    # In a checkpoint, bytes are FP4.
+    types = FP4 if FORMATS[name].element == Type.E2M1 else FP8
+    return Repack(replace(packed, types=types, scale_layout=ScaleLayout.STRIDED), packed, stacked)
 
 
 def _as_f32(tensor: Tensor, name: str) -> Tensor:
@@ -198,16 +192,8 @@ def _global_scale(value: Tensor | float, data: Tensor) -> Tensor:
     return scale
 
 
-def pack_weight(data: Tensor, scales: Tensor, *, format: str, global_scale: Tensor | float | None = None) -> Quantized:
-    """Copies a checkpoint's weight (N, K), or stack of weights (G, N, K), into the layout that kernels read fastest.
-
-    Args:
-        data: FP8, or FP4 with two elements to a byte. gpt-oss's (G, N, K/32, 16) is accepted too.
-        scales: Multipliers in plain order, ([G,] row blocks, K blocks).
-        format: As for `quantize`.
-        global_scale: A further multiplier, for all or for each matrix, such as ModelOpt's `weight_scale_2`. Pass the
-            reciprocal of compressed-tensors' `weight_global_scale`.
-    """
+@traceable
+def _pack(data: Tensor, scales: Tensor, format: str, global_scale: Tensor | float | None) -> list[Tensor]:
     spec = choose("format", format, FORMATS)
     framework = framework_of(data, "data")
     if data.ndim == 4 and spec.element == Type.E2M1:
@@ -221,8 +207,20 @@ def pack_weight(data: Tensor, scales: Tensor, *, format: str, global_scale: Tens
             scales = scales[..., None]
     if global_scale is not None:
         global_scale = _global_scale(global_scale, data)
-    packed_data = _empty_rows(framework, data, data.shape, "uint8" if spec.element == Type.E2M1 else data.dtype)
-    packed_scales = framework.empty(data, (*stack, *spec.scales_shape(rows, k)), TYPE_NAMES[spec.scale])
-    sizes = (stack[0] if stack else 1, rows, k)
-    framework.call(_packing(format, bool(stack)).function, (*sizes, data, scales, packed_data, packed_scales))
-    return Quantized(format, packed_data, packed_scales, global_scale)
+    packed_data = New(data.shape, "uint8" if spec.element == Type.E2M1 else data.dtype, pitched=True)
+    packed_scales = New((*stack, *spec.scales_shape(rows, k)), TYPE_NAMES[spec.scale])
+    args = (stack[0] if stack else 1, rows, k, data, scales, packed_data, packed_scales)
+    return [*framework.call(_packing(format, bool(stack)), data, args)[-2:], global_scale]
+
+
+def pack_weight(data: Tensor, scales: Tensor, *, format: str, global_scale: Tensor | float | None = None) -> Quantized:
+    """Copies a checkpoint's weight (N, K), or stack of weights (G, N, K), into the layout that kernels read fastest.
+
+    Args:
+        data: FP8, or FP4 with two elements to a byte. gpt-oss's (G, N, K/32, 16) is accepted too.
+        scales: Multipliers in plain order, ([G,] row blocks, K blocks).
+        format: As for `quantize`.
+        global_scale: A further multiplier, for all or for each matrix, such as ModelOpt's `weight_scale_2`. Pass the
+            reciprocal of compressed-tensors' `weight_global_scale`.
+    """
+    return Quantized(format, *_pack(data, scales, format, global_scale))

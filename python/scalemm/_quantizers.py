@@ -7,7 +7,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from scalemm._arrays import DType, Tensor, as_tensor, framework_of, strides_of
+from scalemm._arrays import DType, New, Tensor, as_tensor, framework_of, strides_of
 from scalemm._checks import ceil_div, check_choice, check_count, check_rank, choose, round_up
 from scalemm._forms import (
     FP4,
@@ -27,6 +27,7 @@ from scalemm._forms import (
     type_named,
 )
 from scalemm._gemm_blockscaled import groups_last, six_axis_view
+from scalemm._tracing import traceable
 
 
 class SfLayout(IntEnum):
@@ -97,14 +98,11 @@ def _quantize(
     rows = prod(leading)
     if scheme.shuffled and rows % 32:
         raise ValueError(f"{name} has {rows} rows but do_shuffle needs a multiple of 32")
-    if scheme.element == Type.E2M1:
-        data = framework.empty(x, (*leading, k // 2), "uint8")
-    else:
-        data = framework.empty(x, x.shape, TYPE_NAMES[scheme.element])
-    scales = framework.empty(x, scheme.scales_shape(rows, k), "uint8")
+    data = New((*leading, k // 2), "uint8") if scheme.element == Type.E2M1 else New(x.shape, TYPE_NAMES[scheme.element])
+    scales = New(scheme.scales_shape(rows, k), "uint8")
     form = _form(scheme, (name, "the elements", "the scales", global_name))
     real = x.reshape(rows, k) if x.ndim > 2 else x
-    framework.call(form.function, (real, data, scales, as_tensor(global_scale, x)))
+    _, data, scales, _ = framework.call(form, x, (real, data, scales, as_tensor(global_scale, x)))
     return data, scales
 
 
@@ -121,6 +119,7 @@ def _quantize_fp4(
     return data.swapaxes(-1, -2), scales.T
 
 
+@traceable
 def fp4_quantize(
     input: Tensor,
     global_scale: Tensor | None = None,
@@ -143,6 +142,7 @@ def fp4_quantize(
     return _quantize_fp4(scheme, backend, "input", input, "global_scale", None if sf_use_ue8m0 else global_scale)
 
 
+@traceable
 def nvfp4_quantize(
     a: Tensor,
     a_global_sf: Tensor | None,
@@ -164,6 +164,7 @@ def nvfp4_quantize(
     return _quantize_fp4(scheme, backend, "a", a, "a_global_sf", a_global_sf)
 
 
+@traceable
 def mxfp4_quantize(
     a: Tensor, backend: str = "cuda", enable_pdl: bool | None = None, sfLayout: SfLayout = SfLayout.layout_128x4
 ) -> tuple[Tensor, Tensor]:
@@ -177,6 +178,7 @@ def _mxfp8(is_swizzled: bool, layout: SfLayout | None) -> _Scheme:
     return _Scheme(Type.E4M3, Type.E8M0, 32, layout)
 
 
+@traceable
 def mxfp8_quantize(
     input: Tensor,
     is_sf_swizzled_layout: bool = True,
@@ -200,6 +202,7 @@ def mxfp8_quantize(
     return data, scales.reshape(-1)
 
 
+@traceable
 def scaled_fp4_grouped_quantize(a: Tensor, mask: Tensor, a_global_sf: Tensor) -> tuple[Tensor, Tensor]:
     """Quantises the first `mask[g]` rows of each `a[g]` to NVFP4, as `grouped_gemm_nt_masked` takes its `lhs`.
 
@@ -209,11 +212,11 @@ def scaled_fp4_grouped_quantize(a: Tensor, mask: Tensor, a_global_sf: Tensor) ->
     check_rank("a", a, 3)
     framework = framework_of(a, "a")
     groups, rows, k = a.shape
-    data = framework.empty(a, (groups, rows, k // 2), "uint8")
+    data = New((groups, rows, k // 2), "uint8")
     scheme = _Scheme(Type.E2M1, Type.E4M3, 16, SfLayout.layout_128x4)
-    scales = framework.empty(a, (groups, *scheme.scales_shape(rows, k)), "float8_e4m3fn")
+    scales = New((groups, *scheme.scales_shape(rows, k)), "float8_e4m3fn")
     form = _form(scheme, ("a", "the elements", "the scales", "a_global_sf"), masked=True)
-    framework.call(form.function, (a, data, scales, as_tensor(a_global_sf, a), mask))
+    _, data, scales, *_ = framework.call(form, a, (a, data, scales, as_tensor(a_global_sf, a), mask))
     return groups_last(data), six_axis_view(scales, groups, rows, k // 16)
 
 
@@ -227,12 +230,12 @@ def _dequantize(
     shape = scheme.scales_shape(prod(leading), k)
     if scheme.layout == SfLayout.layout_linear and prod(getattr(scales, "shape", (-1,))) == prod(shape):
         scales = scales.reshape(shape)
-    real = framework.empty(data, (*leading, k), TYPE_NAMES[kind])
+    real = New((*leading, k), TYPE_NAMES[kind])
     form = _form(scheme, ("the result", *names, "a_global_sf"), inverse=True)
-    framework.call(form.function, (real, data, scales, as_tensor(global_scale, data)))
-    return real
+    return framework.call(form, data, (real, data, scales, as_tensor(global_scale, data)))[0]
 
 
+@traceable
 def nvfp4_dequantize(
     a_fp4: Tensor,
     a_sf: Tensor,
@@ -247,6 +250,7 @@ def nvfp4_dequantize(
     return _dequantize(scheme, ("a_fp4", "a_sf"), a_fp4, a_sf, a_global_sf, dtype)
 
 
+@traceable
 def mxfp4_dequantize(
     a_fp4: Tensor, a_sf: Tensor, sfLayout: SfLayout = SfLayout.layout_128x4, *, dtype: DType = "float32"
 ) -> Tensor:
@@ -254,6 +258,7 @@ def mxfp4_dequantize(
     return _dequantize(_Scheme(Type.E2M1, Type.E8M0, 32, sfLayout), ("a_fp4", "a_sf"), a_fp4, a_sf, None, dtype)
 
 
+@traceable
 def mxfp8_dequantize(
     input: Tensor,
     scale_tensor: Tensor,

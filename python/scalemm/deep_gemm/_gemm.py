@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from math import prod
 from typing import Any, TypeAlias
 
 from scalemm._arrays import Tensor, framework_of
 from scalemm._checks import check_blocks, check_rank, unpack_pair
 from scalemm._forms import F32, FP8_OR_FP4, HALVES, Gemm, Grouping, Operand
+from scalemm._tracing import traceable
 from scalemm.deep_gemm._settings import settings
 
 Pair: TypeAlias = Sequence[Tensor]
 Recipe: TypeAlias = Sequence[int] | None
+
+_traceable = partial(traceable, settings=lambda: (settings.num_sms, settings.alignment))
 
 
 @cache
@@ -80,6 +83,7 @@ def _contiguous(use_psum_layout: bool) -> Grouping:
     return Grouping.ALIGNED_ENDS if use_psum_layout else Grouping.ROW_INDEX
 
 
+@_traceable
 def fp8_gemm_nt(
     a: Pair,
     b: Pair,
@@ -98,6 +102,7 @@ def fp8_gemm_nt(
     _run(Grouping.DENSE, _blocks(recipe, recipe_a, recipe_b), compiled_dims, a, b, d, None, c)
 
 
+@_traceable
 def m_grouped_fp8_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -126,6 +131,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     _run(grouping, blocks, compiled_dims, a, b, d, counts, None, expected_m_for_psum_layout, ensure_zero_padding)
 
 
+@_traceable
 def m_grouped_fp8_gemm_nt_masked(
     a: Pair,
     b: Pair,
@@ -142,11 +148,13 @@ def m_grouped_fp8_gemm_nt_masked(
     _run(Grouping.MASKED, _blocks(recipe, recipe_a, recipe_b), compiled_dims, a, b, d, masked_m, None, expected_m)
 
 
+@_traceable
 def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk") -> None:
     """`d = a @ b.T + c` for 16-bit operands."""
     _run(Grouping.DENSE, None, compiled_dims, a, b, d, None, c)
 
 
+@_traceable
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Tensor,
     b: Tensor,
@@ -165,6 +173,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     _run(grouping, None, compiled_dims, a, b, d, counts, None, expected_m_for_psum_layout, ensure_zero_padding)
 
 
+@_traceable
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
 ) -> None:
@@ -189,7 +198,7 @@ def _with_layout(nt: Callable[..., None], layout: str) -> Callable[..., None]:
     gemm.__name__ = gemm.__qualname__ = nt.__name__.replace("_nt", f"_{layout}")
     gemm.__doc__ = f"`{nt.__name__}` for `a` {'(K, M)' if layout[0] == 't' else '(M, K)'} and `b` "
     gemm.__doc__ += "(K, N)." if layout[1] == "n" else "(N, K)."
-    return gemm
+    return _traceable(gemm)
 
 
 fp8_gemm_nn = _with_layout(fp8_gemm_nt, "nn")
@@ -231,6 +240,7 @@ def _as_packed(name: str, pair: Pair, rows: int, k: int) -> Pair:
     return data.reshape(-1).reshape(rows, k), scales
 
 
+@_traceable
 def k_grouped_fp8_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -265,6 +275,7 @@ def _run_k_sizes(
     _run(Grouping.K_SIZES, blocks, dims, a, b, d, counts, c)
 
 
+@_traceable
 def k_grouped_fp8_gemm_tn_contiguous(
     a: Pair,
     b: Pair,
@@ -284,6 +295,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     _run_k_sizes(_blocks(recipe), compiled_dims, a, b, d, k, _renamed("grouped_layout", grouped_layout, ks_tensor), c)
 
 
+@_traceable
 def k_grouped_bf16_gemm_tn_contiguous(
     a: Tensor,
     b: Tensor,

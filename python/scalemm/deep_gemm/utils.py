@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
-from scalemm._arrays import Tensor, dtype_name, framework_of, strides_of
+from scalemm._arrays import New, Tensor, dtype_name, framework_of, strides_of
 from scalemm._checks import ceil_div, check_blocks, check_choice, check_count, check_rank, round_up
 from scalemm._forms import F32, FP8, REAL, Operand, Quantize, ScaleRule
+from scalemm._tracing import traceable
 from scalemm.deep_gemm._settings import (
     get_k_alignment_for_contiguous_layout,
     get_m_alignment_for_contiguous_layout,
@@ -47,12 +48,13 @@ def _cast(x: Tensor, use_ue8m0: bool, gran_k: int, block_rows: int, block_k: int
     framework = framework_of(x, "x")
     check_rank("x", x, 2)
     check_blocks("gran_k", (gran_k,), 1)
-    data = framework.empty(x, x.shape, "float8_e4m3fn")
-    scales = framework.empty(x, (ceil_div(x.shape[0], block_rows), ceil_div(x.shape[1], block_k)), "float32")
-    framework.call(_cast_form(block_rows, block_k, use_ue8m0).function, (x, data, scales))
+    data = New(x.shape, "float8_e4m3fn")
+    scales = New((ceil_div(x.shape[0], block_rows), ceil_div(x.shape[1], block_k)), "float32")
+    _, data, scales = framework.call(_cast_form(block_rows, block_k, use_ue8m0), x, (x, data, scales))
     return data, scales
 
 
+@traceable
 def per_token_cast_to_fp8(
     x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -63,11 +65,13 @@ def per_token_cast_to_fp8(
     return data, _pack_exponents(scales) if use_packed_ue8m0 else scales
 
 
+@traceable
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
     """As `per_token_cast_to_fp8`, for `gran_k` x `gran_k` blocks."""
     return _cast(x, use_ue8m0, gran_k, gran_k, gran_k)
 
 
+@traceable
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
     """As `per_token_cast_to_fp8`, for `gran_k` x 1 blocks."""
     return _cast(x, use_ue8m0, gran_k, gran_k, 1)
@@ -103,12 +107,14 @@ def _pack_exponents(sf: Tensor) -> Tensor:
     return framework.view(exponents, "int32")
 
 
+@traceable
 def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     """The same f32 scales ([G,] rows, blocks), with rows contiguous and each column a multiple of 16 bytes."""
     _check_scales(sf)
     return _mn_major(sf)
 
 
+@traceable
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor | None = None) -> Tensor:
     """The exponents of f32 scales, four to an int32, laid out as by `get_mn_major_tma_aligned_tensor`.
 
@@ -118,6 +124,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor
     return _mn_major(_pack_exponents(sf))
 
 
+@traceable
 def transform_sf_into_required_layout(
     sf: Tensor,
     mn: int,

@@ -1,0 +1,190 @@
+"""The operators `torch.ops.scalemm.*`, of which compiled and exported graphs are made.
+
+Tracing imports this module by itself. Import it by hand only before loading an exported program.
+
+There is an operator for each entry point of the library, and all have the same arguments:
+
+    form       the call's settings, as text, so that a graph means the same in any process
+    slots      a word for each argument of the entry point: none, number, out, in:dtype or new:dtype:rank:pitched
+    tensors    the tensors that it reads
+    numbers    its integers and the sizes of its new tensors, in the order of the slots
+
+One-byte floats are read and returned as uint8, since much of PyTorch, `opcheck` included, cannot compare or copy them.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import islice
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from scalemm._arrays import New, Tensor, dtype_name
+from scalemm._forms import Form, bind
+from scalemm._quantized import Quantized
+from scalemm._torch import Torch, gradient_error
+from scalemm._tracing import BODIES
+
+__all__: list[str] = []
+
+_ARGUMENTS = "str form, str slots, Tensor[] tensors, SymInt[] numbers"
+_ALLOCATES = f"({_ARGUMENTS}) -> Tensor[]"
+_WRITES = f"({_ARGUMENTS}, Tensor(a!) out) -> ()"
+_OPERATORS = {
+    "gemm": ("gemm", _ALLOCATES),
+    "gemm_out": ("gemm", _WRITES),
+    "quantize": ("quantize", _ALLOCATES),
+    "repack": ("repack", _ALLOCATES),
+}
+_TORCH = Torch()
+
+
+def _carrier(dtype: torch.dtype) -> torch.dtype:
+    return torch.uint8 if dtype.itemsize == 1 else dtype
+
+
+def _view(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def _write(operator: Any, encoded: tuple[Any, ...], out: Tensor) -> None:
+    """Inductor cannot write through a view of another dtype, and takes a view's symbolic offset for zero."""
+    if statically_known_true(out.storage_offset() == 0):
+        operator(*encoded, out)
+    else:
+        copy = out.clone()
+        operator(*encoded, copy)
+        out.copy_(copy)
+
+
+def dispatch(form: Form, args: Sequence[Any], written: int | None) -> list[Any]:
+    """`Framework.call` by way of an operator. `written` is the index of the caller's own output, if there is one."""
+    slots: list[str] = []
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+    for index, arg in enumerate(args):
+        if arg is None:
+            slots.append("none")
+        elif isinstance(arg, New):
+            slots.append(f"new:{dtype_name(arg.dtype)}:{len(arg.shape)}:{arg.pitched:d}")
+            numbers += arg.shape
+        elif isinstance(arg, torch.Tensor) and index == written:
+            slots.append("out")
+        elif isinstance(arg, torch.Tensor):
+            slots.append(f"in:{dtype_name(arg.dtype)}")
+            tensors.append(_view(arg.detach() if arg.requires_grad else arg, _carrier(arg.dtype)))
+        elif isinstance(arg, (Integral, torch.SymInt)) and index != written:
+            slots.append("number")
+            numbers.append(int(arg) if isinstance(arg, Integral) else arg)
+        else:
+            raise ValueError(f"an argument is a {type(arg).__name__} but must be a PyTorch tensor")
+    encoded = form.text, " ".join(slots), tensors, numbers
+    if written is not None:
+        _write(getattr(torch.ops.scalemm, f"{form.entry}_out").default, encoded, args[written])
+        return list(args)
+    results = iter(getattr(torch.ops.scalemm, form.entry).default(*encoded))
+    return [_view(next(results), getattr(torch, dtype_name(a.dtype))) if isinstance(a, New) else a for a in args]
+
+
+class _Slot(NamedTuple):
+    role: str
+    dtype: Any = None
+    rank: int = 0
+    pitched: bool = False
+
+
+def _parse_slot(role: str, dtype: str = "", rank: str = "0", pitched: str = "0") -> _Slot:
+    return _Slot(role, getattr(torch, dtype) if dtype else None, int(rank), pitched == "1")
+
+
+@cache
+def _parse(slots: str) -> list[_Slot]:
+    return [_parse_slot(*word.split(":")) for word in slots.split()]
+
+
+def _run(
+    entry: str | None, form: str, slots: str, tensors: list[Tensor], numbers: list[int], out: Tensor | None = None
+) -> list[Tensor] | None:
+    """Every operator. Without an `entry` it only allocates, and so is every fake implementation too."""
+    args: list[Any] = []
+    results: list[Tensor] = []
+    next_tensors, next_numbers = iter(tensors), iter(numbers)
+    for role, dtype, rank, pitched in _parse(slots):
+        if role == "in":
+            args.append(_view(next(next_tensors), dtype))
+        elif role == "number":
+            args.append(next(next_numbers))
+        elif role == "new":
+            shape = tuple(islice(next_numbers, rank))
+            results.append(_TORCH.allocate(tensors[0], New(shape, _carrier(dtype), pitched)))
+            args.append(_view(results[-1], dtype))
+        else:
+            args.append(out if role == "out" else None)
+    if entry is not None:
+        bind(entry, form)(None, *args)
+    return results if out is None else None
+
+
+def _refuse_gradients(operator: Any, keys: torch.DispatchKeySet, *args: Any) -> Any:
+    if torch.is_grad_enabled():
+        for tensor in (*args[2], *args[4:]):
+            if tensor.requires_grad:
+                raise gradient_error(tensor)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+
+def _register() -> torch.library.Library:
+    library = torch.library.Library("scalemm", "DEF")
+    for name, (entry, schema) in _OPERATORS.items():
+        # Strides carry meaning: those of tiled scales, of FP4 data and of square scales.
+        library.define(name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+        operator = getattr(torch.ops.scalemm, name).default
+        library.impl(name, partial(_run, entry), "CompositeExplicitAutograd")
+        library.impl(name, partial(_refuse_gradients, operator), "Autograd", with_keyset=True)
+        torch.library.register_fake(operator, partial(_run, None), lib=library)
+    return library
+
+
+_library = _register()  # The operators last as long as this does.
+
+_QUANTIZED = "scalemm.Quantized"
+_SIZES = ("expected_m", "expected_m_for_psum_layout", "mn", "k", "shape")
+"""Arguments that may follow M. Every other number is a setting, for which the graph is specialised."""
+
+_PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_signature = cache(inspect.signature)
+
+
+def _flatten(value: Any) -> Any:
+    if isinstance(value, Quantized):
+        return _QUANTIZED, value.format, value.data, value.scales, value.global_scale, value.dtype
+    return value
+
+
+def _restore(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        is_quantized = len(value) > 0 and isinstance(value[0], str) and value[0] == _QUANTIZED
+        return Quantized(*value[1:]) if is_quantized else tuple(map(_restore, value))
+    return _PLAIN_TYPES[type(value)](value) if type(value) in _PLAIN_TYPES else value
+
+
+def _call(name: str, settings: tuple[int, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    _restore(settings)  # Specialises the graph for them.
+    bound = _signature(BODIES[name]).bind(*args, **kwargs)
+    for key, value in bound.arguments.items():
+        bound.arguments[key] = value if key in _SIZES else _restore(value)
+    return BODIES[name](*bound.args, **bound.kwargs)
+
+
+torch.compiler.allow_in_graph(_call)
+
+
+def record(name: str, settings: tuple[int, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Puts a call of a `traceable` function into the graph. This is the only code of ours that torch.compile reads."""
+    return _call(name, settings, [_flatten(arg) for arg in args], {key: _flatten(kwargs[key]) for key in kwargs})
