@@ -1,0 +1,166 @@
+"""`Linear` and `Experts` against FP64, and as modules."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from support.checker import FP8_TENSOR_CORE_TOLERANCE, SUM_TOLERANCE, assert_within_bound, expected_product
+
+import scalemm
+from scalemm import nn
+
+from .models import BF16, F32, FORMATS, assert_near, experts, normal, routed, snapshot, values
+
+
+def linear(device, format, k=200, **settings):
+    return nn.Linear.from_float(normal(device, 136, k), format, normal(device, 136), **settings)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, F32])
+@pytest.mark.parametrize("quantizes_input", [False, True])
+def test_linear(device, format, dtype, quantizes_input):
+    layer = linear(device, format, input_format=format if quantizes_input else None)
+    x = normal(device, 2, 3, 200).to(dtype)
+    rows = scalemm.dequantize(scalemm.quantize(x.view(6, 200), format), F32) if quantizes_input else x.view(6, 200)
+    tolerance = FP8_TENSOR_CORE_TOLERANCE if quantizes_input and device == "cuda" else SUM_TOLERANCE
+    product = expected_product(rows, values(layer), tolerance)
+    out = layer(x)
+    assert (out.shape, out.dtype) == ((2, 3, 136), dtype)
+    assert_within_bound(out.view(6, 136), product._replace(value=product.value + layer.bias))
+
+
+@pytest.mark.parametrize("input_format", [None, "fp8_row"])
+def test_linear_takes_any_leading_axes(device, input_format):
+    layer, x = linear(device, "fp8_row", input_format=input_format, activation="swiglu"), normal(device, 4, 3, 200)
+    with scalemm.options(batch_invariant=True):
+        whole = layer(x)
+        assert whole.shape == (4, 3, 68)
+        for view in (lambda t: t[0, 0], lambda t: t[:, -1], lambda t: t.transpose(0, 1), lambda t: t[:0]):
+            assert torch.equal(layer(view(x)), view(whole))
+
+
+def looped_experts(layer, x, indices, weights):
+    def project(part, rows, expert):
+        return rows @ values(part)[expert].double().T + part.bias[expert]
+
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(layer.num_experts):
+        first = project(layer.gate, x.double(), expert)
+        if layer.gate.activation == "swiglu_oss":
+            gate, up = first[:, 0::2].clamp(max=7), first[:, 1::2].clamp(-7, 7)
+            hidden = gate * torch.sigmoid(1.702 * gate) * (up + 1)
+        else:
+            gate, up = first.chunk(2, -1) if layer.up is None else (first, project(layer.up, x.double(), expert))
+            hidden = torch.nn.functional.silu(gate) * up
+        out += (weights * (indices == expert)).sum(-1, keepdim=True) * project(layer.down, hidden, expert)
+    return out
+
+
+# At most five roundings to bfloat16, each of at most 2^-8 and typically half of that, which add as squares.
+EXPERTS_ERROR = 2**-7
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("activation", "inner"), [("swiglu", 128), ("swiglu", 96), ("swiglu_oss", 96)])
+def test_experts(device, format, activation, inner):
+    layer = experts(device, format, inner, activation)
+    x, indices, weights = routed(device, 37)
+    indices[indices == 2] = 3  # An idle expert, and some tokens that choose another twice.
+    indices[0], indices[1, 0], indices[2, 1] = -1, 4, 2**32
+    assert_near(layer(x, indices, weights), looped_experts(layer, x, indices, weights), EXPERTS_ERROR)
+
+
+@pytest.mark.parametrize(("format", "input_format"), [("fp8_128x128", "fp8_1x128"), ("mxfp4", "mxfp8")])
+def test_experts_quantise_their_inputs(device, format, input_format):
+    layer, (x, indices, weights) = experts(device, format, input_format=input_format), routed(device, 150)
+    rounded_x = scalemm.dequantize(scalemm.quantize(x, input_format), F32)
+    out, expected = layer(x, indices, weights), looped_experts(layer, rounded_x, indices, weights)
+    assert_near(out, expected, 2**-4)  # The hidden values are rounded to three bits too.
+    assert (out - expected).norm() > EXPERTS_ERROR * expected.norm()
+
+
+def test_experts_take_any_leading_axes(device):
+    layer, inputs = experts(device, "nvfp4"), routed(device, 6)
+    assert torch.equal(layer(*(part.view(2, 3, -1) for part in inputs)), layer(*inputs).view(2, 3, 128))
+    assert layer(*(part[:0] for part in inputs)).shape == (0, 128)
+
+
+@pytest.fixture(params=["linear", "experts"])
+def make(request, device):
+    """Gives a layer of a format, and arguments for it."""
+    if request.param == "linear":
+        return lambda format, **settings: (linear(device, format, **settings), (normal(device, 5, 200),))
+    return lambda format, **settings: (experts(device, format, **settings), routed(device, 5))
+
+
+def through_torch_save(layer):
+    file = io.BytesIO()
+    torch.save(layer, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("format", ["fp8_128x128", "mxfp8", "nvfp4"])
+def test_layers_survive_copies_moves_and_casts(device, make, format):
+    layer, inputs = make(format)
+    restored, _ = make(format)
+    restored.load_state_dict(layer.state_dict())
+    copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), through_torch_save(layer), restored]
+    copies += [copy.deepcopy(layer).to("cpu").to(device), copy.deepcopy(layer).float().to(device, BF16)]
+    emptied = copy.deepcopy(layer).to("meta").to_empty(device=device)
+    emptied.load_state_dict(layer.state_dict())
+    expected = layer(*inputs)
+    for other in (*copies, emptied):
+        assert snapshot(other) == snapshot(layer)
+        assert torch.equal(other(*inputs), expected)
+        for mine, theirs in zip(layer.buffers(), other.buffers(), strict=True):
+            assert mine.stride() == theirs.stride()
+            assert mine.data_ptr() != theirs.data_ptr()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(("format", "input_format"), [("fp8_128x128", "fp8_1x128"), ("nvfp4", None)])
+def test_a_cuda_graph_follows_new_inputs_and_routing(make, format, input_format):
+    (layer, inputs), (_, later) = make(format, input_format=input_format), make(format)
+    expected = layer(*later)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer(*inputs)
+    for static, new in zip(inputs, later, strict=True):
+        static.copy_(new)
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("input_format", [None, "fp8_row"])
+def test_an_input_that_needs_a_gradient_is_refused(make, input_format):
+    layer, inputs = make("fp8_row", input_format=input_format)
+    with torch.enable_grad():
+        assert not layer(*inputs).requires_grad
+        for needy in (0, -1):
+            arguments = list(inputs)
+            arguments[needy] = inputs[needy].clone().requires_grad_()
+            with pytest.raises(ValueError, match="requires grad"):
+                layer(*arguments)
+
+
+def test_bad_input(device):
+    weight, mixture = scalemm.quantize(normal(device, 7, 32), "fp8"), experts(device, "fp8")
+    x, indices, weights = routed(device, 3)
+    for call, message in [
+        (lambda: nn.Linear(x), "weight is a Tensor but must be a Quantized"),
+        (lambda: nn.GroupedLinear(weight), "must have 3 axes"),
+        (lambda: nn.Linear(weight, x[0]), r"bias has shape \(128,\) but must have shape \(7,\)"),
+        (lambda: nn.Linear(weight, input_format="int8"), "input_format is 'int8'"),
+        (lambda: nn.Linear(weight, activation="swiglu"), "7 rows but swiglu needs an even number"),
+        (lambda: nn.Linear(weight)(x), "x has 128 features but must have 32"),
+        (lambda: nn.Experts(mixture.down, mixture.down), "gate.activation is None"),
+        (lambda: nn.Experts(mixture.gate, experts(device, "fp8", 96).down), r"down has shape \(4, 128, 96\)"),
+        (lambda: mixture(x, indices[:2], weights[:2]), r"each token of x \(3, 128\)"),
+        (lambda: mixture(x, weights, indices), "indices is torch.float32"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

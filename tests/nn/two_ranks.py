@@ -1,0 +1,85 @@
+"""Run by torchrun: each rank compares the parallel layers with the whole ones."""
+
+import copy
+import pickle
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from scalemm import nn
+
+from .models import FORMATS, assert_near, experts, normal, routed
+
+# The two sums differ in order alone, so the results differ by at most a rounding to bfloat16.
+ROUNDING = 2**-8
+
+
+def held_bytes(layer):
+    return sum(buffer.nbytes for name, buffer in layer.named_buffers() if name.endswith("data"))
+
+
+def check(parallel, whole, *inputs):
+    assert_near(parallel(*inputs), whole(*inputs), ROUNDING)
+    assert 2 * held_bytes(parallel) == held_bytes(whole)
+    assert torch.equal(pickle.loads(pickle.dumps(parallel))(*inputs), parallel(*inputs))
+
+
+def check_format(device, format, input_format=None):
+    def linear(n, k, activation=None):
+        weight, bias = normal(device, n, k) / 16, normal(device, n)
+        return nn.Linear.from_float(weight, format, bias, input_format=input_format, activation=activation)
+
+    x, down = normal(device, 2, 5, 256), linear(72, 256)
+    check(nn.RowParallelLinear(down, split_input=True), down, x)
+    for up in (linear(256, 256, "gelu"), linear(512, 256, "swiglu"), linear(512, 256, "swiglu_oss")):
+        check(nn.ColumnParallelLinear(up, gather_output=True), up, x)
+        hidden = nn.ColumnParallelLinear(up, gather_output=True)(x)
+        assert_near(nn.RowParallelLinear(down)(nn.ColumnParallelLinear(up)(x)), down(hidden), ROUNDING)
+    if input_format is None:
+        for mixture in (experts(device, format, 96), experts(device, format, activation="swiglu_oss")):
+            x, indices, weights = routed(device, 9)
+            check(nn.ParallelExperts(mixture), mixture, x, indices, weights)
+            check(nn.ParallelExperts(mixture), mixture, x, indices % 2, weights)  # The second rank has no work.
+
+
+def check_a_subgroup(device):
+    groups = [dist.new_group([rank]) for rank in range(2)]
+    whole = nn.Linear.from_float(normal(device, 40, 48), "fp8_128x128")
+    x = normal(device, 3, 48) * (1 + dist.get_rank())
+    assert_near(copy.deepcopy(nn.RowParallelLinear(whole, groups[dist.get_rank()]))(x), whole(x), ROUNDING)
+    with pytest.raises(ValueError, match="group must include this process"):
+        nn.RowParallelLinear(whole, groups[1 - dist.get_rank()])
+
+
+def check_refusals(device):
+    whole = nn.Linear.from_float(normal(device, 384, 384), "fp8_128x128")
+    sharded = torch.nn.Sequential(nn.ParallelExperts(experts(device, "fp8")))
+    for call, message in [
+        (lambda: nn.ColumnParallelLinear(whole), "out_features is 384 but must divide among 2 ranks in whole blocks"),
+        (lambda: nn.RowParallelLinear(whole), "in_features is 384 but must divide among 2 ranks in whole blocks"),
+        (lambda: nn.RowParallelLinear(nn.Linear(whole.weight, activation="relu")), "activation .* is 'relu'"),
+        (lambda: nn.ParallelExperts(whole), "must be a scalemm.nn.Experts"),
+        (lambda: nn.save_checkpoint(sharded, "unwritten"), "0 holds one rank's share"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@torch.no_grad()
+def main(device):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=100))
+    torch.manual_seed(0)
+    for format in FORMATS:
+        check_format(device, format)
+    check_format(device, "fp8_128x128", "fp8_1x128")
+    check_a_subgroup(device)
+    check_refusals(device)
+    print(f"rank {dist.get_rank()} of {dist.get_world_size()} agrees")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
