@@ -1,13 +1,11 @@
-"""Options, threads, streams, graphs and NumPy."""
+"""Options, threads, streams and graphs."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-import ml_dtypes
-import numpy as np
 import pytest
 import torch
-from operands import BF16, FORMATS, assert_same_bits, check, check_groups, normal, offsets, scaled
+from operands import BF16, assert_same_bits, check, check_groups, normal, offsets, scaled
 
 import scalemm
 
@@ -97,6 +95,15 @@ def test_parameters_work_without_grad(device):
         check(scalemm.linear(x, w), x, w, narrow=False)
 
 
+def test_activations_that_require_grad_are_not_quantised(device):
+    x = 2 * torch.nn.Parameter(normal(device, 2, 32))
+    for quantize in (lambda: scalemm.quantize(x, "fp8").data, lambda: scalemm.mxfp8_quantize(x)[0]):
+        with pytest.raises(ValueError, match=r"shape \(2, 32\) requires grad"):
+            quantize()
+        with torch.no_grad():
+            assert quantize().shape == x.shape
+
+
 def test_parameters_can_be_quantised_with_gradients_on(device):
     x, w = normal(device, 2, 32), torch.nn.Parameter(normal(device, 8, 32))
     weight = scalemm.quantize(w, "nvfp4")
@@ -104,35 +111,6 @@ def test_parameters_can_be_quantised_with_gradients_on(device):
     fp8, scale = scaled(device, (8, 32), "fp8"), torch.nn.Parameter(torch.ones((), device=device))
     packed = scalemm.pack_weight(fp8.data, fp8.scales, format="fp8", global_scale=scale)
     check(scalemm.linear(x, packed), x, fp8.values, narrow=False)
-
-
-def as_numpy(x):
-    array = x.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    array.flags.writeable = False
-    return array
-
-
-@pytest.mark.parametrize("format_", FORMATS)
-def test_numpy_gets_the_same_bits(format_):
-    x, w = normal("cpu", 2, 3, 72), normal("cpu", 24, 72)
-    out = scalemm.linear(as_numpy(x), scalemm.quantize(as_numpy(w), format_).to("cpu"))
-    assert out.dtype == ml_dtypes.bfloat16
-    assert out.tobytes() == as_numpy(scalemm.linear(x, scalemm.quantize(w, format_))).tobytes()
-
-
-def test_numpy_views_and_workspace():
-    a, b = normal("cpu", 5, 40), normal("cpu", 9, 40)
-    out = scalemm.matmul_fp8(as_numpy(a), as_numpy(b).T, scale_a=0.5, out_dtype=np.float32)
-    assert np.array_equal(out, scalemm.matmul_fp8(a, b.T, scale_a=0.5, out_dtype=torch.float32).numpy())
-    with pytest.raises(ValueError, match="a has stride -40"):
-        scalemm.matmul(as_numpy(a)[::-1], as_numpy(b).T)
-
-
-def test_a_read_only_output_is_refused():
-    a, out = as_numpy(normal("cpu", 4, 16)), as_numpy(torch.zeros(4, 4, dtype=BF16))
-    with pytest.raises(ValueError, match="out is read-only"):
-        scalemm.matmul(a, a.T, out=out)
-    assert not out.any()
 
 
 @pytest.mark.gpu

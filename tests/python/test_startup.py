@@ -58,15 +58,18 @@ with s.autotune():
     assert re.fullmatch(r"\d+\.\d+\.\d+ False\n", run("-c", script))
 
 
-def test_numpy_needs_no_torch():
-    script = """
+@pytest.mark.parametrize("module", ["numpy", "jax.numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def test_other_arrays_need_no_torch(module):
+    pytest.importorskip(module)
+    script = f"""
 import sys
 sys.modules["torch"] = None
-import numpy, scalemm
-x = numpy.full((2, 32), 3, numpy.float16)
-print(scalemm.linear(x, scalemm.quantize(x, "mxfp4")).tolist())
+import {module} as arrays, scalemm
+x = arrays.full((2, 32), 3, arrays.float16)
+print(scalemm.linear(x, scalemm.quantize(x, "mxfp4")).tolist(), scalemm.matmul(x, x.T).tolist())
 """
-    assert run("-c", script).strip() == str([[288.0] * 2] * 2)
+    printed = run("-c", script, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    assert printed.strip() == " ".join([str([[288.0] * 2] * 2)] * 2)
 
 
 def test_a_missing_library_is_explained(tmp_path):
