@@ -7,14 +7,23 @@
 #include "cuda/kernels/ptx/convert.cuh"
 #include "scalemm.h"
 
+/// The bits of `chosen` where `mask` is set, and those of `other` elsewhere. Written in C it becomes two instructions.
+static __device__ __forceinline__ uint32_t smm_select_bits(uint32_t mask, uint32_t chosen, uint32_t other) {
+    uint32_t bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(bits) : "r"(mask), "r"(chosen), "r"(other));
+    return bits;
+}
+
 /// Eight e2m1 codes, each times 2^-126: the magnitude goes to bf16's lowest exponent bits and top mantissa bit, where
-/// 0.5 is a subnormal and needs no special case. One multiplication makes the copies for magnitude and sign.
+/// 0.5 is a subnormal and needs no special case. The two codes of a byte move their magnitudes and signs together.
 static __device__ __forceinline__ void smm_place_e2m1(uint32_t codes, uint32_t (&pairs)[4]) {
+    constexpr uint32_t kMagnitudes = 0x03FF03FF;
     constexpr uint32_t kSignAndMagnitude = 0x81C081C0;
+    const uint32_t bytes[2] = {smm_select_bits(kMagnitudes, codes << 2, codes << 8),
+                               smm_select_bits(kMagnitudes, codes >> 6, codes)};
 #pragma unroll
-    for (int i = 0; i < 4; i += 2, codes >>= 8) {
-        pairs[i] = (codes & 0x000F000F) * 0x1040 & kSignAndMagnitude;
-        pairs[i + 1] = (codes & 0x00F000F0) * 0x104 & kSignAndMagnitude;
+    for (int i = 0; i < 4; i++) {
+        pairs[i] = bytes[i / 2] << (i % 2 == 0 ? 4 : 0) & kSignAndMagnitude;
     }
 }
 
@@ -57,6 +66,34 @@ struct WeightDecoder {
         } else {
             return smm_e8m0_pair(code);
         }
+    }
+
+    /// With e8m0 scales of 1 or less, e2m1's missing 2^126 fits in the scale, which saves a multiplication.
+    static constexpr bool kHasSmallScales = kElement == SMM_TYPE_E2M1 && kScale == SMM_TYPE_E8M0;
+
+    /// A multiplier for decode_quickly() in each half, from two codes. Where kHasSmallScales it stops at a scale of 1,
+    /// and prepare_rest() gives what remains.
+    static __device__ __forceinline__ uint32_t prepare_two_scales(uint32_t first, uint32_t second) {
+        constexpr uint32_t kTwoTo118 = 0x7A807A80;
+        if constexpr (kScale == SMM_TYPE_E4M3) {
+            const uint32_t halves = smm_cvt_f16x2_e4m3x2(first + (second << 8));
+            return smm_mul_bf16x2(smm_cut_to_bf16x2(smm_cvt_f32_f16(halves), smm_cvt_f32_f16(halves >> 16)), kTwoTo118);
+        } else if constexpr (kHasSmallScales) {
+            return (__vminu2(first + (second << 16), 0x007F007F) + 0x007E007E) << 7;
+        } else {
+            return __byte_perm(smm_e8m0_pair(first), smm_e8m0_pair(second), 0x5410);
+        }
+    }
+
+    static __device__ __forceinline__ uint32_t prepare_rest(uint32_t code) {
+        return smm_e8m0_pair(max(code, 127U));
+    }
+
+    /// decode() by half `half` of what prepare_two_scales() gave.
+    static __device__ __forceinline__ void decode_quickly(const uint32_t *words, uint32_t scales, int half,
+                                                          uint32_t (&pairs)[4]) {
+        using Plain = WeightDecoder<kElement, kHasSmallScales ? SMM_TYPE_E4M3 : kScale>;
+        Plain::decode(words, smm_repeat_half(scales, half), pairs);
     }
 
     static __device__ __forceinline__ void decode(const uint32_t *words, uint32_t scale, uint32_t (&pairs)[4]) {

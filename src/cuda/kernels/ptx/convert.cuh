@@ -22,6 +22,14 @@ static __device__ __forceinline__ float smm_cvt_f32_f16(uint32_t pair) {
     return value;
 }
 
+/// One half of `pair`, twice. An instruction on pairs does this to its operand for nothing.
+static __device__ __forceinline__ uint32_t smm_repeat_half(uint32_t pair, int half) {
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+    return pair;
+}
+
 static __device__ __forceinline__ uint32_t smm_fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
     uint32_t result;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
