@@ -9,6 +9,7 @@ import itertools
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -111,7 +112,7 @@ def median_seconds(calls: Sequence[Call], clock: Callable[[], float], seconds: f
         start = clock()
         call()
         times.append(clock() - start)
-        if len(times) >= 3 and sum(times) >= seconds:
+        if sum(times) >= seconds:
             break
     return float(np.median(times))
 
@@ -143,29 +144,35 @@ def measure_rows(m: int, weights: dict[str, Matrix], blas: OpenBlas, options: ar
     timed = partial(median_seconds, clock=options.clock, seconds=options.seconds)
 
     # With one row NumPy calls sgemv, and otherwise sgemm. Neither's speed depends on which weights it is given.
-    calls = [partial(np.matmul, a.real, real.T, out=out) for (real,) in copies(weights["fp8"].real)]
-    theirs = {}
-    for threads in options.threads:
-        blas.set_threads(threads)
-        theirs[threads] = timed(calls)
-    time.sleep(POOL_SETTLE_SECONDS)
+    their_calls = [partial(np.matmul, a.real, real.T, out=out) for (real,) in copies(weights["fp8"].real)]
+    buffers = {name: copies(b.data, b.scales) for name, b in weights.items()}
+    our_calls = {}
+    for (name, b), threads in itertools.product(weights.items(), options.threads):
+        plan, a_args = make_plan(a, b, threads, options.kernel), operand_args(a.data, a.scales)
+        args = [binding.GemmArgs(a=a_args, b=operand_args(*each), d=out.ctypes.data) for each in buffers[name]]
+        out.fill(np.nan)
+        plan.run(args[-1])
+        check(out, a, b)
+        our_calls[name, threads] = [partial(plan.run, each) for each in args]
 
-    for name, b in weights.items():
-        buffers = copies(b.data, b.scales)
-        a_args = operand_args(a.data, a.scales)
-        args = [binding.GemmArgs(a=a_args, b=operand_args(*each), d=out.ctypes.data) for each in buffers]
-        ours = {}
+    # Everyone takes a turn in each round, so that a slow spell of the machine cannot fall on one alone.
+    samples = defaultdict(list)
+    for _ in range(options.rounds):
         for threads in options.threads:
-            plan = make_plan(a, b, threads, options.kernel)
-            out.fill(np.nan)
-            plan.run(args[-1])
-            check(out, a, b)
-            ours[threads] = seconds = timed([partial(plan.run, each) for each in args])
-            print(
-                f"{m:4} {name:>7} {threads:7} {seconds * 1e3:11.3f} {theirs[threads] * 1e3:12.3f}"
-                f" {theirs[threads] / seconds:11.2f}x {ours[options.threads[0]] / seconds:9.2f}x",
-                flush=True,
-            )
+            blas.set_threads(threads)
+            samples["OpenBLAS", threads].append(timed(their_calls))
+        time.sleep(POOL_SETTLE_SECONDS)
+        for key, calls in our_calls.items():
+            samples[key].append(timed(calls))
+
+    medians = {key: float(np.median(times)) for key, times in samples.items()}
+    for name, threads in our_calls:
+        ours, theirs = medians[name, threads], medians["OpenBLAS", threads]
+        print(
+            f"{m:4} {name:>7} {threads:7} {ours * 1e3:11.3f} {theirs * 1e3:12.3f}"
+            f" {theirs / ours:11.2f}x {medians[name, options.threads[0]] / ours:9.2f}x",
+            flush=True,
+        )
 
 
 def main() -> None:
@@ -174,7 +181,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[512, 1], help="values of M")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, min(2, cores), cores}))
     parser.add_argument("--kernel", default="", help="a CPU kernel to force")
-    parser.add_argument("--seconds", type=float, default=0.1, help="the least time to spend on each measurement")
+    parser.add_argument("--seconds", type=float, default=0.1, help="the least time to spend on each turn")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each contestant; the median counts")
     parser.add_argument("--cpu-time", action="store_true", help="count one thread's CPU time, for a busy machine")
     options = parser.parse_args()
     options.clock = time.thread_time if options.cpu_time else time.perf_counter
