@@ -1,5 +1,6 @@
 """The main job, run on an installed package in an environment that has NumPy but no PyTorch."""
 
+import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
@@ -11,6 +12,11 @@ import scalemm
 
 assert Path(scalemm.__file__).is_relative_to(sys.prefix), scalemm.__file__
 assert importlib.util.find_spec("torch") is None
+
+files = importlib.metadata.files("scalemm")
+assert "LICENSE" in [file.name for file in files]
+holders = [file.name for file in files if b"cpu_plain" in file.read_binary()]
+assert holders == ["libscalemm.so"], f"the kernels must be installed once, but are in {holders}"
 
 random = np.random.default_rng(0)
 x = random.standard_normal((33, 512)).astype(ml_dtypes.bfloat16)

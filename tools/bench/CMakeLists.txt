@@ -1,8 +1,13 @@
 add_library(bench_objects OBJECT
     backend.c case.c info.c inputs.c main.c messages.c numbers.c options.c place.c problem.c refcheck.c results.c
     suites.c testlist.c timing.c)
-# Static, so that the command runs wherever it is copied.
-target_link_libraries(bench_objects PUBLIC scalemm::scalemm_static m)
+if(SKBUILD)
+    # Shared with the Python binding, so that a wheel holds the kernels once.
+    target_link_libraries(bench_objects PUBLIC scalemm::scalemm m)
+else()
+    # Static, so that the command runs wherever it is copied.
+    target_link_libraries(bench_objects PUBLIC scalemm::scalemm_static m)
+endif()
 
 # Only NVIDIA's headers are needed here: the libraries are loaded at run time.
 if(SCALEMM_CUDA)
@@ -36,7 +41,8 @@ endif()
 add_executable(scalemm-bench)
 target_link_libraries(scalemm-bench PRIVATE bench_objects)
 if(SKBUILD)
-    install(TARGETS scalemm-bench DESTINATION ${SKBUILD_SCRIPTS_DIR})
+    set_target_properties(scalemm-bench PROPERTIES INSTALL_RPATH $ORIGIN)
+    install(TARGETS scalemm-bench DESTINATION scalemm)
 else()
     install(TARGETS scalemm-bench)
 endif()
