@@ -202,7 +202,7 @@ def test_opcheck(device, name, operators):
 
 def test_an_eager_call_does_not_use_the_dispatcher():
     x, operands = normal("cpu", 5, K), Operands("cpu")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
         CALLS["linear_nvfp4"](x, operands)
     names = {event.name for event in profile.events()}
     assert "aten::new_empty" in names
@@ -236,7 +236,7 @@ def test_deep_gemm_settings_reach_a_compiled_call(device):
         deep_gemm.get_mk_alignment_for_contiguous_layout(),
     )
     try:
-        for alignment in (5, 7, 35):
+        for alignment in (4, 8, 16):
             deep_gemm.set_mk_alignment_for_contiguous_layout(alignment)
             assert_same_bits(compiled(x, operands), call(x, operands))
     finally:

@@ -72,6 +72,20 @@ print(scalemm.linear(x, scalemm.quantize(x, "mxfp4")).tolist(), scalemm.matmul(x
     assert printed.strip() == " ".join([str([[288.0] * 2] * 2)] * 2)
 
 
+def test_the_first_call_may_be_a_compiled_one():
+    script = """
+import scalemm, torch
+torch._dynamo.config.error_on_recompile = True
+layer = torch.compile(lambda x: scalemm.linear(x, scalemm.quantize(x, "mxfp4")), backend="aot_eager", fullgraph=True)
+x = torch.full((2, 32), 3, dtype=torch.float16)
+layer(x)
+import colorsys  # Neither a new module nor a new kind of array may fail a guard.
+scalemm.matmul(x.numpy(), x.numpy().T)
+print(layer(x).tolist())
+"""
+    assert run("-W", "error::UserWarning", "-c", script).strip() == str([[288.0] * 2] * 2)
+
+
 def test_a_missing_library_is_explained(tmp_path):
     result = python("-c", "import scalemm; scalemm.kernels()", SCALEMM_LIBRARY_DIR=str(tmp_path))
     assert f"libscalemm_ffi.so is not in {tmp_path}" in result.stderr
