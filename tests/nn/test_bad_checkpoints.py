@@ -147,6 +147,15 @@ def test_a_model_that_the_family_cannot_hold_is_not_saved(make, family, message,
     assert contents(tmp_path) == before
 
 
+def test_a_folder_of_shards_and_a_file_are_not_saved_over(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="holds a sharded checkpoint"):
+        saved(tmp_path)
+    with pytest.raises(ValueError, match="must be a folder"):
+        saved(tmp_path / "model.safetensors")
+    assert contents(tmp_path) == {"model.safetensors.index.json": b"{}"}
+
+
 def test_running_out_of_space_loses_nothing(tmp_path):
     saved(tmp_path)
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)

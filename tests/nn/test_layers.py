@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from support.checker import FP8_TENSOR_CORE_TOLERANCE, SUM_TOLERANCE, assert_within_bound, expected_product
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import scalemm
 from scalemm import nn
@@ -118,6 +119,24 @@ def test_layers_survive_copies_moves_and_casts(device, make, format):
         for mine, theirs in zip(layer.buffers(), other.buffers(), strict=True):
             assert mine.stride() == theirs.stride()
             assert mine.data_ptr() != theirs.data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("format", "input_format", "dtype"),
+    [("fp8_128x128", "fp8_1x128", BF16), ("nvfp4", None, F32), ("mxfp4", None, BF16)],
+)
+def test_one_compiled_graph_serves_every_number_of_tokens(device, make, format, input_format, dtype):
+    layer, (x, *routing) = make(format, input_format=input_format)
+    torch.compiler.reset()
+    # On the CPU, Inductor would spend most of a minute in the C++ compiler.
+    backend = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for tokens in (5, 3):
+        inputs = [part[:tokens].clone() for part in (x.to(dtype), *routing)]
+        for part in inputs:
+            torch._dynamo.mark_dynamic(part, 0)
+        assert_near(compiled(*inputs), layer(*inputs), 2**-8)
+    assert backend.frame_count == 1
 
 
 @pytest.mark.gpu

@@ -96,6 +96,8 @@ def _move_or_remove(source: Path, target: Path) -> None:
 
 def write_folder(folder: Path, tensors: dict[str, Tensor], configs: Mapping[str, Config | None]) -> None:
     """Replaces the weights and the configs together, or on failure none of them. A config of None is removed."""
+    if (folder / INDEX).exists():
+        raise FileExistsError(f"{folder} holds a sharded checkpoint, which the new config would not fit: use another")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")

@@ -1,0 +1,61 @@
+"""scalemm's formats in plain PyTorch: values are rounded to the format, and multiplied as float32."""
+
+import torch
+from torch.nn import functional
+
+# The largest element, the type of the scales, and a block's rows and columns, where 0 is the whole axis.
+FORMATS = {
+    "fp8": (448, "f32", 0, 0),
+    "fp8_row": (448, "f32", 1, 0),
+    "fp8_1x128": (448, "f32", 1, 128),
+    "fp8_128x128": (448, "f32", 128, 128),
+    "mxfp8": (448, "e8m0", 1, 32),
+    "mxfp4": (6, "e8m0", 1, 32),
+    "nvfp4": (6, "e4m3", 1, 16),
+}
+
+
+def round_to_e4m3(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+
+def round_to_e2m1(x: torch.Tensor) -> torch.Tensor:
+    """Its values are 0.5 apart up to 2, 1 apart up to 4, and then 6."""
+    x = x.clamp(-6, 6)
+    step = (x.abs() / 2).floor_().clamp_(0.5, 2)
+    return x.div_(step).round_().mul_(step)
+
+
+def rounded(matrix: torch.Tensor, format: str) -> torch.Tensor:
+    """The float32 values that quantising `matrix` leaves."""
+    if format == "bf16":
+        return matrix.bfloat16().float()
+    limit, scale_type, block_rows, block_k = FORMATS[format]
+    rows, k = matrix.shape
+    block_rows, block_k = block_rows or rows, block_k or k
+    padded = functional.pad(matrix.float(), (0, -k % block_k, 0, -rows % block_rows))
+    blocks = padded.view(len(padded) // block_rows, block_rows, -1, block_k)
+    amax = blocks.abs().amax((1, 3), keepdim=True)
+    largest = amax.new_tensor(limit)  # A GPU would divide by a plain number through its reciprocal.
+    scales = amax / largest
+    if scale_type == "e8m0":
+        fraction, exponent = scales.frexp()
+        scales = torch.where(fraction == 0.5, scales, torch.exp2(exponent.double()).float())
+    elif scale_type == "e4m3":
+        global_scale = amax.max() / (448 * largest)
+        scales = round_to_e4m3(scales / global_scale) * global_scale
+    elements = blocks * torch.where(scales > 0, 1 / scales, 0)
+    elements = round_to_e2m1(elements) if limit == 6 else round_to_e4m3(elements)
+    return (elements * scales).view(padded.shape)[:rows, :k]
+
+
+class SimulatedLinear(torch.nn.Module):
+    def __init__(self, linear: torch.nn.Linear, format: str, input_format: str | None) -> None:
+        super().__init__()
+        self.weight = rounded(linear.weight.detach(), format)
+        self.bias = None if linear.bias is None else linear.bias.detach().float()
+        self.input_format = input_format or "bf16"
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = rounded(x.flatten(0, -2), self.input_format)
+        return functional.linear(rows, self.weight, self.bias).to(x.dtype).view(*x.shape[:-1], -1)
