@@ -66,6 +66,7 @@ class ScaleRule(IntEnum):
     GIVEN = 0
     AMAX = 1
     POW2 = 2
+    POW2_EPSILON = 5
 
 
 class Grouping(IntEnum):

@@ -13,6 +13,8 @@ static size_t lay_out_data(const smm_conversion *conversion, bool has_group_axis
     if (conversion->kind == SMM_CONVERSION_EXPAND) {
         columns = smm_round_up(columns, SMM_EXPAND_RUN) * (result->type == SMM_TYPE_F16 ? 2 : 1);
         result->type = SMM_TYPE_BF16;
+    } else if (conversion->kind == SMM_CONVERSION_FOLD) {
+        result->type = SMM_TYPE_E4M3;
     } else if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
         result->type = result->cast_type;
         result->cast_type = SMM_TYPE_NONE;
@@ -29,12 +31,14 @@ static size_t lay_out_data(const smm_conversion *conversion, bool has_group_axis
 // Packs the scales, keeping a tiled layout as it is.
 static size_t lay_out_scales(const smm_conversion *conversion, bool has_group_axis, smm_operand *result) {
     smm_scales *scales = &result->scales;
-    int64_t count = (int64_t)conversion->row_blocks * conversion->k_blocks;
+    const int64_t row_blocks = smm_ceil_div(conversion->rows, scales->block_rows);
+    const int64_t k_blocks = smm_ceil_div(conversion->k, scales->block_k);
+    int64_t count = row_blocks * k_blocks;
     if (scales->layout == SMM_SCALES_STRIDED) {
-        scales->k_stride = conversion->k_blocks > 1;
-        scales->row_stride = conversion->row_blocks > 1 ? conversion->k_blocks : 0;
+        scales->k_stride = k_blocks > 1;
+        scales->row_stride = row_blocks > 1 ? k_blocks : 0;
     } else {
-        count = smm_round_up(conversion->rows, 128) * smm_round_up(conversion->k_blocks, 4);
+        count = smm_round_up(conversion->rows, 128) * smm_round_up(k_blocks, 4);
     }
     scales->group_stride = has_group_axis ? count : 0;
     result->scales_alignment = SMM_REWRITE_ALIGNMENT;
@@ -70,6 +74,9 @@ void smm_rewrite_describe(const smm_gemm_desc *desc, const smm_operand *operand,
         result->scales = no_scales;
     } else if (kind == SMM_CONVERSION_EXPAND) {
         elements->from.layout.scales = no_scales;
+    } else if (kind == SMM_CONVERSION_FOLD) {
+        result->scales = (smm_scales){.type = SMM_TYPE_F32, .block_rows = 1, .block_k = SMM_WHOLE_AXIS};
+        rewrite->scales_bytes = lay_out_scales(elements, has_group_axis, result);
     } else if (computes_scales || moves_scales) {
         rewrite->scales_bytes = lay_out_scales(elements, has_group_axis, result);
     }

@@ -11,7 +11,9 @@ enum {
     // Steps along K share a tile's set-up, and are taken once there are this many threads: a few times what a GPU
     // holds.
     PLENTY_OF_THREADS = 1 << 19,
-    MOST_STEPS = 4,
+    MOST_STEPS = 8,
+    // About what memory delivers while a block works on a tile.
+    LOOKAHEAD_BYTES = 3 << 20,
 };
 
 static uint32_t ceil_log2(int64_t value) {
@@ -22,13 +24,13 @@ static int64_t ceil_pow2(int64_t value) {
     return INT64_C(1) << ceil_log2(value);
 }
 
-static smm_divisor divisor_of(int64_t value) {
+smm_divisor smm_divisor_of(int64_t value) {
     const uint32_t shift = ceil_log2(value);
     const uint64_t excess = (UINT64_C(1) << shift) - (uint64_t)value;
     return (smm_divisor){(uint32_t)value, excess ? (uint32_t)((excess << 32) / (uint64_t)value + 1) : 0, shift};
 }
 
-static smm_scale_map map_of(const smm_scales *scales, int64_t k_blocks) {
+smm_scale_map smm_scale_map_of(const smm_scales *scales, int64_t k_blocks) {
     if (scales->layout == SMM_SCALES_STRIDED) {
         return (smm_scale_map){.row_tile_stride = scales->row_stride, .k_tile_stride = scales->k_stride};
     }
@@ -90,7 +92,8 @@ static smm_quantize_case choose_case(const smm_conversion *conversion, smm_reduc
         block_width(conversion) * SMM_QUANTIZE_CHUNK != to->scales.block_k) {
         return SMM_QUANTIZE_ANY;
     }
-    if (to->scales.type == SMM_TYPE_E8M0 && to->scales.block_k == 32 && to->global_scale == SMM_GLOBAL_SCALE_NONE) {
+    const bool has_mx_blocks = to->scales.block_k == 32 || (to->scales.block_k == 16 && to->type == SMM_TYPE_E2M1);
+    if (to->scales.type == SMM_TYPE_E8M0 && has_mx_blocks && to->global_scale == SMM_GLOBAL_SCALE_NONE) {
         return SMM_QUANTIZE_MX;
     }
     const bool is_nvfp4 = to->type == SMM_TYPE_E2M1 && to->scales.type == SMM_TYPE_E4M3 && to->scales.block_k == 16;
@@ -129,9 +132,7 @@ uint32_t smm_default_threads(const smm_conversion *conversion) {
     return conversion->sm_limit ? SMM_CONVERT_WIDE_THREADS : SMALL_BLOCK_THREADS;
 }
 
-// Whether every row starts at a multiple of `bytes`, a power of two.
-static bool rows_are_aligned(const smm_conversion *conversion, const smm_side *side, int64_t row_stride,
-                             int64_t bytes) {
+bool smm_rows_are_aligned(const smm_conversion *conversion, const smm_side *side, int64_t row_stride, int64_t bytes) {
     const int64_t strides =
         (conversion->rows > 1 ? row_stride : 0) | (conversion->groups > 1 ? side->layout.group_stride : 0);
     return (((uintptr_t)side->data | (uintptr_t)smm_type_bytes(side->layout.type, strides)) & (uintptr_t)(bytes - 1)) ==
@@ -149,21 +150,21 @@ static smm_access choose_access(const smm_conversion *conversion, int64_t elemen
         if (conversion->group_alignment % elements) {
             return SMM_ACCESS_ACROSS_K_GROUPS;
         }
-        return rows_are_aligned(conversion, from, 0, vector_bytes(from, elements)) ? SMM_ACCESS_ALIGNED
-                                                                                   : SMM_ACCESS_SHIFTED;
+        return smm_rows_are_aligned(conversion, from, 0, vector_bytes(from, elements)) ? SMM_ACCESS_ALIGNED
+                                                                                       : SMM_ACCESS_SHIFTED;
     }
     if (layout->k_stride == 1) {
-        return rows_are_aligned(conversion, from, layout->row_stride, vector_bytes(from, elements))
+        return smm_rows_are_aligned(conversion, from, layout->row_stride, vector_bytes(from, elements))
                    ? SMM_ACCESS_ALIGNED
                    : SMM_ACCESS_SHIFTED;
     }
     const bool has_pairs = layout->row_stride == 1 && layout->row_order == SMM_ROWS_IN_ORDER &&
                            layout->k_stride % 2 == 0 &&
-                           rows_are_aligned(conversion, from, 0, smm_type_bytes(layout->type, 2));
+                           smm_rows_are_aligned(conversion, from, 0, smm_type_bytes(layout->type, 2));
     return has_pairs ? SMM_ACCESS_ROW_PAIRS : SMM_ACCESS_GATHER;
 }
 
-static const char *source_end(const smm_conversion *conversion) {
+const char *smm_source_end(const smm_conversion *conversion) {
     const smm_operand *layout = &conversion->from.layout;
     const int64_t last = (conversion->groups - 1) * layout->group_stride + (conversion->rows - 1) * layout->row_stride +
                          (conversion->k - 1) * layout->k_stride;
@@ -234,20 +235,36 @@ static bool can_transpose(uint32_t threads, const smm_convert_job *job) {
     const bool casts_whole_matrices = job->routine == SMM_ROUTINE_QUANTIZE && job->quantize_case == SMM_QUANTIZE_CAST &&
                                       conversion->row_blocks == 1 && conversion->grouping != SMM_GROUPING_MASKED;
     const bool reads_vectors = job->access == SMM_ACCESS_ROW_PAIRS && conversion->rows % 8 == 0 &&
-                               rows_are_aligned(conversion, from, from->layout.k_stride, 16);
+                               smm_rows_are_aligned(conversion, from, from->layout.k_stride, 16);
     return casts_whole_matrices && reads_vectors && job->stores_vectors && job->written_k % 16 == 0 &&
            threads == SMM_TRANSPOSE_THREADS;
 }
 
+static bool has_barriers(const smm_convert_job *job) {
+    return job->reduction == SMM_REDUCTION_ROWS || job->reduction == SMM_REDUCTION_TILE ||
+           job->reduction == SMM_REDUCTION_COLUMNS;
+}
+
 static void cut_into_tiles(int64_t chunks, uint32_t threads, smm_convert_job *job) {
     const smm_conversion *conversion = &job->conversion;
-    job->row_tiles = divisor_of(smm_ceil_div(conversion->rows, job->tile_rows));
+    job->row_tiles = smm_divisor_of(smm_ceil_div(conversion->rows, job->tile_rows));
     const int64_t bands = (int64_t)job->row_tiles.value * conversion->groups;
     const int64_t band_steps = smm_ceil_div(chunks, INT64_C(1) << job->width_shift);
-    const int64_t spare_steps = bands * band_steps / (PLENTY_OF_THREADS / threads);
-    job->k_tiles = divisor_of(smm_ceil_div(band_steps, smm_max(1, smm_min(spare_steps, MOST_STEPS))));
+    const int64_t spare_steps = has_barriers(job) ? 0 : bands * band_steps / (PLENTY_OF_THREADS / threads);
+    job->k_tiles = smm_divisor_of(smm_ceil_div(band_steps, smm_max(1, smm_min(spare_steps, MOST_STEPS))));
     job->band_steps = (uint32_t)band_steps;
     job->steps = (uint32_t)smm_ceil_div(band_steps, job->k_tiles.value);
+}
+
+static int64_t choose_lookahead(const smm_convert_job *job) {
+    const smm_conversion *conversion = &job->conversion;
+    if (!has_barriers(job) || job->access != SMM_ACCESS_ALIGNED || !smm_is_plain(conversion) ||
+        conversion->grouping == SMM_GROUPING_MASKED) {
+        return 0;
+    }
+    const int64_t row_bytes = smm_type_bytes(conversion->from.layout.type, conversion->k);
+    const int64_t rows = smm_round_up(smm_ceil_div(LOOKAHEAD_BYTES, row_bytes), job->tile_rows);
+    return rows + 1 < conversion->rows ? rows * job->source.row : 0;
 }
 
 uint32_t smm_plan_chunk_job(smm_routine routine, const smm_conversion *conversion, smm_convert_job *job) {
@@ -260,18 +277,18 @@ uint32_t smm_plan_chunk_job(smm_routine routine, const smm_conversion *conversio
     const int64_t elements = chunk_elements(routine, conversion->from.layout.type);
     job->written_k = (uint32_t)written_k(routine, conversion);
     job->access = choose_access(conversion, elements);
-    job->source_end = source_end(conversion);
-    job->stores_vectors =
-        to->layout.k_stride == 1 && rows_are_aligned(conversion, to, to->layout.row_stride, vector_bytes(to, elements));
+    job->source_end = smm_source_end(conversion);
+    job->stores_vectors = to->layout.k_stride == 1 &&
+                          smm_rows_are_aligned(conversion, to, to->layout.row_stride, vector_bytes(to, elements));
     job->reduction = routine == SMM_ROUTINE_QUANTIZE ? smm_choose_reduction(conversion) : SMM_REDUCTION_NONE;
     if (routine == SMM_ROUTINE_QUANTIZE) {
         job->quantize_case = choose_case(conversion, job->reduction);
     } else if (routine == SMM_ROUTINE_AMAX && reads_common_source(conversion)) {
         job->quantize_case = SMM_QUANTIZE_CAST;
     }
-    job->block_rows = divisor_of(scaled->layout.scales.block_rows);
-    job->block_k = divisor_of(scaled->layout.scales.block_k);
-    job->scale_map = map_of(&scaled->layout.scales, conversion->k_blocks);
+    job->block_rows = smm_divisor_of(scaled->layout.scales.block_rows);
+    job->block_k = smm_divisor_of(scaled->layout.scales.block_k);
+    job->scale_map = smm_scale_map_of(&scaled->layout.scales, conversion->k_blocks);
     job->slots = conversion->workspace;
     job->slot_row_stride = conversion->k_blocks;
     job->slot_group_stride = (int64_t)conversion->row_blocks * conversion->k_blocks;
@@ -284,10 +301,14 @@ uint32_t smm_plan_chunk_job(smm_routine routine, const smm_conversion *conversio
     job->step_k = (uint32_t)elements << job->width_shift;
     if (can_transpose(threads, job)) {
         job->access = SMM_ACCESS_TRANSPOSE;
-        job->row_tiles = divisor_of(smm_ceil_div(conversion->rows, SMM_TRANSPOSE_ROWS));
-        job->k_tiles = divisor_of(smm_ceil_div(job->written_k, SMM_TRANSPOSE_K));
+        job->row_tiles = smm_divisor_of(smm_ceil_div(conversion->rows, SMM_TRANSPOSE_ROWS));
+        job->k_tiles = smm_divisor_of(smm_ceil_div(job->written_k, SMM_TRANSPOSE_K));
     } else {
         cut_into_tiles(chunks, threads, job);
+    }
+    job->lookahead = choose_lookahead(job);
+    if (job->lookahead != 0 && job->source_end != NULL) {
+        job->lookahead_end = job->source_end - job->lookahead - job->source.pair;
     }
     const int64_t tiles = (int64_t)job->row_tiles.value * job->k_tiles.value * conversion->groups;
     job->tiles = tiles <= INT32_MAX ? (uint32_t)tiles : UINT32_MAX;

@@ -4,6 +4,16 @@
 
 #include "cuda/kernels/convert/job.h"
 
+smm_divisor smm_divisor_of(int64_t value);
+
+smm_scale_map smm_scale_map_of(const smm_scales *scales, int64_t k_blocks);
+
+/// Whether every row starts at a multiple of `bytes`, a power of two.
+bool smm_rows_are_aligned(const smm_conversion *conversion, const smm_side *side, int64_t row_stride, int64_t bytes);
+
+/// The end of the last element that a conversion reads.
+const char *smm_source_end(const smm_conversion *conversion);
+
 /// How quantising finds its scales. Only SMM_REDUCTION_SLOTS needs a workspace.
 smm_reduction smm_choose_reduction(const smm_conversion *conversion);
 

@@ -3,9 +3,8 @@
 #include "core/error.h"
 #include "cuda/convert_job.h"
 #include "cuda/driver.h"
+#include "cuda/sweep.h"
 
-extern smm_cuda_image smm_image_convert_blocks_bf16;
-extern smm_cuda_image smm_image_convert_blocks_f16;
 extern smm_cuda_image smm_image_convert_cast_bf16;
 extern smm_cuda_image smm_image_convert_cast_f16;
 extern smm_cuda_image smm_image_convert_columns_bf16;
@@ -13,13 +12,20 @@ extern smm_cuda_image smm_image_convert_columns_f16;
 extern smm_cuda_image smm_image_convert_copy;
 extern smm_cuda_image smm_image_convert_dequantize;
 extern smm_cuda_image smm_image_convert_expand;
+extern smm_cuda_image smm_image_convert_fp8_blocks_bf16;
+extern smm_cuda_image smm_image_convert_fp8_blocks_f16;
 extern smm_cuda_image smm_image_convert_items;
+extern smm_cuda_image smm_image_convert_mx_bf16;
+extern smm_cuda_image smm_image_convert_mx_f16;
+extern smm_cuda_image smm_image_convert_nvfp4_bf16;
+extern smm_cuda_image smm_image_convert_nvfp4_f16;
 extern smm_cuda_image smm_image_convert_quantize_any;
 
 enum {
     RESIDENT_THREADS = 768,  // On an SM, at the registers that the amax pass uses.
     // Blocks that come and go balance the SMs, so a grid may be this many times what is resident before blocks loop.
     MOST_WAVES = 32,
+    MOST_MASKED_WAVES = 8,
 };
 
 // Gathers jobs into launches: neighbours share one if they have the same kernel and block size.
@@ -42,7 +48,7 @@ static int64_t most_blocks(const job_queue *queue) {
         return smm_max(resident, SMM_CONVERT_MAX_JOBS);  // Each block ends with atomics.
     }
     // A block that loops passes over a group's masked rows in one step.
-    return resident * (job->conversion.grouping == SMM_GROUPING_MASKED ? 2 : MOST_WAVES);
+    return resident * (job->conversion.grouping == SMM_GROUPING_MASKED ? MOST_MASKED_WAVES : MOST_WAVES);
 }
 
 static smm_status launch_jobs(job_queue *queue) {
@@ -72,17 +78,15 @@ static smm_status flush(job_queue *queue) {
 }
 
 static smm_cuda_image *quantizing_image(const smm_convert_job *job) {
-    const bool is_f16 = job->conversion.from.layout.type == SMM_TYPE_F16;
-    switch (job->quantize_case) {
-        case SMM_QUANTIZE_ANY:
-            return &smm_image_convert_quantize_any;
-        case SMM_QUANTIZE_CAST:
-            return is_f16 ? &smm_image_convert_cast_f16 : &smm_image_convert_cast_bf16;
-        case SMM_QUANTIZE_FP8_COLUMNS:
-            return is_f16 ? &smm_image_convert_columns_f16 : &smm_image_convert_columns_bf16;
-        default:
-            return is_f16 ? &smm_image_convert_blocks_f16 : &smm_image_convert_blocks_bf16;
-    }
+    static smm_cuda_image *const images[][2] = {
+        [SMM_QUANTIZE_ANY] = {&smm_image_convert_quantize_any, &smm_image_convert_quantize_any},
+        [SMM_QUANTIZE_CAST] = {&smm_image_convert_cast_bf16, &smm_image_convert_cast_f16},
+        [SMM_QUANTIZE_FP8_BLOCKS] = {&smm_image_convert_fp8_blocks_bf16, &smm_image_convert_fp8_blocks_f16},
+        [SMM_QUANTIZE_FP8_COLUMNS] = {&smm_image_convert_columns_bf16, &smm_image_convert_columns_f16},
+        [SMM_QUANTIZE_MX] = {&smm_image_convert_mx_bf16, &smm_image_convert_mx_f16},
+        [SMM_QUANTIZE_NVFP4] = {&smm_image_convert_nvfp4_bf16, &smm_image_convert_nvfp4_f16},
+    };
+    return images[job->quantize_case][job->conversion.from.layout.type == SMM_TYPE_F16];
 }
 
 static smm_cuda_image *image_of(const smm_convert_job *job) {
@@ -107,13 +111,17 @@ static bool must_lead(const smm_convert_job *job) {
            job->quantize_case > SMM_QUANTIZE_CAST;
 }
 
+static smm_status refuse_size(const smm_conversion *conversion) {
+    return smm_fail(SMM_ERROR_UNSUPPORTED, "%d groups of %d x %d are too many for one GPU call; split them",
+                    conversion->groups, conversion->rows, conversion->k);
+}
+
 static smm_status add_job(job_queue *queue, uint32_t threads, const smm_convert_job *job) {
     if (job->tiles == 0) {
         return SMM_OK;
     }
     if (job->tiles == UINT32_MAX) {
-        return smm_fail(SMM_ERROR_UNSUPPORTED, "%d groups of %d x %d are too many for one GPU call; split them",
-                        job->conversion.groups, job->conversion.rows, job->conversion.k);
+        return refuse_size(&job->conversion);
     }
     smm_convert_params *params = &queue->params;
     const bool pads_quantized =
@@ -174,13 +182,22 @@ static smm_status pad_scales(job_queue *queue, const smm_conversion *conversion)
     return add_items(queue, SMM_ROUTINE_PAD_SCALES, conversion, conversion->groups * smm_scale_padding(conversion));
 }
 
+static smm_status copy_scales(job_queue *queue, const smm_conversion *conversion) {
+    if (smm_sweep_retiles(conversion)) {
+        SMM_TRY(flush(queue));
+        queue->launches++;
+        return queue->device ? smm_queue_retiling(conversion, queue->device, queue->stream) : SMM_OK;
+    }
+    SMM_TRY(add_items(queue, SMM_ROUTINE_COPY_SCALES, conversion, smm_scale_count(conversion)));
+    return pad_scales(queue, conversion);
+}
+
 static smm_status prepare_scales(job_queue *queue, const smm_conversion *conversion) {
     if (conversion->compute_global_scale) {
         SMM_TRY(find_global_scales(queue, conversion));
     }
     if (conversion->kind == SMM_CONVERSION_COPY && conversion->to.layout.scales.type != SMM_TYPE_NONE) {
-        SMM_TRY(add_items(queue, SMM_ROUTINE_COPY_SCALES, conversion, smm_scale_count(conversion)));
-        return pad_scales(queue, conversion);
+        return copy_scales(queue, conversion);
     }
     return add_items(queue, SMM_ROUTINE_CLEAR_SLOTS, conversion, slot_count(conversion));
 }
@@ -194,8 +211,8 @@ static smm_status convert_elements(job_queue *queue, const smm_conversion *conve
                                            [SMM_CONVERSION_DEQUANTIZE] = SMM_ROUTINE_DEQUANTIZE,
                                            [SMM_CONVERSION_COPY] = SMM_ROUTINE_COPY,
                                            [SMM_CONVERSION_EXPAND] = SMM_ROUTINE_EXPAND};
-    if (conversion->to.layout.type == SMM_TYPE_NONE) {
-        return SMM_OK;
+    if (conversion->kind == SMM_CONVERSION_FOLD) {
+        return conversion->groups == 0 || conversion->rows == 0 ? SMM_OK : refuse_size(conversion);
     }
     const bool has_column_blocks =
         conversion->from.layout.scales.block_k == 1 || conversion->to.layout.scales.block_k == 1;
@@ -208,17 +225,42 @@ static smm_status convert_elements(job_queue *queue, const smm_conversion *conve
     return conversion->kind == SMM_CONVERSION_QUANTIZE ? pad_scales(queue, conversion) : SMM_OK;
 }
 
+static smm_status add_sweeps(job_queue *queue, const smm_conversion *const *conversions, int count) {
+    SMM_TRY(flush(queue));
+    queue->launches++;
+    return queue->device ? smm_queue_sweeps(conversions, count, queue->device, queue->stream) : SMM_OK;
+}
+
+// Sweeps take both of two conversions that are alike, or neither, so that those can still share a launch.
+static smm_status convert_all_elements(job_queue *queue, const smm_conversion *const *conversions, int count) {
+    const smm_conversion *with_elements[SMM_CONVERT_MAX_JOBS];
+    int found = 0;
+    for (int i = 0; i < count; i++) {
+        if (conversions[i]->to.layout.type != SMM_TYPE_NONE) {
+            with_elements[found++] = conversions[i];
+        }
+    }
+    if (found == 2 && smm_sweeps_share_launch(with_elements[0], with_elements[1])) {
+        return add_sweeps(queue, with_elements, found);
+    }
+    const bool are_alike = found == 2 && with_elements[0]->kind == with_elements[1]->kind;
+    for (int i = 0; i < found; i++) {
+        const bool is_swept = !are_alike && smm_sweep_takes(with_elements[i]);
+        SMM_TRY(is_swept ? add_sweeps(queue, &with_elements[i], 1) : convert_elements(queue, with_elements[i]));
+    }
+    return flush(queue);
+}
+
 // A phase reads what the earlier ones wrote, so no launch spans two.
 static smm_status run_phases(job_queue *queue, const smm_conversion *const *conversions, int count) {
-    static smm_status (*const phases[])(job_queue *, const smm_conversion *) = {prepare_scales, gather_amax,
-                                                                                convert_elements};
+    static smm_status (*const phases[])(job_queue *, const smm_conversion *) = {prepare_scales, gather_amax};
     for (size_t phase = 0; phase < sizeof phases / sizeof phases[0]; phase++) {
         for (int i = 0; i < count; i++) {
             SMM_TRY(phases[phase](queue, conversions[i]));
         }
         SMM_TRY(flush(queue));
     }
-    return SMM_OK;
+    return convert_all_elements(queue, conversions, count);
 }
 
 smm_status smm_cuda_queue_conversions(const smm_conversion *const *conversions, int count, const smm_device *device,

@@ -1,12 +1,14 @@
-"""Block-scaled FP8 in plain PyTorch, so that a test's reference shares nothing with the kernels that it checks."""
+"""FlashInfer's block-scaled FP8 for tests. Its inverse is plain PyTorch, and shares nothing with the kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 
-from scalemm._arrays import Tensor
+from scalemm._arrays import Tensor, dtype_name, framework_of
 from scalemm._checks import ceil_div, check_count, check_rank
+from scalemm._forms import F32, FP8, REAL, Grouping, Operand, Quantize, ScaleRule
 
 _E4M3_LARGEST = 448
 _USUAL_TILE = 128
@@ -23,6 +25,33 @@ def _spread(scales: Tensor, tile: Sequence[int], shape: Sequence[int]) -> Tensor
     return scales
 
 
+def _kernels_take(x: Tensor, tile_shape: Sequence[int]) -> bool:
+    """The library's tiles lie within one matrix, and are whole multiples of 16 along K."""
+    return (
+        x.device.type in ("cpu", "cuda")
+        and x.numel() > 0
+        and dtype_name(x.dtype) in ("float32", "float16", "bfloat16")
+        and tile_shape[-1] % 16 == 0
+        and (x.ndim == 2 or tile_shape[0] == 1)
+    )
+
+
+@cache
+def _form(block_rows: int, block_k: int, stacked: bool) -> Quantize:
+    quantized = Operand("the elements", FP8, "the scales", F32, block_rows, block_k, scale_rule=ScaleRule.POW2_EPSILON)
+    return Quantize(Operand("x", REAL), quantized, Grouping.BATCHED if stacked else Grouping.DENSE, floors_amax=True)
+
+
+def _quantize_in_torch(x: Tensor, grid: Sequence[int], tile_shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    torch = import_module("torch")
+    padded = x.new_zeros([tiles * step for tiles, step in zip(grid, tile_shape, strict=True)], dtype=torch.float32)
+    padded[tuple(map(slice, x.shape))] = x.abs()
+    tiled = padded.view([size for pair in zip(grid, tile_shape, strict=True) for size in pair])
+    amax = tiled.amax(tuple(range(1, tiled.ndim, 2))).clamp(min=1e-4)
+    scales = (amax / _E4M3_LARGEST).log2().ceil().exp2()
+    return (x / (_spread(scales, tile_shape, x.shape) + 1e-8)).to(torch.float8_e4m3fn), scales
+
+
 def quantize_fp8(
     x: Tensor, scale_shape: Sequence[int], tile_shape: Sequence[int], scale_major_mode: str
 ) -> tuple[Tensor, Tensor]:
@@ -30,7 +59,6 @@ def quantize_fp8(
 
     `tile_shape` follows the axes of `x`. The scales do too in mode "K"; otherwise their last two axes are swapped.
     """
-    torch = import_module("torch")
     check_rank("x", x, 2, 3)
     if len(tile_shape) != x.ndim:
         raise ValueError(f"tile_shape is {tuple(tile_shape)} but must have a size for each of the {x.ndim} axes of x")
@@ -41,13 +69,15 @@ def quantize_fp8(
     if tuple(scale_shape) != wanted:
         raise ValueError(f"scale_shape is {tuple(scale_shape)} but must be {wanted} in mode {scale_major_mode!r}")
 
-    padded = x.new_zeros([tiles * step for tiles, step in zip(grid, tile_shape, strict=True)], dtype=torch.float32)
-    padded[tuple(map(slice, x.shape))] = x.abs()
-    tiled = padded.view([size for pair in zip(grid, tile_shape, strict=True) for size in pair])
-    amax = tiled.amax(tuple(range(1, tiled.ndim, 2))).clamp(min=1e-4)
-    scales = (amax / _E4M3_LARGEST).log2().ceil().exp2()
-    data = (x / (_spread(scales, tile_shape, x.shape) + 1e-8)).to(torch.float8_e4m3fn)
-    return data, scales if scale_major_mode == "K" else scales.mT.contiguous()
+    if not _kernels_take(x, tile_shape):
+        data, scales = _quantize_in_torch(x, grid, tile_shape)
+        return data, scales if scale_major_mode == "K" else scales.mT.contiguous()
+    framework = framework_of(x, "x")
+    data = framework.empty(x, x.shape, "float8_e4m3fn")
+    scales = framework.empty(x, wanted, "float32")
+    form = _form(tile_shape[-2], tile_shape[-1], x.ndim == 3)
+    framework.call(form.function, (x.detach(), data, scales if scale_major_mode == "K" else scales.mT))
+    return data, scales
 
 
 def dequantize_fp8(x: Tensor, x_scale: Tensor, scale_major_mode: str) -> Tensor:

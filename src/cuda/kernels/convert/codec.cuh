@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include "cuda/kernels/convert/chunk.cuh"
+#include "cuda/kernels/ptx/convert.cuh"
 
 template <class To, class From>
 SMM_DEVICE To smm_bit_cast(const From &from) {
@@ -69,26 +70,68 @@ SMM_DEVICE void smm_decode_chunk(smm_type type, const smm_chunk<Bits, Elements> 
     }
 }
 
-/// Two codes of 8 or 16 bits, the first in the low bits.
+/// Two codes of 16 bits, the first in the low bits.
 template <smm_type Type>
 SMM_DEVICE uint32_t smm_encode_pair(float first, float second) {
-    if constexpr (Type == SMM_TYPE_BF16) {
-        return smm_bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
-    } else if constexpr (Type == SMM_TYPE_F16) {
-        return smm_bit_cast<uint32_t>(__floats2half2_rn(first, second));
-    } else {
+    return Type == SMM_TYPE_BF16 ? smm_cvt_bf16x2(first, second) : smm_cvt_f16x2(first, second);
+}
+
+/// Four e4m3 codes as two pairs of f16. Naming the word's halves spares the shifts and masks between them.
+SMM_DEVICE void smm_decode_e4m3_word(uint32_t codes, __half2 (&values)[2]) {
+    uint32_t pairs[2];
 #if __CUDA_ARCH__ >= 890
-        uint16_t codes;
-        if constexpr (Type == SMM_TYPE_E4M3) {
-            asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
-        } else {
-            asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
-        }
-        return codes;
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+        : "=r"(pairs[0]), "=r"(pairs[1])
+        : "r"(codes));
 #else
-        return smm_encode(Type, first) | smm_encode(Type, second) << 8;
+    pairs[0] = smm_cvt_f16x2_e4m3x2(codes), pairs[1] = smm_cvt_f16x2_e4m3x2(codes >> 16);
 #endif
+    values[0] = smm_bit_cast<__half2>(pairs[0]), values[1] = smm_bit_cast<__half2>(pairs[1]);
+}
+
+/// Four FP8 codes, likewise.
+template <smm_type Type>
+SMM_DEVICE uint32_t smm_encode_fp8_word(const float *values) {
+#if __CUDA_ARCH__ >= 890
+#define SMM_CVT_WORD(type)                                                        \
+    asm("{.reg .b16 low, high; cvt.rn.satfinite." type                            \
+        "x2.f32 low, %2, %1;"                                                     \
+        "cvt.rn.satfinite." type "x2.f32 high, %4, %3; mov.b32 %0, {low, high};}" \
+        : "=r"(codes)                                                             \
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]))
+    uint32_t codes;
+    if constexpr (Type == SMM_TYPE_E4M3) {
+        SMM_CVT_WORD("e4m3");
+    } else {
+        SMM_CVT_WORD("e5m2");
     }
+    return codes;
+#undef SMM_CVT_WORD
+#else
+    return smm_encode(Type, values[0]) | smm_encode(Type, values[1]) << 8 | smm_encode(Type, values[2]) << 16 |
+           smm_encode(Type, values[3]) << 24;
+#endif
+}
+
+SMM_DEVICE uint32_t smm_encode_e4m3_word(const __half2 (&values)[2]) {
+#if __CUDA_ARCH__ >= 890
+    uint32_t codes;
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1; cvt.rn.satfinite.e4m3x2.f16x2 high, %2;"
+        "mov.b32 %0, {low, high};}"
+        : "=r"(codes)
+        : "r"(smm_bit_cast<uint32_t>(values[0])), "r"(smm_bit_cast<uint32_t>(values[1])));
+    return codes;
+#else
+    const float wide[4] = {values[0].x, values[0].y, values[1].x, values[1].y};
+    return smm_encode_fp8_word<SMM_TYPE_E4M3>(wide);
+#endif
+}
+
+/// As __byte_perm(), but bit 3 of a selector fills the byte with its top bit, and so need not be cleared first.
+SMM_DEVICE uint32_t smm_prmt(uint32_t low, uint32_t high, uint32_t selectors) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
 }
 
 /// The magnitudes of two bf16 values, cut from f32 but made odd if that lost anything: a tie stays a tie, and no other
@@ -130,7 +173,7 @@ SMM_DEVICE void smm_encode_chunk(const float (&values)[Elements], smm_chunk<Bits
         } else if constexpr (Bits == 16) {
             chunk.words[w] = smm_encode_pair<Type>(v[0], v[1]);
         } else if constexpr (Bits == 8) {
-            chunk.words[w] = __byte_perm(smm_encode_pair<Type>(v[0], v[1]), smm_encode_pair<Type>(v[2], v[3]), 0x5410);
+            chunk.words[w] = smm_encode_fp8_word<Type>(v);
         } else {
             chunk.words[w] = smm_encode_e2m1_word(v);
         }

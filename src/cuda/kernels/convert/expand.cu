@@ -1,28 +1,12 @@
-// SMM_PREPASS_EXPAND (cuda/prepass.h): elements times their scales, as bf16, reordered within each run of 64.
+// SMM_PREPASS_EXPAND (cuda/prepass.h), for the layouts that no sweep takes.
 //
 // Four neighbouring threads hold a run, thread q its chunk q. Elements 8w + i and 8w + 4 + i of that chunk make word q
 // of the output's vector 4w + i. So the four transpose their words, and thread i writes vectors i and 4 + i.
 #include "cuda/kernels/convert/codec.cuh"
+#include "cuda/kernels/convert/expand.cuh"
 #include "cuda/kernels/convert/scales.cuh"
 
 constexpr int elements = SMM_QUANTIZE_CHUNK;
-
-/// Word i of thread q becomes word q of thread i, within each four threads.
-SMM_DEVICE void transpose_quad(uint32_t (&words)[4]) {
-#pragma unroll
-    for (int distance = 1; distance <= 2; distance *= 2) {
-        const bool is_upper = threadIdx.x & distance;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            if (!(i & distance)) {
-                const uint32_t sent = is_upper ? words[i] : words[i | distance];
-                const uint32_t received = __shfl_xor_sync(smm_all_lanes, sent, distance);
-                words[i] = is_upper ? received : words[i];
-                words[i | distance] = is_upper ? words[i | distance] : received;
-            }
-        }
-    }
-}
 
 SMM_DEVICE void write_run(const float (&values)[elements], char *run, bool exists) {
 #pragma unroll
@@ -32,7 +16,7 @@ SMM_DEVICE void write_run(const float (&values)[elements], char *run, bool exist
         for (int i = 0; i < 4; i++) {
             words[i] = smm_encode_pair<SMM_TYPE_BF16>(values[8 * w + i], values[8 * w + 4 + i]);
         }
-        transpose_quad(words);
+        smm_transpose_quad<1>(words);
         if (exists) {
             smm_store_vectors(run + 64 * w + 16 * (threadIdx.x % 4), words);
         }
@@ -44,8 +28,7 @@ SMM_DEVICE void write_split_runs(float (&values)[elements], char *run, bool exis
     float cut[elements];
 #pragma unroll
     for (int i = 0; i < elements; i++) {
-        cut[i] = __uint_as_float(__float_as_uint(values[i]) & 0xFFFF0000U);
-        values[i] = fabsf(cut[i]) <= FLT_MAX ? values[i] - cut[i] : 0.0F;
+        cut[i] = smm_cut_off(values[i]);
     }
     write_run(cut, run, exists);
     write_run(values, run + 2 * SMM_EXPAND_RUN, exists);

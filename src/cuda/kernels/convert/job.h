@@ -114,7 +114,9 @@ typedef struct smm_convert_job {
     smm_scale_map scale_map;
     smm_byte_strides source;
     smm_byte_strides target;
-    const char *source_end;  ///< Nothing is read from here on, nor before `from.data`.
+    int64_t lookahead;          ///< From a chunk to one that is prefetched meanwhile, in bytes,
+    const char *lookahead_end;  ///< for the chunks below here.
+    const char *source_end;     ///< Nothing is read from here on, nor before `from.data`.
     int64_t items;
     uint32_t *slots;  ///< The amax of each block, K blocks fastest.
     int64_t slot_group_stride;

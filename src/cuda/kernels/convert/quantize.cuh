@@ -123,7 +123,7 @@ SMM_DEVICE void write_scales(const smm_convert_job &job, const smm_place &place,
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             if (rows.starts[r] >= 0) {
-                smm_put_scale(&to, rows.starts[r] + smm_scale_column(job, k_block), scales[r].code);
+                smm_put_scale(&to, rows.starts[r] + smm_scale_column(job.scale_map, k_block), scales[r].code);
             }
         }
     }
@@ -174,6 +174,9 @@ SMM_DEVICE void quantize(const smm_convert_job &job, bool is_known) {
             smm_read_scales(job, to, place, scale_rows, given);
         }
         source_chunk chunks[2];
+        if (!is_known) {
+            smm_look_ahead(job, place);
+        }
         load_source(job, place, chunks);
         if (changes && is_given) {
             scales[0] = smm_given_scale(&scaling, given[0], global);

@@ -16,9 +16,23 @@ SMM_DEVICE uint32_t finite_magnitudes(uint32_t pair) {
 }
 
 SMM_DEVICE void share_warp_amax(const source_chunk (&chunks)[2], uint32_t *of_warp) {
+    constexpr uint32_t magnitude_bits = 0x7FFF7FFFU;
+    uint32_t of_columns[source_chunk::word_count];
+    uint32_t largest = 0;
 #pragma unroll
     for (int w = 0; w < source_chunk::word_count; w++) {
-        uint32_t amax = __vmaxu2(finite_magnitudes(chunks[0].words[w]), finite_magnitudes(chunks[1].words[w]));
+        of_columns[w] = __vmaxu2(chunks[0].words[w] & magnitude_bits, chunks[1].words[w] & magnitude_bits);
+        largest = __vmaxu2(largest, of_columns[w]);
+    }
+    if (__builtin_expect(finite_magnitudes(largest) != largest, false)) {
+#pragma unroll
+        for (int w = 0; w < source_chunk::word_count; w++) {
+            of_columns[w] = __vmaxu2(finite_magnitudes(chunks[0].words[w]), finite_magnitudes(chunks[1].words[w]));
+        }
+    }
+#pragma unroll
+    for (int w = 0; w < source_chunk::word_count; w++) {
+        uint32_t amax = of_columns[w];
 #pragma unroll
         for (int distance = SMM_COLUMN_TILE_CHUNKS; distance < 32; distance *= 2) {
             amax = __vmaxu2(amax, __shfl_xor_sync(smm_all_lanes, amax, distance));
@@ -46,30 +60,44 @@ SMM_DEVICE float scale_column(const smm_convert_job &job, const smm_place &place
     return scale.factor;
 }
 
+/// Goes four columns at a time, so that few factors are in registers at once.
+template <smm_type Type>
+SMM_DEVICE void encode_columns(const source_chunk (&chunks)[2], const float4 (*factors)[SMM_COLUMN_TILE_CHUNKS],
+                               smm_chunk<8, elements> (&results)[2]) {
+#pragma unroll
+    for (int w = 0; w < elements / 4; w++) {
+        const float4 factor = factors[w][threadIdx.x % SMM_COLUMN_TILE_CHUNKS];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float values[elements];
+            smm_decode_chunk<source_type>(chunks[r], values);
+            const float *v = values + 4 * w;
+            const float scaled[4] = {v[0] * factor.x, v[1] * factor.y, v[2] * factor.z, v[3] * factor.w};
+            results[r].words[w] = smm_encode_fp8_word<Type>(scaled);
+        }
+    }
+}
+
 SMM_DEVICE void quantize_columns(const smm_convert_job &job) {
     __shared__ uint32_t of_warps[SMM_CONVERT_MAX_THREADS / 32][tile_columns / 2];
-    // Volatile, so that they are read again for the second row and take no registers in between.
-    __shared__ volatile float factors[elements][SMM_COLUMN_TILE_CHUNKS];
+    __shared__ float4 factors[elements / 4][SMM_COLUMN_TILE_CHUNKS];
     smm_for_each_tile<elements>(job, [&](const smm_place &place) {
         source_chunk chunks[2];
+        smm_look_ahead(job, place);
         load_source(job, place, chunks);
         share_warp_amax(chunks, of_warps[threadIdx.x / 32]);
         __syncthreads();
 #pragma unroll 1
         for (uint32_t column = threadIdx.x; column < tile_columns; column += blockDim.x) {
-            factors[column % elements][column / elements] = scale_column(job, place, column, of_warps);
+            (&factors[column % elements / 4][column / elements].x)[column % 4] =
+                scale_column(job, place, column, of_warps);
         }
         __syncthreads();
         smm_chunk<8, elements> results[2];
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            float values[elements];
-            smm_decode_chunk<source_type>(chunks[r], values);
-#pragma unroll
-            for (int i = 0; i < elements; i++) {
-                values[i] *= factors[i][threadIdx.x % SMM_COLUMN_TILE_CHUNKS];
-            }
-            smm_encode_chunk(job.conversion.to.layout.type, values, results[r]);
+        if (job.conversion.to.layout.type == SMM_TYPE_E4M3) {
+            encode_columns<SMM_TYPE_E4M3>(chunks, factors, results);
+        } else {
+            encode_columns<SMM_TYPE_E5M2>(chunks, factors, results);
         }
         smm_store_chunks(job, place, results);
     });

@@ -3,22 +3,32 @@
 
 #include "cuda/kernels/convert/tiles.cuh"
 
-/// The per-group scale rows of a place, or -1. The warp first passes, 32 at a time, the groups before all its rows.
+/// How far a search of groups' offsets has come, as smm_per_group_scale_row() takes it.
+struct smm_group_search {
+    uint32_t next;
+    int32_t start;
+};
+
+/// The whole warp passes, 32 at a time, the offsets up to the first that is above `row`.
+SMM_DEVICE smm_group_search smm_pass_groups(const int32_t *offsets, uint32_t groups, int32_t row) {
+    const uint32_t lane = threadIdx.x % 32;
+    smm_group_search search = {0, 0};
+    for (uint32_t passed = 32; passed == 32; search.next += passed) {
+        const int32_t offset = search.next + lane <= groups ? __ldca(offsets + search.next + lane) : INT32_MAX;
+        const uint32_t beyond = __ballot_sync(smm_all_lanes, offset > row);
+        passed = beyond ? __ffs(beyond) - 1 : 32;
+        search.start = max(search.start, __reduce_max_sync(smm_all_lanes, lane < passed ? offset : 0));
+    }
+    return search;
+}
+
+/// The per-group scale rows of a place, or -1.
 SMM_DEVICE void smm_find_per_group_rows(const smm_conversion &conversion, const smm_place &place, int64_t (&rows)[2]) {
     const int32_t lowest = __reduce_min_sync(smm_all_lanes, place.rows ? place.row : INT32_MAX - 1);
-    const uint32_t lane = threadIdx.x % 32;
-    uint32_t next = 0;
-    int32_t start = 0;
-    for (uint32_t passed = 32; passed == 32; next += passed) {
-        const bool exists = next + lane <= uint32_t(conversion.counted_groups);
-        const int32_t offset = exists ? conversion.counts[next + lane] : INT32_MAX;
-        const uint32_t beyond = __ballot_sync(smm_all_lanes, offset > lowest);
-        passed = beyond ? __ffs(beyond) - 1 : 32;
-        start = max(start, __reduce_max_sync(smm_all_lanes, lane < passed ? offset : 0));
-    }
+    const smm_group_search search = smm_pass_groups(conversion.counts, conversion.counted_groups, lowest);
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-        rows[r] = r < place.rows ? smm_per_group_scale_row(&conversion, place.row + r, next, start) : -1;
+        rows[r] = r < place.rows ? smm_per_group_scale_row(&conversion, place.row + r, search.next, search.start) : -1;
     }
 }
 
@@ -32,16 +42,18 @@ struct smm_scale_rows {
     int64_t starts[2];  ///< The index of the first scale of each, or -1 for none.
 };
 
-SMM_DEVICE int64_t smm_scale_row_start(const smm_convert_job &job, const smm_side &side, uint32_t group,
-                                       int64_t row_block) {
-    const smm_scale_map &map = job.scale_map;
+SMM_DEVICE int64_t smm_scale_row(const smm_scale_map &map, int64_t row_block) {
     const uint32_t row_in_tile = row_block & ((1U << map.row_shift) - 1);
-    return group * side.layout.scales.group_stride + (row_block >> map.row_shift) * map.row_tile_stride +
+    return (row_block >> map.row_shift) * map.row_tile_stride +
            (row_in_tile % 32 * map.row_step + row_in_tile / 32 * 4);
 }
 
-SMM_DEVICE int64_t smm_scale_column(const smm_convert_job &job, uint32_t k_block) {
-    const smm_scale_map &map = job.scale_map;
+SMM_DEVICE int64_t smm_scale_row_start(const smm_convert_job &job, const smm_side &side, uint32_t group,
+                                       int64_t row_block) {
+    return group * side.layout.scales.group_stride + smm_scale_row(job.scale_map, row_block);
+}
+
+SMM_DEVICE int64_t smm_scale_column(const smm_scale_map &map, uint32_t k_block) {
     return (k_block >> map.k_shift) * map.k_tile_stride + (k_block & ((1U << map.k_shift) - 1));
 }
 
@@ -78,7 +90,7 @@ SMM_DEVICE void smm_read_scales(const smm_convert_job &job, const smm_side &side
         return;
     }
     const smm_type type = side.layout.scales.type;
-    const int64_t column = smm_scale_column(job, smm_divide(place.k, job.block_k));
+    const int64_t column = smm_scale_column(job.scale_map, smm_divide(place.k, job.block_k));
     if (type == SMM_TYPE_F32) {
         scales[0] = __ldca(static_cast<const float *>(side.scales) + column + rows.starts[0]);
         scales[1] = __ldca(static_cast<const float *>(side.scales) + column + rows.starts[1]);

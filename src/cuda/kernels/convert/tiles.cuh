@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/convert/job.h"
 #include "cuda/kernels/ptx/grid.cuh"
+#include "cuda/kernels/ptx/shared.cuh"
 
 #define SMM_DEVICE static __device__ __forceinline__
 
@@ -116,6 +117,15 @@ SMM_DEVICE void smm_for_each_tile(const smm_convert_job &job, Work work) {
             place.source += job.source.step;
             place.target += job.target.step;
         }
+    }
+}
+
+/// Fetches into L2 what a later tile will read. A block that stops at barriers has too few loads in flight without.
+SMM_DEVICE void smm_look_ahead(const smm_convert_job &job, const smm_place &place) {
+    if (place.elements != 0 && place.source < job.lookahead_end) {
+        const char *first = place.source + smm_opaque(job.lookahead);
+        smm_prefetch_l2(first);
+        smm_prefetch_l2(first + job.source.pair);
     }
 }
 

@@ -1,0 +1,92 @@
+// What the host tells the sweeps: small kernels for the common layouts, where time is set by latency or by memory.
+//
+// A sweep is cut into tasks. Each is a warp's: one span of K, in every `row_step`-th row of one group. Spans count
+// fastest, then groups, then first rows, so that tasks which a mask leaves empty come last.
+#ifndef SMM_CUDA_KERNELS_CONVERT_SWEEP_H
+#define SMM_CUDA_KERNELS_CONVERT_SWEEP_H
+
+#include "cuda/kernels/convert/job.h"
+
+enum {
+    SMM_SWEEP_MAX_THREADS = 1024,
+    SMM_SWEEP_WIDE_THREADS = 768,  ///< The most for casting and folding, which may need over 64 registers a thread.
+    SMM_SWEEP_PIECE = 8,           ///< The elements that a thread decodes with one scale.
+    SMM_SWEEP_SPAN = 512,
+    SMM_REALIGN_SPAN_BYTES = 1024,
+    SMM_RETILE_VECTORS = 4,
+    SMM_RETILE_SPAN = 32,
+    SMM_FOLD_CHUNK = 16,
+    SMM_FOLD_SPAN = 2048,
+    SMM_PATCH = 8,         ///< The side of the square that a thread transposes,
+    SMM_PATCH_ROWS = 32,   ///< and the rows of a warp's squares.
+    SMM_PATCH_LINE = 128,  ///< Neighbouring tasks cover this much of K,
+    SMM_PATCH_LINE_TASKS = SMM_PATCH_LINE * SMM_PATCH_ROWS / (32 * SMM_PATCH * SMM_PATCH),  ///< so many of them.
+};
+
+/// One side of a sweep. Strides are in bytes.
+typedef struct smm_sweep_side {
+    char *data;
+    int64_t group;
+    int64_t row;
+    int64_t step;  ///< From a task's row to its next.
+} smm_sweep_side;
+
+/// The one-byte scales of the source.
+typedef struct smm_sweep_scales {
+    const uint8_t *codes;
+    int64_t group;
+    int64_t piece;  ///< From a thread's scale to its next in the row.
+    smm_scale_map map;
+    uint32_t block_shift;  ///< A block is 2^block_shift elements of K.
+} smm_sweep_scales;
+
+typedef struct smm_sweep {
+    uint32_t tasks;
+    smm_divisor spans;
+    smm_divisor groups;
+    uint32_t rows;
+    uint32_t row_step;
+    uint32_t k;          ///< In bytes when realigning, as is the next.
+    uint32_t written_k;  ///< K, and any padding that is to be zeroed.
+    const int32_t *mask;
+    smm_sweep_side source;
+    smm_sweep_side target;
+    int64_t k_stride;        ///< Of the source, in bytes.
+    const char *source_end;  ///< Nothing is read from here on, nor before `source.data`.
+    union {
+        struct {
+            smm_sweep_scales scales;
+            const float *global_scale;
+            uint32_t global_scale_stride;
+            smm_global_scale global_scale_kind;
+            smm_type result_type;
+        } decode;
+        struct {
+            smm_sweep_scales scales;
+            smm_divisor block_rows;
+            const int32_t *offsets;  ///< Under SMM_SCALES_TILED_128X4_PER_GROUP alone.
+            uint32_t offset_groups;
+            smm_divisor row_warps;  ///< That share a row. Tasks are whole blocks', and have one span.
+            uint32_t block_height;  ///< The rows that a block takes at once.
+            float *row_scales;
+        } fold;
+        struct {
+            bool transposes;  ///< Then spans are tiles across the rows, and a task's "row" is its line along K.
+            smm_scaling scaling;
+            const uint32_t *scale_source;  ///< Each matrix's given scale or the bits of its amax; NULL for 1.
+            int64_t scale_source_stride;
+            float *found_scales;
+            int64_t found_scales_stride;
+        } cast;
+        struct {
+            bool makes_tiles;  ///< The tiled side's "row" is a band of 128.
+        } retile;
+    };
+} smm_sweep;
+
+/// For the kernels that take both operands in one launch. The second's tasks follow the first's.
+typedef struct smm_sweep_pair {
+    smm_sweep of[2];
+} smm_sweep_pair;
+
+#endif
