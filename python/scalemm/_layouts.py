@@ -8,7 +8,7 @@ from math import prod
 
 from scalemm._arrays import New, Tensor, framework_of
 from scalemm._checks import check_choice, check_count, check_rank, round_up
-from scalemm._forms import NOTHING, Operand, Repack, ScaleLayout, Type, Types
+from scalemm._forms import NOTHING, Operand, Repack, RowOrder, ScaleLayout, Type, Types
 from scalemm._tracing import traceable
 
 _BLOCK = 16
@@ -53,6 +53,12 @@ def block_scale_deinterleave(swizzled_sf: Tensor, shape: Sequence[int]) -> Tenso
     return _move("swizzled_sf", swizzled_sf, tuple(shape), True)
 
 
+@cache
+def _shuffling(inverse: bool) -> Repack:
+    plain, shuffled = (Operand("input_tensor", Types.or_bytes(Type.E4M3), row_order=order) for order in RowOrder)
+    return Repack(shuffled, plain) if inverse else Repack(plain, shuffled)
+
+
 def _transpose_row_blocks(tensor: Tensor, epilogue_tile_m: int, inverse: bool) -> Tensor:
     """Within a block of 8 x `ways` rows, row `i * ways + j` trades places with row `j * 8 + i`."""
     framework = framework_of(tensor, "input_tensor")
@@ -64,6 +70,9 @@ def _transpose_row_blocks(tensor: Tensor, epilogue_tile_m: int, inverse: bool) -
         raise ValueError(f"input_tensor has {rows} rows but must have a multiple of {8 * ways}")
     # PyTorch cannot copy every one-byte dtype on every device.
     plain = framework.view(tensor, "uint8") if tensor.itemsize == 1 else tensor
+    if ways == 4 and tensor.itemsize == 1 and rows and columns:  # PyTorch would copy these a byte at a time.
+        args = (1, rows, columns, plain, None, New(tensor.shape, "uint8"))
+        return framework.view(framework.call(_shuffling(inverse), tensor, args)[-1], tensor.dtype)
     blocks = plain.reshape(rows // (8 * ways), *((ways, 8) if inverse else (8, ways)), columns)
     return framework.view(blocks.swapaxes(1, 2).reshape(rows, columns), tensor.dtype)
 

@@ -1,5 +1,7 @@
 """FlashInfer's quantisers, layout helpers and test utilities."""
 
+import itertools
+
 import pytest
 import torch
 from operands import BF16, E4M3, F16, F32, assert_same_bits, normal, shuffle, tile, values_of
@@ -169,3 +171,20 @@ def test_timers_run_the_function_for_each_repeat(timer, calls_a_repeat):
         return calls.item()
 
     assert count_calls(5) - count_calls(2) == 3 * calls_a_repeat
+
+
+@pytest.mark.parametrize("mode", ["K", "MN"])
+@pytest.mark.parametrize(
+    ("shape", "tile_shape"), [((5, 300), (1, 128)), ((2, 256, 256), (1, 128, 128)), ((9, 70), (4, 8))]
+)
+def test_quantize_fp8_follows_its_formula(device, shape, tile_shape, mode):
+    x = normal(device, *shape, dtype=torch.bfloat16) * torch.logspace(-6, 2, shape[-1], device=device).bfloat16()
+    grid = [-(-size // step) for size, step in zip(shape, tile_shape, strict=True)]
+    data, scales = quantize_fp8(x, grid if mode == "K" else (*grid[:-2], grid[-1], grid[-2]), tile_shape, mode)
+    assert scales.is_contiguous()
+    scales = scales if mode == "K" else scales.mT
+    for index in itertools.product(*map(range, grid)):
+        tile = tuple(slice(i * step, (i + 1) * step) for i, step in zip(index, tile_shape, strict=True))
+        scale = (x[tile].float().abs().max().clamp(min=1e-4) / 448).log2().ceil().exp2()
+        assert scales[index] == scale
+        assert torch.equal(data[tile].float(), (x[tile].float() / (scale + 1e-8)).to(data.dtype).float())

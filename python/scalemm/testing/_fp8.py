@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 
-from scalemm._arrays import Tensor, dtype_name, framework_of
+from scalemm._arrays import New, Tensor, dtype_name, framework_of
 from scalemm._checks import ceil_div, check_count, check_rank
-from scalemm._forms import F32, FP8, REAL, Grouping, Operand, Quantize, ScaleRule
+from scalemm._forms import F32, FP8, REAL, Grouping, Operand, Quantize, ScaleOrder, ScaleRule
 
 _E4M3_LARGEST = 448
 _USUAL_TILE = 128
@@ -37,8 +37,9 @@ def _kernels_take(x: Tensor, tile_shape: Sequence[int]) -> bool:
 
 
 @cache
-def _form(block_rows: int, block_k: int, stacked: bool) -> Quantize:
-    quantized = Operand("the elements", FP8, "the scales", F32, block_rows, block_k, scale_rule=ScaleRule.POW2_EPSILON)
+def _form(block_rows: int, block_k: int, stacked: bool, order: ScaleOrder) -> Quantize:
+    rule = ScaleRule.POW2_EPSILON
+    quantized = Operand("the elements", FP8, "the scales", F32, block_rows, block_k, scale_order=order, scale_rule=rule)
     return Quantize(Operand("x", REAL), quantized, Grouping.BATCHED if stacked else Grouping.DENSE, floors_amax=True)
 
 
@@ -72,11 +73,11 @@ def quantize_fp8(
     if not _kernels_take(x, tile_shape):
         data, scales = _quantize_in_torch(x, grid, tile_shape)
         return data, scales if scale_major_mode == "K" else scales.mT.contiguous()
-    framework = framework_of(x, "x")
-    data = framework.empty(x, x.shape, "float8_e4m3fn")
-    scales = framework.empty(x, wanted, "float32")
-    form = _form(tile_shape[-2], tile_shape[-1], x.ndim == 3)
-    framework.call(form.function, (x.detach(), data, scales if scale_major_mode == "K" else scales.mT))
+    form = _form(
+        tile_shape[-2], tile_shape[-1], x.ndim == 3, ScaleOrder.K if scale_major_mode == "K" else ScaleOrder.MN
+    )
+    results = New(x.shape, "float8_e4m3fn"), New(wanted, "float32")
+    _, data, scales = framework_of(x, "x").call(form, x, (x.detach(), *results))
     return data, scales
 
 
