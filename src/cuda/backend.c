@@ -12,7 +12,7 @@
 
 enum { WORKSPACE_ALIGNMENT = 128 };
 
-static const smm_cuda_family *const families[] = {&smm_hopper_family, &smm_portable_family};
+static const smm_cuda_family *const families[] = {&smm_stream_family, &smm_hopper_family, &smm_portable_family};
 enum { FAMILY_COUNT = sizeof families / sizeof families[0] };
 
 static_assert(sizeof(smm_cuda_choice) <= SMM_PLAN_STATE_BYTES, "a choice must fit in a plan");

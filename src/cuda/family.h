@@ -1,9 +1,10 @@
-// A family of GPU kernels. The back end offers a descriptor to each in turn, the fastest first.
+// A family of GPU kernels. The back end offers a descriptor to each in turn, the most specialised first.
 #ifndef SMM_CUDA_FAMILY_H
 #define SMM_CUDA_FAMILY_H
 
 #include "cuda/forcing.h"
 #include "cuda/prepass.h"
+#include "cuda/problem.h"
 
 /// What a family chose. It is the back end's state in a plan.
 typedef struct smm_cuda_choice {
@@ -37,6 +38,32 @@ static inline int32_t smm_usable_sms(const smm_gemm_desc *desc, const smm_device
     return desc->sm_limit != 0 ? desc->sm_limit : device->processors;
 }
 
+enum { SMM_RESERVED_SHARED_BYTES = 1024 };  ///< What the driver takes for each block.
+
+/// The rows that a group is likely to have.
+static inline int64_t smm_likely_rows(const smm_gemm_desc *desc) {
+    if (desc->expected_rows != 0 && !smm_grouping_is_static(desc->grouping)) {
+        return desc->expected_rows;
+    }
+    return smm_d_has_group_axis(desc->grouping) ? desc->m : smm_ceil_div(desc->m, smm_max(desc->groups, 1));
+}
+
+/// The whole rounds in which `workers` get through `work`; at least one.
+static inline double smm_rounds(double work, int32_t workers) {
+    return work > workers ? (double)(int64_t)((work < 1e15 ? work - 1 : 1e15) / workers) + 1 : 1;
+}
+
+/// Whether no other launch setting is forced than this one.
+static inline bool smm_forcing_sets_only(const smm_forcing *forcing, smm_setting setting) {
+    for (int other = 0; other < SMM_SETTING_COUNT; other++) {
+        if (other != (int)setting && forcing->settings[other] != 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+extern const smm_cuda_family smm_stream_family;
 extern const smm_cuda_family smm_hopper_family;
 extern const smm_cuda_family smm_portable_family;
 

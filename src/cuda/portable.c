@@ -34,7 +34,6 @@ enum {
     LONGEST_PIPELINED_K = 1 << 28,  // Keeps byte offsets along a row within 31 bits.
     MOST_SPLITS = 8,
     MOST_PARTIAL_BYTES = 64 << 20,
-    RESERVED_SHARED_BYTES = 1024,  // What the driver takes for each block.
     BAND_ROWS = 1024,
 };
 
@@ -133,26 +132,13 @@ static bool may_split(const smm_gemm_desc *desc, int32_t splits) {
 // Under an SM limit, only one block to an SM is sure to keep to it.
 static int32_t residents_of(const smm_gemm_desc *desc, const smm_device *device,
                             const smm_portable_geometry *geometry) {
-    const int64_t by_memory =
-        (device->shared_memory_bytes + RESERVED_SHARED_BYTES) / (geometry->shared_bytes + RESERVED_SHARED_BYTES);
+    const int64_t by_memory = (device->shared_memory_bytes + SMM_RESERVED_SHARED_BYTES) /
+                              (geometry->shared_bytes + SMM_RESERVED_SHARED_BYTES);
     return desc->sm_limit != 0 ? 1 : (int32_t)smm_max(smm_min(by_memory, geometry->blocks_by_registers), 1);
 }
 
 static double likely_tiles(const smm_gemm_desc *desc, int32_t tile_m) {
-    int64_t rows = smm_d_has_group_axis(desc->grouping) ? desc->m : smm_ceil_div(desc->m, smm_max(desc->groups, 1));
-    if (desc->expected_rows != 0 && !smm_grouping_is_static(desc->grouping)) {
-        rows = desc->expected_rows;
-    }
-    return (double)desc->groups * (double)smm_ceil_div(rows, tile_m) * (double)column_tiles_of(desc);
-}
-
-static double larger(double a, double b) {
-    return a > b ? a : b;
-}
-
-// Whole rounds, and at least one.
-static double rounds_of(double work, int32_t workers) {
-    return (double)(int64_t)((work < 1e15 ? larger(work - 1, 0) : 1e15) / workers) + 1;
+    return (double)desc->groups * (double)smm_ceil_div(smm_likely_rows(desc), tile_m) * (double)column_tiles_of(desc);
 }
 
 // A rough time in SM clocks, good only for ranking. A step is bound by an SM's throughput, or, where too few warps
@@ -173,20 +159,20 @@ static double estimate_clocks(const portable_kernel *kernel, const smm_gemm_desc
 
     const double multiplying = 2.0 * kernel->tile_m * TILE_N * geometry.step_k / flops_per_clock;
     const double computing = multiplying + decode_clocks[kernel->kind];
-    const double step = larger(computing, geometry.stage_bytes / copied_bytes_per_clock);
+    const double step = fmax(computing, geometry.stage_bytes / copied_bytes_per_clock);
     const double lone_step =
-        larger(computing * (geometry.threads > TILE_N ? 1.1 : 1.5), memory_latency / larger(geometry.stages - 1, 1));
+        fmax(computing * (geometry.threads > TILE_N ? 1.1 : 1.5), memory_latency / fmax(geometry.stages - 1, 1));
     const int64_t k = smm_groups_along_k(desc->grouping) ? desc->k / smm_max(desc->groups, 1) : desc->k;
     const double steps = (double)smm_ceil_div(smm_ceil_div(k, geometry.step_k), splits);
     const double shares = likely_tiles(desc, kernel->tile_m) * splits;
     const double storing = 12.0 * kernel->tile_m;
-    const double by_throughput = rounds_of(shares, processors) * (steps * step + storing);
-    const double by_latency = rounds_of(shares, processors * residents_of(desc, device, &geometry)) *
+    const double by_throughput = smm_rounds(shares, processors) * (steps * step + storing);
+    const double by_latency = smm_rounds(shares, processors * residents_of(desc, device, &geometry)) *
                               (steps * lone_step + storing + memory_latency);
     const double reducing =
         splits == 1 ? 0 : launch_clocks + partial_bytes(desc, splits) / (copied_bytes_per_clock * 0.75 * processors);
     // The two bounds never overlap perfectly.
-    return larger(by_throughput, by_latency) + 0.1 * (by_throughput + by_latency) + reducing;
+    return fmax(by_throughput, by_latency) + 0.1 * (by_throughput + by_latency) + reducing;
 }
 
 static void fill_choice(const smm_gemm_desc *desc, const smm_device *device, smm_cuda_choice *choice) {
@@ -202,20 +188,11 @@ static void fill_choice(const smm_gemm_desc *desc, const smm_device *device, smm
     choice->launches = splits == 1 ? 1 : 2;
 }
 
-static bool forces_only_split(const smm_forcing *forcing) {
-    for (int setting = 0; setting < SMM_SETTING_COUNT; setting++) {
-        if (setting != SMM_SETTING_SPLIT && forcing->settings[setting] != 0) {
-            return false;
-        }
-    }
-    return true;
-}
-
 static bool choose(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
                    smm_cuda_choice *choice) {
     const portable_kernel *best = NULL;
     double least = INFINITY;
-    for (int32_t i = 0; i < KERNEL_COUNT && forces_only_split(forcing); i++) {
+    for (int32_t i = 0; i < KERNEL_COUNT && smm_forcing_sets_only(forcing, SMM_SETTING_SPLIT); i++) {
         const portable_kernel *kernel = &kernels[i];
         // Kinds differ in the order of their sums, so the first that fits is kept whatever the shape.
         if ((best != NULL && kernel->kind != best->kind) || !smm_forcing_allows_kernel(forcing, kernel->image->name) ||

@@ -40,6 +40,10 @@ def test_tile_edges(kernel):
         (2 * m + 3, n // 2 + 2, k + 16),
         (3, 3 * n + 8, 7 * k),
         (m, 2 * n, 0),
+        # For kernels that take K only in whole chunks.
+        (1, 1, 32),
+        (m - 1, n - 1, 2 * k - 32),
+        (2 * m + 3, 4 * n + 10, k + 32),
     ]
     outputs = itertools.cycle([("exact", Type.F32), ("normal", Type.BF16)])
     kernel.check(

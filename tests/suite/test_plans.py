@@ -69,6 +69,18 @@ def test_few_rows_never_expand_the_weights(h200, family):
         assert plan.info.workspace_bytes < plan.info.b_bytes // 4, str(plan)
 
 
+@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("family", ["nvfp4", "mxfp4", "bf16_by_nvfp4", "bf16_by_mxfp4", "bf16_by_fp8_128x128"])
+def test_a_few_rows_are_streamed_in_one_launch(name, family):
+    device = card(name, *CARDS[name])
+    for m, n, k in [(1, 1000, 2944), (8, 28672, 8192)]:
+        case = case_of(family, m, n, k)
+        plan = case.plan(device)
+        assert plan.kernel.startswith("portable_stream"), str(plan)
+        assert (plan.info.launches, plan.info.workspace_bytes) == (1, 0), str(plan)
+        assert not case.but(batch_invariant=True).plan(device).kernel.startswith("portable_stream")
+
+
 def test_grouped_workspace_does_not_grow_with_the_weights(h200):
     cases = [grouped(case_of("groupwise", 0, n, 7168), Grouping.OFFSETS, [100] * 64) for n in (256, 16384)]
     small, large = (case.plan(h200).info.workspace_bytes for case in cases)

@@ -18,6 +18,17 @@ static __device__ __forceinline__ void smm_cp_async_chunk(uint32_t target, const
                  : "memory");
 }
 
+/// The same for a chunk that `exists` as a whole or not at all, which takes fewer instructions.
+static __device__ __forceinline__ void smm_cp_async_chunk_or_zeros(uint32_t target, const void *source, bool exists,
+                                                                   bool wanted) {
+    asm volatile(
+        "{.reg .pred p, absent; setp.eq.u32 absent, %2, 0; setp.ne.u32 p, %3, 0;"
+        "@p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent;}"
+        :
+        : "r"(target), "l"(source), "r"(static_cast<uint32_t>(exists)), "r"(static_cast<uint32_t>(wanted))
+        : "memory");
+}
+
 /// The same for an aligned word. A predicate, unlike a branch, lets the compiler mix the copy with other work.
 static __device__ __forceinline__ void smm_cp_async_word_if(uint32_t target, const void *source, uint32_t bytes,
                                                             bool wanted) {
@@ -35,8 +46,12 @@ static __device__ __forceinline__ uint16_t smm_half_of(uint32_t word, int half) 
 }
 
 /// base + index * stride. Written in C, the product is hoisted out of the loop and takes two registers for each row.
+/// Written as mad.wide, it is split into three instructions.
 static __device__ __forceinline__ const char *smm_mad_wide(uint32_t index, uint32_t stride, const char *base) {
-    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
+    asm("{.reg .u32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high;"
+        "mov.b64 %0, {low, high};}"
+        : "+l"(base)
+        : "r"(index), "r"(stride));
     return base;
 }
 
