@@ -1,5 +1,5 @@
 # Quantising, dequantising, repacking and the pre-passes.
-target_sources(scalemm_objects PRIVATE convert_job.c prepass.c quantize.c sweep.c)
+target_sources(scalemm_objects PRIVATE convert_job.c prepass.c quantize.c sweep.c sweep_choice.c)
 
 foreach(routine copy dequantize expand items quantize_any)
     smm_add_kernel(convert_${routine} SOURCE kernels/convert/${routine}.cu ARCHS portable)

@@ -3,7 +3,7 @@
 enum {
     WARP = 32,
     // Small blocks spread a small operand over many SMs, and leave room for the next kernel beside them.
-    SMALL_BLOCK_THREADS = SMM_TRANSPOSE_THREADS,
+    SMALL_BLOCK_THREADS = 128,
     // In chunks. Narrower tiles would waste part of each memory transaction.
     LEAST_WIDTH = 16,
     // A warp then covers 16 rows of 4 chunks: whole sectors both of a transposed source and of the result.
@@ -11,9 +11,9 @@ enum {
     // Steps along K share a tile's set-up, and are taken once there are this many threads: a few times what a GPU
     // holds.
     PLENTY_OF_THREADS = 1 << 19,
-    MOST_STEPS = 8,
+    MOST_WRITTEN_BYTES = 128,  // By a thread in one tile.
     // About what memory delivers while a block works on a tile.
-    LOOKAHEAD_BYTES = 3 << 20,
+    LOOKAHEAD_BYTES = 4 << 20,
 };
 
 static uint32_t ceil_log2(int64_t value) {
@@ -229,29 +229,20 @@ static uint32_t shape_tile(int64_t chunks, smm_convert_job *job) {
     return (uint32_t)threads;
 }
 
-static bool can_transpose(uint32_t threads, const smm_convert_job *job) {
-    const smm_conversion *conversion = &job->conversion;
-    const smm_side *from = &conversion->from;
-    const bool casts_whole_matrices = job->routine == SMM_ROUTINE_QUANTIZE && job->quantize_case == SMM_QUANTIZE_CAST &&
-                                      conversion->row_blocks == 1 && conversion->grouping != SMM_GROUPING_MASKED;
-    const bool reads_vectors = job->access == SMM_ACCESS_ROW_PAIRS && conversion->rows % 8 == 0 &&
-                               smm_rows_are_aligned(conversion, from, from->layout.k_stride, 16);
-    return casts_whole_matrices && reads_vectors && job->stores_vectors && job->written_k % 16 == 0 &&
-           threads == SMM_TRANSPOSE_THREADS;
-}
-
 static bool has_barriers(const smm_convert_job *job) {
     return job->reduction == SMM_REDUCTION_ROWS || job->reduction == SMM_REDUCTION_TILE ||
            job->reduction == SMM_REDUCTION_COLUMNS;
 }
 
-static void cut_into_tiles(int64_t chunks, uint32_t threads, smm_convert_job *job) {
+static void cut_into_tiles(int64_t chunks, int64_t elements, uint32_t threads, smm_convert_job *job) {
     const smm_conversion *conversion = &job->conversion;
     job->row_tiles = smm_divisor_of(smm_ceil_div(conversion->rows, job->tile_rows));
     const int64_t bands = (int64_t)job->row_tiles.value * conversion->groups;
     const int64_t band_steps = smm_ceil_div(chunks, INT64_C(1) << job->width_shift);
     const int64_t spare_steps = has_barriers(job) ? 0 : bands * band_steps / (PLENTY_OF_THREADS / threads);
-    job->k_tiles = smm_divisor_of(smm_ceil_div(band_steps, smm_max(1, smm_min(spare_steps, MOST_STEPS))));
+    const int64_t most_steps =
+        MOST_WRITTEN_BYTES / smm_max(1, 2 * smm_type_bytes(conversion->to.layout.type, elements));
+    job->k_tiles = smm_divisor_of(smm_ceil_div(band_steps, smm_max(1, smm_min(spare_steps, most_steps))));
     job->band_steps = (uint32_t)band_steps;
     job->steps = (uint32_t)smm_ceil_div(band_steps, job->k_tiles.value);
 }
@@ -299,13 +290,7 @@ uint32_t smm_plan_chunk_job(smm_routine routine, const smm_conversion *conversio
     job->source = byte_strides(&conversion->from.layout, elements, job->width_shift);
     job->target = byte_strides(&to->layout, splits ? 2 * elements : elements, job->width_shift);
     job->step_k = (uint32_t)elements << job->width_shift;
-    if (can_transpose(threads, job)) {
-        job->access = SMM_ACCESS_TRANSPOSE;
-        job->row_tiles = smm_divisor_of(smm_ceil_div(conversion->rows, SMM_TRANSPOSE_ROWS));
-        job->k_tiles = smm_divisor_of(smm_ceil_div(job->written_k, SMM_TRANSPOSE_K));
-    } else {
-        cut_into_tiles(chunks, threads, job);
-    }
+    cut_into_tiles(chunks, elements, threads, job);
     job->lookahead = choose_lookahead(job);
     if (job->lookahead != 0 && job->source_end != NULL) {
         job->lookahead_end = job->source_end - job->lookahead - job->source.pair;

@@ -4,6 +4,7 @@
 #include "cuda/convert_job.h"
 #include "cuda/driver.h"
 #include "cuda/sweep.h"
+#include "cuda/sweep_choice.h"
 
 extern smm_cuda_image smm_image_convert_cast_bf16;
 extern smm_cuda_image smm_image_convert_cast_f16;
@@ -231,7 +232,6 @@ static smm_status add_sweeps(job_queue *queue, const smm_conversion *const *conv
     return queue->device ? smm_queue_sweeps(conversions, count, queue->device, queue->stream) : SMM_OK;
 }
 
-// Sweeps take both of two conversions that are alike, or neither, so that those can still share a launch.
 static smm_status convert_all_elements(job_queue *queue, const smm_conversion *const *conversions, int count) {
     const smm_conversion *with_elements[SMM_CONVERT_MAX_JOBS];
     int found = 0;
@@ -243,9 +243,8 @@ static smm_status convert_all_elements(job_queue *queue, const smm_conversion *c
     if (found == 2 && smm_sweeps_share_launch(with_elements[0], with_elements[1])) {
         return add_sweeps(queue, with_elements, found);
     }
-    const bool are_alike = found == 2 && with_elements[0]->kind == with_elements[1]->kind;
     for (int i = 0; i < found; i++) {
-        const bool is_swept = !are_alike && smm_sweep_takes(with_elements[i]);
+        const bool is_swept = smm_sweep_image(with_elements[i]) != NULL;
         SMM_TRY(is_swept ? add_sweeps(queue, &with_elements[i], 1) : convert_elements(queue, with_elements[i]));
     }
     return flush(queue);

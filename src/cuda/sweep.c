@@ -1,146 +1,28 @@
 #include "cuda/sweep.h"
 
 #include "cuda/convert_job.h"
-#include "cuda/driver.h"
 #include "cuda/kernels/convert/sweep.h"
+#include "cuda/sweep_choice.h"
+
+extern smm_cuda_image smm_image_sweep_retile;
 
 enum {
     WARP = 32,
     // Small blocks spread a small operand over many SMs, and leave room for the next kernel beside them.
-    BLOCK_WARPS = 4,
+    BLOCK_WARPS = SMM_SWEEP_TURN,
+    RETILE_WARPS = 16,  // Its tasks are so short that the rate at which blocks start would limit it.
     // A task takes several rows, which share its set-up, once there are this many warps for each SM.
     BUSY_WARPS = 64,
     BUSY_FOLD_WARPS = 32,
-    MOST_STEPS = 4,
+    MOST_STEPS = 2,
     // A task that a mask leaves empty still waits for its count, so those are made fewer.
     MOST_MASKED_STEPS = 32,
-    // Shorter rows would leave most of a warp idle.
-    LEAST_ROW_BYTES = 256,
-    // With these, tasks and bytes along a row are counted in 31 bits.
-    MOST_K = 1 << 29,
-    MOST_TASKS = 1 << 30,
+    // Of the blocks, for one SM. To spread them more thinly would keep the next kernel from setting up beside them.
+    LEAST_SHARE = 3,
+    MOST_SHARE = 16,
+    RESERVED_SHARED_BYTES = 1024,  // What the driver takes for each block.
+    SHARED_GRAIN = 128,
 };
-
-typedef struct sweep_kernel {
-    smm_cuda_image *image;
-    smm_conversion_kind kind;
-    smm_type source_type;
-    smm_type scale_type;
-    smm_type result_type;
-    bool needs_alignment;
-} sweep_kernel;
-
-extern smm_cuda_image smm_image_sweep_retile;
-#define SMM_SWEEP(name, ...) extern smm_cuda_image smm_image_##name;
-#include "cuda/sweeps.def"
-#undef SMM_SWEEP
-
-#define SMM_SWEEP(name, file, kind, source, scales, result, aligned) \
-    {&smm_image_##name, SMM_CONVERSION_##kind, SMM_TYPE_##source, SMM_TYPE_##scales, SMM_TYPE_##result, aligned},
-static const sweep_kernel kernels[] = {
-#include "cuda/sweeps.def"
-};
-#undef SMM_SWEEP
-
-// ---- The choice ----
-
-static bool is_transposed(const smm_conversion *conversion) {
-    return conversion->kind == SMM_CONVERSION_QUANTIZE && conversion->from.layout.k_stride != 1;
-}
-
-// K, and the padding that is zeroed.
-static int64_t written_k(const smm_conversion *conversion) {
-    if (conversion->kind == SMM_CONVERSION_EXPAND) {
-        return smm_round_up(conversion->k, SMM_EXPAND_RUN);
-    }
-    return conversion->owns_padding ? conversion->to.layout.row_stride : conversion->k;
-}
-
-static bool is_in_vectors(const smm_conversion *conversion, const smm_side *side) {
-    const int64_t elements = conversion->kind == SMM_CONVERSION_FOLD ? SMM_FOLD_CHUNK : SMM_SWEEP_PIECE;
-    return side->layout.k_stride == 1 && conversion->k % elements == 0 &&
-           smm_rows_are_aligned(conversion, side, side->layout.row_stride, smm_type_bytes(side->layout.type, elements));
-}
-
-static bool has_long_rows(const smm_conversion *conversion) {
-    return conversion->from.layout.k_stride == 1 &&
-           smm_type_bytes(conversion->to.layout.type, written_k(conversion)) >= LEAST_ROW_BYTES;
-}
-
-static bool can_decode(const smm_conversion *conversion) {
-    const smm_scales *scales = &conversion->from.layout.scales;
-    return scales->type == SMM_TYPE_NONE ||
-           (scales->block_rows == 1 && (scales->block_k == 16 || scales->block_k == 32));
-}
-
-static bool can_cast(const smm_conversion *conversion) {
-    const smm_side *from = &conversion->from;
-    const smm_operand *to = &conversion->to.layout;
-    const bool can_transpose = from->layout.row_stride == 1 && conversion->rows % SMM_PATCH == 0 &&
-                               conversion->grouping != SMM_GROUPING_MASKED &&
-                               smm_rows_are_aligned(conversion, from, from->layout.k_stride, 16);
-    const smm_reduction reduction = smm_choose_reduction(conversion);
-    return conversion->owns_padding && conversion->row_blocks == 1 && conversion->k_blocks == 1 &&
-           smm_type_bits(to->scales.type) != 8 && to->global_scale == SMM_GLOBAL_SCALE_NONE &&
-           (reduction == SMM_REDUCTION_NONE || reduction == SMM_REDUCTION_SLOTS) &&
-           (has_long_rows(conversion) || can_transpose);
-}
-
-static bool has_common_layout(const smm_conversion *conversion) {
-    switch (conversion->kind) {
-        case SMM_CONVERSION_COPY:
-            return conversion->owns_padding && has_long_rows(conversion) &&
-                   (conversion->from.layout.type != SMM_TYPE_E2M1 || conversion->k % 2 == 0);
-        case SMM_CONVERSION_QUANTIZE:
-            return can_cast(conversion);
-        case SMM_CONVERSION_DEQUANTIZE:
-            return can_decode(conversion) && has_long_rows(conversion) &&
-                   smm_type_bits(conversion->to.layout.type) == 16 && is_in_vectors(conversion, &conversion->to);
-        default:
-            return can_decode(conversion) && has_long_rows(conversion);
-    }
-}
-
-static bool has_fitting_size(const smm_conversion *conversion) {
-    const int64_t rows = (int64_t)conversion->groups * conversion->rows;
-    return rows > 0 && rows < MOST_TASKS && conversion->k > 0 && conversion->k <= MOST_K &&
-           rows * smm_ceil_div(conversion->k, SMM_PATCH_LINE) < MOST_TASKS;
-}
-
-static bool fits(const sweep_kernel *kernel, const smm_conversion *conversion) {
-    const smm_operand *from = &conversion->from.layout;
-    return kernel->kind == conversion->kind &&
-           (kernel->source_type == SMM_TYPE_NONE ||
-            (kernel->source_type == from->type &&
-             (kernel->kind == SMM_CONVERSION_QUANTIZE || kernel->scale_type == from->scales.type))) &&
-           (kernel->result_type == SMM_TYPE_NONE || kernel->result_type == conversion->to.layout.type) &&
-           (!kernel->needs_alignment || is_in_vectors(conversion, &conversion->from));
-}
-
-static const sweep_kernel *find_kernel(const smm_conversion *conversion) {
-    if (!has_fitting_size(conversion) ||
-        (conversion->kind != SMM_CONVERSION_FOLD && !(smm_is_plain(conversion) && has_common_layout(conversion)))) {
-        return NULL;
-    }
-    for (size_t i = 0; i < sizeof kernels / sizeof kernels[0]; i++) {
-        if (fits(&kernels[i], conversion)) {
-            return &kernels[i];
-        }
-    }
-    return NULL;
-}
-
-bool smm_sweep_takes(const smm_conversion *conversion) {
-    return find_kernel(conversion) != NULL;
-}
-
-bool smm_sweeps_share_launch(const smm_conversion *first, const smm_conversion *second) {
-    const sweep_kernel *kernel = first->kind == second->kind ? find_kernel(first) : NULL;
-    return kernel != NULL && kernel == find_kernel(second) &&
-           (kernel->kind == SMM_CONVERSION_COPY || kernel->kind == SMM_CONVERSION_QUANTIZE);
-}
-
-// ---- The parameters ----
 
 static smm_sweep_side side_of(const smm_side *side) {
     return (smm_sweep_side){.data = side->data,
@@ -172,6 +54,12 @@ static void cut_into_tasks(int64_t spans, int64_t height, int64_t busy_tasks, sm
     sweep->target.step = (int64_t)((uint64_t)sweep->target.row * sweep->row_step);
 }
 
+// Under an SM limit there is one block to an SM, so blocks grow with the work.
+static int64_t block_warps(const smm_conversion *conversion, int64_t all_warps, int64_t most) {
+    return conversion->sm_limit ? smm_min(smm_max(smm_ceil_div(all_warps, conversion->sm_limit), BLOCK_WARPS), most)
+                                : BLOCK_WARPS;
+}
+
 static void describe_decoding(const smm_conversion *conversion, smm_sweep *sweep) {
     const smm_side *from = &conversion->from;
     sweep->decode.scales = scales_of(conversion, (int64_t)WARP * SMM_SWEEP_PIECE);
@@ -185,7 +73,7 @@ static void describe_cast(const smm_conversion *conversion, smm_sweep *sweep) {
     const smm_side *to = &conversion->to;
     const bool is_given = conversion->scaling.rule == SMM_SCALE_GIVEN;
     const uint32_t *given = to->layout.scales.type == SMM_TYPE_NONE ? NULL : to->scales;
-    sweep->cast.transposes = is_transposed(conversion);
+    sweep->cast.transposes = smm_sweep_transposes(conversion);
     sweep->cast.scaling = conversion->scaling;
     sweep->cast.scale_source = is_given ? given : conversion->workspace;
     sweep->cast.scale_source_stride = is_given ? to->layout.scales.group_stride : 1;
@@ -193,12 +81,12 @@ static void describe_cast(const smm_conversion *conversion, smm_sweep *sweep) {
     sweep->cast.found_scales_stride = to->layout.scales.group_stride;
 }
 
-// Returns the warps of a block.
-static int64_t describe_fold(const smm_conversion *conversion, int64_t sms, smm_sweep *sweep) {
+static void describe_fold(const smm_conversion *conversion, int64_t sms, smm_sweep *sweep) {
     const smm_scales *scales = &conversion->from.layout.scales;
     const int64_t most_warps = SMM_SWEEP_WIDE_THREADS / WARP;
     const int64_t row_warps = smm_min(smm_ceil_div(conversion->k, SMM_FOLD_SPAN), most_warps);
-    const int64_t height = smm_max(1, (conversion->sm_limit ? most_warps : BLOCK_WARPS) / row_warps);
+    const int64_t all_warps = row_warps * conversion->rows * conversion->groups;
+    const int64_t height = smm_max(1, block_warps(conversion, all_warps, most_warps) / row_warps);
     sweep->fold.scales = scales_of(conversion, (int64_t)WARP * SMM_FOLD_CHUNK);
     sweep->fold.block_rows = smm_divisor_of(scales->block_rows);
     sweep->fold.offsets = scales->layout == SMM_SCALES_TILED_128X4_PER_GROUP ? conversion->counts : NULL;
@@ -207,23 +95,17 @@ static int64_t describe_fold(const smm_conversion *conversion, int64_t sms, smm_
     sweep->fold.block_height = (uint32_t)height;
     sweep->fold.row_scales = conversion->to.scales;
     cut_into_tasks(1, height, sms * smm_max(1, BUSY_FOLD_WARPS / (height * row_warps)), sweep);
-    return height * row_warps;
 }
 
-static int64_t block_warps(const smm_conversion *conversion) {
-    const bool is_wide = conversion->kind == SMM_CONVERSION_QUANTIZE;
-    return conversion->sm_limit ? (is_wide ? SMM_SWEEP_WIDE_THREADS : SMM_SWEEP_MAX_THREADS) / WARP : BLOCK_WARPS;
-}
-
-// Returns the warps of a block.
-static int64_t describe(const smm_conversion *conversion, int64_t sms, smm_sweep *sweep) {
+static void describe(const smm_conversion *conversion, int64_t sms, smm_sweep *sweep) {
     const smm_type type = conversion->from.layout.type;
     const bool counts_bytes = conversion->kind == SMM_CONVERSION_COPY;
     *sweep = (smm_sweep){
         .groups = smm_divisor_of(conversion->groups),
         .rows = (uint32_t)conversion->rows,
         .k = (uint32_t)(counts_bytes ? smm_type_bytes(type, conversion->k) : conversion->k),
-        .written_k = (uint32_t)(counts_bytes ? smm_type_bytes(type, written_k(conversion)) : written_k(conversion)),
+        .written_k = (uint32_t)(counts_bytes ? smm_type_bytes(type, smm_sweep_written_k(conversion))
+                                             : smm_sweep_written_k(conversion)),
         .mask = conversion->grouping == SMM_GROUPING_MASKED ? conversion->counts : NULL,
         .source = side_of(&conversion->from),
         .target = side_of(&conversion->to),
@@ -231,64 +113,89 @@ static int64_t describe(const smm_conversion *conversion, int64_t sms, smm_sweep
         .source_end = smm_source_end(conversion),
     };
     if (conversion->kind == SMM_CONVERSION_FOLD) {
-        return describe_fold(conversion, sms, sweep);
+        describe_fold(conversion, sms, sweep);
+        return;
     }
+    int64_t busy_tasks = sms * BUSY_WARPS;
     if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
         describe_cast(conversion, sweep);
     } else if (conversion->kind != SMM_CONVERSION_COPY) {
         describe_decoding(conversion, sweep);
+    } else {
+        sweep->realign.source_order = conversion->from.layout.row_order;
+        sweep->realign.target_order = conversion->to.layout.row_order;
+        if (sweep->realign.source_order != SMM_ROWS_IN_ORDER || sweep->realign.target_order != SMM_ROWS_IN_ORDER) {
+            busy_tasks = INT32_MAX;  // Shuffled rows are not evenly spaced.
+        }
     }
-    if (is_transposed(conversion)) {
-        sweep->spans = smm_divisor_of(smm_ceil_div(sweep->rows, SMM_PATCH_ROWS));
-        sweep->tasks =
-            sweep->spans.value * sweep->groups.value * (sweep->written_k / SMM_PATCH_LINE) * SMM_PATCH_LINE_TASKS;
+    if (smm_sweep_transposes(conversion)) {
+        const int64_t k_tiles = smm_ceil_div(sweep->written_k, SMM_PATCH_TILE_K);
+        sweep->spans = smm_divisor_of(smm_ceil_div(sweep->rows, SMM_PATCH_TILE_ROWS));
+        sweep->tasks = (uint32_t)(k_tiles * sweep->spans.value * sweep->groups.value * SMM_SWEEP_TURN);
     } else {
         const int64_t spans = smm_ceil_div(sweep->written_k, counts_bytes ? SMM_REALIGN_SPAN_BYTES : SMM_SWEEP_SPAN);
-        cut_into_tasks(spans, 1, sms * BUSY_WARPS, sweep);
+        cut_into_tasks(spans, 1, busy_tasks, sweep);
     }
-    return block_warps(conversion);
 }
 
-static smm_status launch_sweep(smm_cuda_image *image, int64_t blocks, int64_t warps, int32_t sm_limit,
-                               const smm_sweep_pair *pair, const smm_device *device, void *stream) {
-    const smm_cuda_launch launch = {.image = image,
-                                    .blocks = (uint32_t)(sm_limit ? smm_min(blocks, sm_limit) : blocks),
-                                    .threads = (uint32_t)(warps * WARP),
-                                    .params = pair};
+// A launch starts as the SMs of the one before come free, and would crowd onto the first few. Asking for shared memory
+// that it does not use leaves each SM room for its share of the blocks alone.
+static uint32_t spreading_bytes(int64_t blocks, const smm_device *device) {
+    const int64_t share = smm_max(smm_ceil_div(blocks, device->processors), LEAST_SHARE);
+    const int64_t one_too_many = (device->shared_memory_bytes + RESERVED_SHARED_BYTES) / (share + 1);
+    return share < MOST_SHARE ? (uint32_t)(one_too_many - RESERVED_SHARED_BYTES + SHARED_GRAIN) : 0;
+}
+
+static smm_status launch_sweep(smm_cuda_launch launch, int32_t sm_limit, const smm_device *device, void *stream) {
+    if (sm_limit) {
+        launch.blocks = (uint32_t)smm_min(launch.blocks, sm_limit);
+    } else {
+        launch.shared_bytes = (uint32_t)smm_max(launch.shared_bytes, spreading_bytes(launch.blocks, device));
+    }
     return smm_cuda_run(device, &launch, stream);
+}
+
+static smm_cuda_launch launch_of_warps(smm_cuda_image *image, uint32_t tasks, int64_t warps, const void *params) {
+    return (smm_cuda_launch){.image = image,
+                             .blocks = (uint32_t)smm_ceil_div(tasks, warps),
+                             .threads = (uint32_t)(warps * WARP),
+                             .params = params};
+}
+
+static smm_cuda_launch launch_of_pair(const smm_conversion *first, smm_sweep_pair *pair) {
+    const bool casts = first->kind == SMM_CONVERSION_QUANTIZE;
+    const int64_t second_turns = smm_ceil_div(pair->of[1].tasks, SMM_SWEEP_TURN);
+    const int64_t turns = smm_ceil_div(pair->of[0].tasks, SMM_SWEEP_TURN) + second_turns;
+    pair->tasks = (uint32_t)(turns * SMM_SWEEP_TURN);
+    pair->second_fraction = (uint32_t)smm_ceil_div(second_turns << 32, smm_max(turns, 1));
+    const int64_t most_warps = (casts ? SMM_SWEEP_WIDE_THREADS : SMM_SWEEP_MAX_THREADS) / WARP;
+    smm_cuda_launch launch =
+        launch_of_warps(smm_sweep_image(first), pair->tasks, block_warps(first, pair->tasks, most_warps), pair);
+    launch.shared_bytes = casts ? SMM_PATCH_TILE_ROWS * SMM_PATCH_TILE_K : 0;
+    return launch;
+}
+
+static smm_cuda_launch launch_of_one(const smm_conversion *conversion, const smm_sweep *sweep) {
+    if (conversion->kind == SMM_CONVERSION_FOLD) {
+        return (smm_cuda_launch){.image = smm_sweep_image(conversion),
+                                 .blocks = sweep->tasks,
+                                 .threads = sweep->fold.block_height * sweep->fold.row_warps.value * WARP,
+                                 .params = sweep};
+    }
+    const int64_t warps = block_warps(conversion, sweep->tasks, SMM_SWEEP_MAX_THREADS / WARP);
+    return launch_of_warps(smm_sweep_image(conversion), sweep->tasks, warps, sweep);
 }
 
 smm_status smm_queue_sweeps(const smm_conversion *const *conversions, int count, const smm_device *device,
                             void *stream) {
     const smm_conversion *first = conversions[0];
     smm_sweep_pair pair = {0};
-    int64_t warps = 1;
     for (int i = 0; i < count; i++) {
-        warps = describe(conversions[i], first->sm_limit ? first->sm_limit : device->processors, &pair.of[i]);
+        describe(conversions[i], first->sm_limit ? first->sm_limit : device->processors, &pair.of[i]);
     }
-    const int64_t tasks = (int64_t)pair.of[0].tasks + pair.of[1].tasks;
-    const int64_t blocks = first->kind == SMM_CONVERSION_FOLD ? tasks : smm_ceil_div(tasks, warps);
-    return launch_sweep(find_kernel(first)->image, blocks, warps, first->sm_limit, &pair, device, stream);
-}
-
-// ---- Scales alone ----
-
-static bool has_scales_in(const smm_side *side, smm_scale_layout layout, uintptr_t alignment) {
-    const smm_scales *scales = &side->layout.scales;
-    return scales->layout == layout && side->layout.row_order == SMM_ROWS_IN_ORDER &&
-           ((uintptr_t)side->scales | (uintptr_t)(scales->row_stride | scales->group_stride)) % alignment == 0;
-}
-
-static bool pairs_rows_with_tiles(const smm_side *plain, const smm_side *tiled) {
-    return has_scales_in(plain, SMM_SCALES_STRIDED, 4) && plain->layout.scales.k_stride == 1 &&
-           has_scales_in(tiled, SMM_SCALES_TILED_128X4, 16);
-}
-
-bool smm_sweep_retiles(const smm_conversion *conversion) {
-    return has_fitting_size(conversion) && conversion->k_blocks % 4 == 0 &&
-           (int64_t)conversion->groups * smm_round_up(conversion->rows, 128) * conversion->k_blocks < MOST_TASKS &&
-           (pairs_rows_with_tiles(&conversion->from, &conversion->to) ||
-            pairs_rows_with_tiles(&conversion->to, &conversion->from));
+    const smm_cuda_launch launch =
+        smm_sweep_takes_pairs(first) ? launch_of_pair(first, &pair) : launch_of_one(first, &pair.of[0]);
+    return launch_sweep(launch, first->sm_limit, device, stream);
 }
 
 static smm_sweep_side scales_side_of(const smm_conversion *conversion, const smm_side *side) {
@@ -302,16 +209,15 @@ static smm_sweep_side scales_side_of(const smm_conversion *conversion, const smm
 smm_status smm_queue_retiling(const smm_conversion *conversion, const smm_device *device, void *stream) {
     const int64_t spans = smm_ceil_div(conversion->k_blocks, SMM_RETILE_SPAN);
     const int64_t vectors = smm_round_up(conversion->rows, 128) / 4;
-    const smm_sweep_pair pair = {
-        .of[0] = {.tasks = (uint32_t)(spans * conversion->groups * vectors / SMM_RETILE_VECTORS),
-                  .spans = smm_divisor_of(spans),
-                  .groups = smm_divisor_of(conversion->groups),
-                  .rows = (uint32_t)conversion->rows,
-                  .k = (uint32_t)conversion->k_blocks,
-                  .source = scales_side_of(conversion, &conversion->from),
-                  .target = scales_side_of(conversion, &conversion->to),
-                  .retile.makes_tiles = conversion->from.layout.scales.layout == SMM_SCALES_STRIDED}};
-    const int64_t warps = block_warps(conversion);
-    return launch_sweep(&smm_image_sweep_retile, smm_ceil_div(pair.of[0].tasks, warps), warps, conversion->sm_limit,
-                        &pair, device, stream);
+    const smm_sweep sweep = {.tasks = (uint32_t)(spans * conversion->groups * vectors / SMM_RETILE_VECTORS),
+                             .spans = smm_divisor_of(spans),
+                             .groups = smm_divisor_of(conversion->groups),
+                             .rows = (uint32_t)conversion->rows,
+                             .k = (uint32_t)conversion->k_blocks,
+                             .source = scales_side_of(conversion, &conversion->from),
+                             .target = scales_side_of(conversion, &conversion->to),
+                             .retile.makes_tiles = conversion->from.layout.scales.layout == SMM_SCALES_STRIDED};
+    const int64_t warps = smm_max(RETILE_WARPS, block_warps(conversion, sweep.tasks, SMM_SWEEP_MAX_THREADS / WARP));
+    const smm_cuda_launch launch = launch_of_warps(&smm_image_sweep_retile, sweep.tasks, warps, &sweep);
+    return launch_sweep(launch, conversion->sm_limit, device, stream);
 }

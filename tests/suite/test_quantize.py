@@ -75,17 +75,33 @@ def test_transposed_input(name, device):
         check(SCHEMES[name], shape, real_type, device, Layout(real="transposed", data="padded"))
 
 
+def check_repack(scheme, shape, before, after, device):
+    values = decode(random_codes(shape, Type.F32), Type.F32).float()
+    codes = quantizing.reference_quantize(values, scheme, given_scales(scheme, shape))
+    source, target = Buffers(scheme, before, shape, device, *codes), Buffers(scheme, after, shape, device)
+    desc, args = quantizing.repack_call(source, target, shape)
+    quantizing.call("smm_repack", desc, device, args)
+    assert_same_memory(target, Buffers(scheme, after, shape, "cpu", *codes, padding=0), f"{shape} {before} {after}")
+
+
 @every_scheme
 def test_repack(scheme, device):
     chooser = random.Random(repr(dataclasses.astuple(scheme)))
     for shape in [(2, 64, 160), (1, 131, 77), (3, 32, 33)]:
-        values = decode(random_codes(shape, Type.F32), Type.F32).float()
-        codes = quantizing.reference_quantize(values, scheme, given_scales(scheme, shape))
-        before, after = (random_layout(scheme, shape[1], chooser) for _ in range(2))
-        source, target = Buffers(scheme, before, shape, device, *codes), Buffers(scheme, after, shape, device)
-        desc, args = quantizing.repack_call(source, target, shape)
-        quantizing.call("smm_repack", desc, device, args)
-        assert_same_memory(target, Buffers(scheme, after, shape, "cpu", *codes, padding=0), f"{shape} {before} {after}")
+        check_repack(scheme, shape, *(random_layout(scheme, shape[1], chooser) for _ in range(2)), device)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 64), (3, 200, 576), (1, 256, 1024)])
+def test_scales_move_between_rows_and_tiles(shape, device):
+    for before, after in itertools.permutations([Layout(), Layout(scales="128x4")]):
+        check_repack(NVFP4, shape, before, after, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["row", "128x128", "128x1", "mxfp4", "nvfp4"])
+def test_more_rows_than_a_gpu_takes_at_once(name):
+    check(SCHEMES[name], (2, 700, 4112), Type.BF16, "cuda")
+    check(SCHEMES[name], (3, 300, 1040), Type.F16, "cuda", counts=[300, 0, 77], sm_limit=2)
 
 
 @every_scheme

@@ -27,6 +27,7 @@ SCHEMES = {
     "mxfp8": Scheme(Type.E4M3, Type.E8M0, (1, 32)),
     "mxfp8_floor": Scheme(Type.E5M2, Type.E8M0, (1, 32), Rule.MX_FLOOR),
     "mxfp4": Scheme(Type.E2M1, Type.E8M0, (1, 32)),
+    "mxfp4_16": Scheme(Type.E2M1, Type.E8M0, (1, 16)),
     "mxfp4_rounded": Scheme(Type.E2M1, Type.E8M0, (1, 32), Rule.MX_ROUNDED),
     "nvfp4": NVFP4,
     "nvfp4_computed": dataclasses.replace(NVFP4, global_value=None),

@@ -59,6 +59,7 @@ def quantize_fp8(
     """Quantises a 2-D or 3-D tensor to e4m3 with a power-of-two f32 scale for each tile, to FlashInfer's bits.
 
     `tile_shape` follows the axes of `x`. The scales do too in mode "K"; otherwise their last two axes are swapped.
+    Tiles that are a multiple of 16 wide go to the library's kernels, where a NaN or infinity spoils no other row.
     """
     check_rank("x", x, 2, 3)
     if len(tile_shape) != x.ndim:

@@ -14,9 +14,6 @@ enum {
     SMM_QUANTIZE_CHUNK = 16,  ///< Elements; for expanding too.
     SMM_DEQUANTIZE_CHUNK = 8,
     SMM_COLUMN_TILE_CHUNKS = 8,
-    SMM_TRANSPOSE_ROWS = 64,  ///< The tile of SMM_ACCESS_TRANSPOSE, and its block.
-    SMM_TRANSPOSE_K = 128,
-    SMM_TRANSPOSE_THREADS = 128,
     SMM_COPY_CHUNK_BITS = 256,
 };
 
@@ -42,7 +39,6 @@ typedef enum smm_access {
     SMM_ACCESS_SHIFTED,          ///< As the aligned vectors around the chunk.
     SMM_ACCESS_ROW_PAIRS,        ///< The two rows interleave, so each load serves both.
     SMM_ACCESS_ACROSS_K_GROUPS,  ///< Groups packed along K may end inside a chunk.
-    SMM_ACCESS_TRANSPOSE,        ///< Not by chunks, but by vectors across rows; for SMM_QUANTIZE_CAST alone.
 } smm_access;
 
 /// Where a quantising thread gets its block's scale.

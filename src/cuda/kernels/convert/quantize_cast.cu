@@ -1,6 +1,5 @@
 // SMM_QUANTIZE_CAST, and the amax of large blocks, for f16 or bf16 at any alignment or transposed.
 #include "cuda/kernels/convert/quantize.cuh"
-#include "cuda/kernels/convert/transpose.cuh"
 
 SMM_DEVICE void cast(const smm_convert_job &job) {
     smm_convert_job fixed = with_f32_scales(job);
@@ -10,11 +9,7 @@ SMM_DEVICE void cast(const smm_convert_job &job) {
     fixed.conversion.k_blocks = 1;
     fixed.block_k = {1U << 31, 0, 31};
     __builtin_assume(fixed.conversion.scaling.rule != SMM_SCALE_POW2_EPSILON);
-    if (job.access == SMM_ACCESS_TRANSPOSE) {
-        cast_transposed(fixed);
-    } else {
-        quantize<8>(fixed, true);
-    }
+    quantize<8>(fixed, true);
 }
 
 extern "C" __global__ void __maxnreg__(80) SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {

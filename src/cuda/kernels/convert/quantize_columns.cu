@@ -30,24 +30,27 @@ SMM_DEVICE void share_warp_amax(const source_chunk (&chunks)[2], uint32_t *of_wa
             of_columns[w] = __vmaxu2(finite_magnitudes(chunks[0].words[w]), finite_magnitudes(chunks[1].words[w]));
         }
     }
+    // Four lanes hold each chunk. In each of two rounds a lane hands half of its columns to a partner.
+    const uint32_t lane = threadIdx.x % 32;
 #pragma unroll
-    for (int w = 0; w < source_chunk::word_count; w++) {
-        uint32_t amax = of_columns[w];
+    for (int kept = 4; kept >= 2; kept /= 2) {
+        const bool is_upper = lane & (4 * kept);
 #pragma unroll
-        for (int distance = SMM_COLUMN_TILE_CHUNKS; distance < 32; distance *= 2) {
-            amax = __vmaxu2(amax, __shfl_xor_sync(smm_all_lanes, amax, distance));
-        }
-        if (threadIdx.x % 32 < SMM_COLUMN_TILE_CHUNKS) {
-            of_warp[threadIdx.x % 32 * source_chunk::word_count + w] = amax;
+        for (int w = 0; w < kept; w++) {
+            const uint32_t sent = is_upper ? of_columns[w] : of_columns[w + kept];
+            const uint32_t own = is_upper ? of_columns[w + kept] : of_columns[w];
+            of_columns[w] = __vmaxu2(own, __shfl_xor_sync(smm_all_lanes, sent, 4 * kept));
         }
     }
+    static_assert(SMM_COLUMN_TILE_CHUNKS == 8 && source_chunk::word_count == 8);
+    *reinterpret_cast<uint2 *>(of_warp + lane % 8 * 8 + lane / 8 * 2) = make_uint2(of_columns[0], of_columns[1]);
 }
 
 /// Finds and writes the scale of one column of the tile, and returns its factor.
 SMM_DEVICE float scale_column(const smm_convert_job &job, const smm_place &place, uint32_t column,
                               const uint32_t (*of_warps)[tile_columns / 2]) {
     uint32_t pair = 0;
-#pragma unroll 4
+#pragma unroll 8
     for (uint32_t warp = 0; warp < blockDim.x / 32; warp++) {
         pair = __vmaxu2(pair, of_warps[warp][column / 2]);
     }
@@ -79,7 +82,7 @@ SMM_DEVICE void encode_columns(const source_chunk (&chunks)[2], const float4 (*f
 }
 
 SMM_DEVICE void quantize_columns(const smm_convert_job &job) {
-    __shared__ uint32_t of_warps[SMM_CONVERT_MAX_THREADS / 32][tile_columns / 2];
+    __shared__ alignas(8) uint32_t of_warps[SMM_CONVERT_MAX_THREADS / 32][tile_columns / 2];
     __shared__ float4 factors[elements / 4][SMM_COLUMN_TILE_CHUNKS];
     smm_for_each_tile<elements>(job, [&](const smm_place &place) {
         source_chunk chunks[2];

@@ -36,9 +36,15 @@ SMM_DEVICE void smm_for_each_task(uint32_t tasks, Work work) {
 /// Calls `work(sweep, index)` likewise.
 template <class Work>
 SMM_DEVICE void smm_for_each_task(const smm_sweep_pair &pair, Work work) {
-    smm_for_each_task(pair.of[0].tasks + pair.of[1].tasks, [&](uint32_t index) {
-        const bool is_second = index >= pair.of[0].tasks;
-        work(pair.of[is_second], is_second ? index - pair.of[0].tasks : index);
+    smm_for_each_task(pair.tasks, [&](uint32_t index) {
+        const uint32_t turn = index / SMM_SWEEP_TURN;
+        const uint32_t second_turns = __umulhi(turn, pair.second_fraction);
+        const bool is_second = __umulhi(turn + 1, pair.second_fraction) != second_turns;
+        const smm_sweep &sweep = pair.of[is_second];
+        index = (is_second ? second_turns : turn - second_turns) * SMM_SWEEP_TURN + index % SMM_SWEEP_TURN;
+        if (index < sweep.tasks) {
+            work(sweep, index);
+        }
     });
 }
 
@@ -97,8 +103,8 @@ struct smm_cursor {
 
 /// Calls `prefetch(source)` on the first row, then waits for earlier kernels. Offsets are the thread's, in bytes.
 template <class Prefetch>
-SMM_DEVICE smm_cursor smm_start_task(const smm_sweep &sweep, const smm_task &task, uint32_t source_offset,
-                                     uint32_t target_offset, Prefetch prefetch) {
+SMM_DEVICE smm_cursor smm_start_task(const smm_sweep &sweep, const smm_task &task, int64_t source_offset,
+                                     int64_t target_offset, Prefetch prefetch) {
     const char *source = smm_row_address(sweep.source, task.group, task.row) + source_offset;
     prefetch(source);
     char *target = smm_settled(smm_row_address(sweep.target, task.group, task.row) + target_offset);

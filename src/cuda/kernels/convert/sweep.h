@@ -17,10 +17,10 @@ enum {
     SMM_RETILE_SPAN = 32,
     SMM_FOLD_CHUNK = 16,
     SMM_FOLD_SPAN = 2048,
-    SMM_PATCH = 8,         ///< The side of the square that a thread transposes,
-    SMM_PATCH_ROWS = 32,   ///< and the rows of a warp's squares.
-    SMM_PATCH_LINE = 128,  ///< Neighbouring tasks cover this much of K,
-    SMM_PATCH_LINE_TASKS = SMM_PATCH_LINE * SMM_PATCH_ROWS / (32 * SMM_PATCH * SMM_PATCH),  ///< so many of them.
+    SMM_SWEEP_TURN = 4,
+    SMM_PATCH = 8,  ///< The side of the square that a thread transposes. A turn's squares make a tile.
+    SMM_PATCH_TILE_ROWS = 64,
+    SMM_PATCH_TILE_K = 128,
 };
 
 /// One side of a sweep. Strides are in bytes.
@@ -71,7 +71,7 @@ typedef struct smm_sweep {
             float *row_scales;
         } fold;
         struct {
-            bool transposes;  ///< Then spans are tiles across the rows, and a task's "row" is its line along K.
+            bool transposes;  ///< Then spans are tiles across the rows, and a task's "row" is its tile along K.
             smm_scaling scaling;
             const uint32_t *scale_source;  ///< Each matrix's given scale or the bits of its amax; NULL for 1.
             int64_t scale_source_stride;
@@ -79,13 +79,20 @@ typedef struct smm_sweep {
             int64_t found_scales_stride;
         } cast;
         struct {
+            smm_row_order source_order;  ///< If either is shuffled, a task has one row.
+            smm_row_order target_order;
+        } realign;
+        struct {
             bool makes_tiles;  ///< The tiled side's "row" is a band of 128.
         } retile;
     };
 } smm_sweep;
 
-/// For the kernels that take both operands in one launch. The second's tasks follow the first's.
+/// For the kernels that take both operands in one launch. They take turns, SMM_SWEEP_TURN tasks at a time, so that
+/// every SM gets its part of the one whose tasks are longer.
 typedef struct smm_sweep_pair {
+    uint32_t tasks;            ///< Of both, each rounded up to whole turns.
+    uint32_t second_fraction;  ///< Of the turns, times 2^32 and rounded up.
     smm_sweep of[2];
 } smm_sweep_pair;
 

@@ -1,9 +1,10 @@
 // SMM_QUANTIZE_CAST with one scale for each matrix, as a sweep: from SMM_SOURCE_TYPE to K-major SMM_RESULT_TYPE.
 //
 // A K-major source may have any alignment. Of a transposed one a thread reads 8 rows x 8 of K, as vectors across the
-// rows, and writes 8 bytes to each row. A warp's reads and writes are then half lines, with no shared memory.
-// Assumes (checked by the host): rows of the result are padded to lines; those of a transposed source come in eights
-// aligned to 16 bytes, with no mask.
+// rows, and converts them to 8 bytes for each row. Shared memory regroups those, so that the reads and the writes are
+// both whole lines.
+// Assumes (checked by the host): rows of the result are whole aligned vectors. Those of a transposed source come in
+// eights aligned to 16 bytes, with no mask, and each block then has one turn of tasks.
 #include "cuda/kernels/convert/codec.cuh"
 #include "cuda/kernels/convert/sweep.cuh"
 
@@ -31,7 +32,7 @@ SMM_DEVICE float matrix_factor(const smm_sweep &sweep, const smm_task &task, uin
     if (__builtin_expect(scaling.rule == SMM_SCALE_GIVEN, true)) {
         return smm_given_scale(&scaling, __uint_as_float(scale_source), 1.0F).factor;
     }
-    scaling.rule = scaling.rule == SMM_SCALE_AMAX ? SMM_SCALE_AMAX : SMM_SCALE_POW2;
+    __builtin_assume(scaling.rule != SMM_SCALE_POW2_EPSILON);
     const smm_block_scale scale = smm_find_scale(&scaling, scale_source, 1.0F);
     if (task.row == 0 && task.span == 0) {
         sweep.cast.found_scales[task.group * sweep.cast.found_scales_stride] = __uint_as_float(scale.code);
@@ -77,12 +78,57 @@ SMM_DEVICE void cast_rows(const smm_sweep &sweep, const smm_task &task) {
     }
 }
 
-SMM_DEVICE void cast_patch(const smm_sweep &sweep, uint32_t index) {
-    constexpr int row_patches = SMM_PATCH_ROWS / SMM_PATCH;
-    const smm_task task = smm_task_at(sweep, index / SMM_PATCH_LINE_TASKS);
-    const uint32_t row = task.span * SMM_PATCH_ROWS + smm_lane() % row_patches * SMM_PATCH;
-    const uint32_t k =
-        task.row * SMM_PATCH_LINE + (index % SMM_PATCH_LINE_TASKS * 32 + smm_lane()) / row_patches * SMM_PATCH;
+constexpr int line_vectors = SMM_PATCH_TILE_K / 16;
+static_assert(SMM_PATCH_TILE_ROWS == SMM_PATCH * line_vectors, "a thread's place is its index over, and modulo, 8");
+static_assert(32 * SMM_SWEEP_TURN * SMM_PATCH * SMM_PATCH == SMM_PATCH_TILE_ROWS * SMM_PATCH_TILE_K);
+
+/// A row's vectors are permuted by its patch, against bank conflicts.
+SMM_DEVICE uint4 &staged_vector(uint32_t row, uint32_t vector) {
+    extern __shared__ uint4 staged[];
+    return staged[row * line_vectors + (vector ^ row / SMM_PATCH)];
+}
+
+/// `lines[i]` holds the patch's rows at its i-th K.
+SMM_DEVICE void stage_patch(const smm_chunk<16, SMM_PATCH> (&lines)[SMM_PATCH], float factor, int32_t elements) {
+    const uint32_t k_patch = threadIdx.x / line_vectors;
+    uint2 *first_row = reinterpret_cast<uint2 *>(&staged_vector(threadIdx.x % line_vectors * SMM_PATCH, k_patch / 2));
+#pragma unroll
+    for (int r = 0; r < SMM_PATCH; r++) {
+        float values[SMM_PATCH];
+#pragma unroll
+        for (int i = 0; i < SMM_PATCH; i++) {
+            float line[SMM_PATCH];
+            smm_decode_chunk<source_type>(lines[i], line);
+            values[i] = line[r] * factor;
+        }
+        smm_chunk<8, SMM_PATCH> result;
+        smm_encode_chunk<result_type>(values, result);
+        smm_zero_tail(result, elements);
+        first_row[2 * line_vectors * r + k_patch % 2] = make_uint2(result.words[0], result.words[1]);
+    }
+}
+
+SMM_DEVICE void write_tile(const smm_sweep &sweep, const smm_task &task) {
+    constexpr int rows_at_once = 32 * SMM_SWEEP_TURN / line_vectors;
+    const uint32_t vector = threadIdx.x % line_vectors;
+    const uint32_t k = task.row * SMM_PATCH_TILE_K + 16 * vector;
+    const uint32_t first_row = task.span * SMM_PATCH_TILE_ROWS;
+    uint32_t row = threadIdx.x / line_vectors;
+    char *target = smm_settled(smm_row_address(sweep.target, task.group, first_row + row) + k);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < SMM_PATCH_TILE_ROWS / rows_at_once; i++, row += rows_at_once) {
+        const uint4 codes = staged_vector(row, vector);
+        if (k < sweep.written_k && first_row + row < sweep.rows) {
+            __stwb(reinterpret_cast<uint4 *>(target), codes);
+        }
+        target = smm_settled(target + rows_at_once * sweep.target.row);
+    }
+}
+
+SMM_DEVICE void cast_tile(const smm_sweep &sweep, const smm_task &task) {
+    const uint32_t row = task.span * SMM_PATCH_TILE_ROWS + threadIdx.x % line_vectors * SMM_PATCH;
+    const uint32_t k = task.row * SMM_PATCH_TILE_K + threadIdx.x / line_vectors * SMM_PATCH;
     const int32_t elements = row < sweep.rows ? smm_clamp_count(sweep.k - k, SMM_PATCH) : 0;
     const char *const source = sweep.source.data + (task.group * sweep.source.group + k * sweep.k_stride + 2 * row);
     const auto for_each_line = [&](auto visit) {
@@ -96,29 +142,13 @@ SMM_DEVICE void cast_patch(const smm_sweep &sweep, uint32_t index) {
     };
     for_each_line([](int, const char *line) { smm_prefetch_l2(line); });
     const uint32_t *scale_address = find_scale_source(sweep, task);
-    char *target = smm_settled(smm_row_address(sweep.target, task.group, row) + k);
     smm_grid_dependency_wait();
 
     const uint32_t scale_source = load_scale_source(scale_address);
     smm_chunk<16, SMM_PATCH> lines[SMM_PATCH] = {};
     for_each_line([&](int i, const char *line) { smm_load_vectors(line, lines[i].words); });
-    const float factor = matrix_factor(sweep, task, scale_source);
-#pragma unroll
-    for (int r = 0; r < SMM_PATCH; r++, target += sweep.target.row) {
-        float values[SMM_PATCH];
-#pragma unroll
-        for (int i = 0; i < SMM_PATCH; i++) {
-            float line[SMM_PATCH];
-            smm_decode_chunk<source_type>(lines[i], line);
-            values[i] = line[r] * factor;
-        }
-        smm_chunk<8, SMM_PATCH> result;
-        smm_encode_chunk<result_type>(values, result);
-        smm_zero_tail(result, elements);
-        if (row < sweep.rows) {
-            smm_store_vectors(target, result.words);
-        }
-    }
+    stage_patch(lines, matrix_factor(sweep, task, scale_source), elements);
+    write_tile(sweep, task);
 }
 
 // Before sm_89 FP8 is encoded in software.
@@ -131,7 +161,7 @@ constexpr int most_registers = 80;
 extern "C" __global__ void __maxnreg__(most_registers) SMM_KERNEL_NAME(const __grid_constant__ smm_sweep_pair pair) {
     smm_for_each_task(pair, [](const smm_sweep &sweep, uint32_t index) {
         if (sweep.cast.transposes) {
-            cast_patch(sweep, index);
+            cast_tile(sweep, smm_task_at(sweep, index / SMM_SWEEP_TURN));
         } else {
             cast_rows(sweep, smm_task_at(sweep, index));
         }

@@ -1,4 +1,4 @@
-// SMM_PREPASS_REALIGN of K-major operands at any alignment, as a sweep over bytes.
+// Copies K-major elements at any alignment to aligned rows, as a sweep over bytes.
 #include "cuda/kernels/convert/sweep.cuh"
 
 constexpr int piece_bytes = 16;
@@ -16,8 +16,13 @@ SMM_DEVICE void realign(const smm_sweep &sweep, const smm_task &task) {
             }
         }
     };
+    const auto offset_in = [&](const smm_sweep_side &side, smm_row_order order) {
+        return k + (smm_stored_row(order, task.row) - int32_t(task.row)) * side.row;
+    };
+    smm_cursor cursor = smm_start_task(sweep, task, offset_in(sweep.source, sweep.realign.source_order),
+                                       offset_in(sweep.target, sweep.realign.target_order), prefetch);
 #pragma unroll 1
-    for (smm_cursor cursor = smm_start_task(sweep, task, k, k, prefetch); cursor.exists(); cursor.advance(sweep)) {
+    for (; cursor.exists(); cursor.advance(sweep)) {
         smm_chunk<8, piece_bytes> chunks[pieces];
         if (cursor.has_next(sweep)) {
             prefetch(cursor.source + sweep.source.step);
