@@ -145,15 +145,16 @@ static double likely_tiles(const smm_gemm_desc *desc, int32_t tile_m) {
 // share the SM, by latency.
 static double estimate_clocks(const portable_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device,
                               int32_t splits) {
-    static const double decode_clocks[] = {[SMM_PORTABLE_FP8] = 130,
+    static const double decode_clocks[] = {[SMM_PORTABLE_FP8] = 250,
                                            [SMM_PORTABLE_16_BIT] = 0,
                                            [SMM_PORTABLE_DECODE_FP4] = 450,
                                            [SMM_PORTABLE_DECODE_FP8] = 600,
                                            [SMM_PORTABLE_GENERAL] = 3000};
-    const double flops_per_clock = 2400;
+    const double flops_per_clock = 1600;
     const double copied_bytes_per_clock = 24;
     const double memory_latency = 1200;
-    const double launch_clocks = 3000;
+    const double launch_clocks = 5000;
+    const double reduced_bytes_per_clock = 6;
     const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
     const int32_t processors = smm_usable_sms(desc, device);
 
@@ -161,16 +162,16 @@ static double estimate_clocks(const portable_kernel *kernel, const smm_gemm_desc
     const double computing = multiplying + decode_clocks[kernel->kind];
     const double step = fmax(computing, geometry.stage_bytes / copied_bytes_per_clock);
     const double lone_step =
-        fmax(computing * (geometry.threads > TILE_N ? 1.1 : 1.5), memory_latency / fmax(geometry.stages - 1, 1));
+        fmax(computing * (geometry.threads > TILE_N ? 1 : 1.3), memory_latency / fmax(geometry.stages - 1, 1));
     const int64_t k = smm_groups_along_k(desc->grouping) ? desc->k / smm_max(desc->groups, 1) : desc->k;
     const double steps = (double)smm_ceil_div(smm_ceil_div(k, geometry.step_k), splits);
     const double shares = likely_tiles(desc, kernel->tile_m) * splits;
     const double storing = 12.0 * kernel->tile_m;
-    const double by_throughput = smm_rounds(shares, processors) * (steps * step + storing);
-    const double by_latency = smm_rounds(shares, processors * residents_of(desc, device, &geometry)) *
-                              (steps * lone_step + storing + memory_latency);
+    const double rounds = smm_rounds(shares, processors * residents_of(desc, device, &geometry));
+    const double by_throughput = rounds * smm_rounds(ceil(shares / rounds), processors) * (steps * step + storing);
+    const double by_latency = rounds * (steps * lone_step + storing + memory_latency);
     const double reducing =
-        splits == 1 ? 0 : launch_clocks + partial_bytes(desc, splits) / (copied_bytes_per_clock * 0.75 * processors);
+        splits == 1 ? 0 : launch_clocks + partial_bytes(desc, splits) / (reduced_bytes_per_clock * processors);
     // The two bounds never overlap perfectly.
     return fmax(by_throughput, by_latency) + 0.1 * (by_throughput + by_latency) + reducing;
 }
@@ -227,6 +228,11 @@ static smm_portable_operand operand_params(const smm_operand *operand, const smm
                                   .k_blocks = (int32_t)smm_ceil_div(k, operand->scales.block_k)};
 }
 
+static bool shares_b_scale(const smm_gemm_desc *desc) {
+    return desc->a.type == SMM_TYPE_E4M3 && desc->b.type == SMM_TYPE_E4M3 && desc->b.scales.block_rows % 32 == 0 &&
+           desc->activation != SMM_ACTIVATION_SWIGLU;
+}
+
 static smm_status queue_reduction(const smm_gemm_desc *desc, const smm_portable_params *params,
                                   const smm_device *device, void *stream) {
     const int64_t sums_per_block = (int64_t)SMM_PORTABLE_REDUCE_THREADS * 8;
@@ -249,6 +255,7 @@ static smm_status run(const smm_cuda_choice *choice, const smm_device *device, c
         .b = operand_params(&desc->b, &args->b, desc->n, desc->k),
         .partials = args->workspace,  // A split product has no schedule in the workspace.
         .splits = choice->settings[SMM_SETTING_SPLIT],
+        .shares_b_scale = shares_b_scale(desc),
         .a_has_remainders =
             choice->prepasses.a.kind == SMM_PREPASS_EXPAND && desc->a.row_stride > smm_round_up(desc->k, EXPANDED_RUN),
         .prefetches_b = desc->b_is_constant && choice->prepasses.b.kind == SMM_PREPASS_NONE,

@@ -173,8 +173,9 @@ static double estimate_clocks(const stream_kernel *kernel, const smm_gemm_desc *
                          (double)smm_ceil_div(smm_max(smm_likely_rows(desc), 1), kernel->tile_m) *
                          (double)column_tiles_of(kernel, desc);
     const int32_t processors = smm_usable_sms(desc, device);
-    // A block that has an SM to itself may leave some schedulers with fewer warps than others.
-    const double schedulers = tiles > processors ? 4 : warps / (double)smm_ceil_div(warps, 4);
+    // Some schedulers get fewer warps than others if a block has an SM to itself, or if blocks have an odd number.
+    const double shared_schedulers = warps % 2 == 0 ? 4 : 3.7;
+    const double schedulers = tiles > processors ? shared_schedulers : warps / (double)smm_ceil_div(warps, 4);
     const double by_schedulers =
         smm_rounds(tiles, processors) * ((double)k_tiles * step + warps * tile_clocks) / schedulers;
     const double lone_step = fmax(step * lone_slowdown, memory_latency / smm_stream_stages(kernel->tile_n));

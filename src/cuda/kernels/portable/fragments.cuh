@@ -52,48 +52,6 @@ struct Reader16Bit {
     }
 };
 
-/// A chunk is one slice of K, of which a lane takes four neighbouring elements.
-template <smm_type kA, smm_type kB>
-struct ReaderFp8 {
-    static constexpr smm_type kMultiplied = SMM_TYPE_F16;
-    static constexpr bool kByteScales = false;
-    static constexpr float kFactor = 1.0F;
-
-    __device__ __forceinline__ explicit ReaderFp8(const ByteScales &) {}
-
-    template <smm_type kType>
-    static __device__ __forceinline__ uint32_t widen(uint32_t codes, int half) {
-        return kType == SMM_TYPE_E4M3 ? smm_cvt_f16x2_e4m3x2(smm_half_of(codes, half))
-                                      : __byte_perm(codes, 0, half == 0 ? 0x1404 : 0x3424);
-    }
-
-    __device__ __forceinline__ void a(uint32_t stage, int fragment, AFragments &fragments) const {
-#pragma unroll
-        for (int quad = 0; quad < kSlices / 4; quad++) {
-            uint32_t words[4];
-            smm_load_a_words(stage, fragment, quad, words);
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                fragments[4 * quad + i / 2][i % 2] = widen<kA>(words[i / 2], i % 2);
-            }
-        }
-    }
-
-    __device__ __forceinline__ void b(uint32_t stage, BFragments &fragments) const {
-#pragma unroll
-        for (int load = 0; load < kFragmentsN * kSlices / 2; load++) {
-            const int fragment = load % kFragmentsN;
-            const int pair = load / kFragmentsN;
-            uint32_t words[4];
-            smm_load_b_words(stage, fragment, pair, words);
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                fragments[fragment][2 * pair + i / 4][i % 4] = widen<kB>(words[i / 4 * 2 + i % 2], i / 2 % 2);
-            }
-        }
-    }
-};
-
 /// Of each run of 64, a lane decodes 16 neighbouring elements, which share one scale. A is already in that order.
 template <smm_type kElement, smm_type kScale>
 struct ReaderDecoding : Reader16Bit<SMM_TYPE_BF16> {

@@ -73,8 +73,8 @@ struct StepScales {
         stride = operand.layout.scales.k_stride;
     }
 
-    __device__ __forceinline__ void copy(uint32_t target, uint32_t step, bool wanted) const {
-        smm_cp_async_word_if(target, first + step * stride, 4, wanted);
+    __device__ __forceinline__ void copy(uint32_t target, uint32_t step, bool wanted, bool exists = true) const {
+        smm_cp_async_word_if(target, first + step * stride, exists ? 4 : 0, wanted);
     }
 };
 
@@ -171,6 +171,26 @@ class Loader {
     /// Starts a turn's copies, if they are `wanted`. `stage` is a shared-memory address.
     template <bool kWhole>
     __device__ __forceinline__ void copy(uint32_t stage, uint32_t turn, bool wanted) const {
+        copy_elements<kWhole>(stage, turn, wanted);
+        const uint32_t scale_target = stage + kStageBScales + threadIdx.x * kBScaleBytes;
+        if constexpr (kByteScales) {
+            byte_scales_.copy<kWhole>(scale_target, turn >> remainders_, wanted);
+        } else if constexpr (kBScaleBytes != 0) {
+            step_scales_.copy(scale_target, turn >> remainders_, wanted);
+        }
+    }
+
+    /// For two FP8 operands: starts copying a step's scales, or zeros unless it `exists`.
+    __device__ __forceinline__ void copy_both_scales(uint32_t stage, uint32_t step, bool wanted, bool exists) const {
+        // In a block of twice kTileN threads, the second half copies A's scales, which follow B's.
+        step_scales_.copy(stage + kStageBScales + threadIdx.x * 4, step, wanted, exists);
+        if constexpr (kThreads == kTileN) {
+            a_scales_.copy(stage + kStageAScales + threadIdx.x * 4, step, wanted && threadIdx.x < kTileM, exists);
+        }
+    }
+
+    template <bool kWhole>
+    __device__ __forceinline__ void copy_elements(uint32_t stage, uint32_t turn, bool wanted) const {
         const uint32_t step = turn >> remainders_;
 #pragma unroll
         for (int pass = 0; pass < b_.kPasses; pass++) {
@@ -180,16 +200,6 @@ class Loader {
 #pragma unroll
         for (int pass = 0; pass < a_.kPasses; pass++) {
             a_.template copy<kWhole>(stage, pass, pass * a_.kRowStep, a_offset, wanted && pass * a_.kRowStep < a_rows_);
-        }
-        // In a block of twice kTileN threads, the second half copies A's scales, which follow B's.
-        const uint32_t scale_target = stage + kStageBScales + threadIdx.x * kBScaleBytes;
-        if constexpr (kByteScales) {
-            byte_scales_.copy<kWhole>(scale_target, step, wanted);
-        } else if constexpr (kBScaleBytes != 0) {
-            step_scales_.copy(scale_target, step, wanted);
-        }
-        if constexpr (kKind == SMM_PORTABLE_FP8 && kThreads == kTileN) {
-            a_scales_.copy(stage + kStageAScales + threadIdx.x * 4, step, wanted && threadIdx.x < kTileM);
         }
     }
 

@@ -85,6 +85,7 @@ typedef struct smm_portable_params {
     int32_t splits;
     bool a_has_remainders;  ///< A was expanded from f16, so each run of 64 is followed by its remainders.
     bool prefetches_b;      ///< No earlier kernel writes B.
+    bool shares_b_scale;    ///< Both operands are e4m3, and each 32 neighbouring rows of a tile have one scale of B.
 } smm_portable_params;
 
 #endif

@@ -1,5 +1,5 @@
-// The portable GEMM for the usual formats: cp.async brings packed bytes into a ring of stages, and each warp widens its
-// own fragments to 16 bits for mma.sync. The build sets SMM_KIND and SMM_TILE_M.
+// The portable GEMM for 16-bit A: cp.async brings packed bytes into a ring of stages, and each warp decodes its own
+// fragments of B to 16 bits for mma.sync. The build sets SMM_KIND and SMM_TILE_M.
 //
 //   each turn:  wait for the oldest stage -> barrier -> refill the stage read last turn, and multiply this one
 //
@@ -8,9 +8,6 @@
 // Assumes (checked by the plan): A and B are K-major, with rows aligned to 16 bytes.
 
 #include "cuda/kernels/portable/fragments.cuh"
-
-constexpr int kStages = kGeometry.stages;
-constexpr int kStageBytes = kGeometry.stage_bytes;
 
 /// `refill` is called once the tensor cores have work to be getting on with.
 template <typename Reader, typename Refill>
@@ -47,15 +44,10 @@ static __device__ __forceinline__ void multiply_step(const Reader &reader, uint3
         }
 #pragma unroll
         for (int m = 0; m < 2; m++) {
-            float2 a_scales = {1.0F, 1.0F};
-            if constexpr (kKind == SMM_PORTABLE_FP8) {
-                a_scales = smm_shared_at<float2>(stage + kStageAScales + smm_lane_a_row(first + m) * 4);
-            }
 #pragma unroll
             for (int i = 0; i < 4 * kFragmentsN; i++) {
-                const float scale = b_scales[i / 4][i / 2 % 2] * (i % 2 == 0 ? a_scales.x : a_scales.y);
                 float &sum = sums[first + m][i / 4][i % 4];
-                sum = fmaf(partial[m][i / 4][i % 4], scale, sum);
+                sum = fmaf(partial[m][i / 4][i % 4], b_scales[i / 4][i / 2 % 2], sum);
             }
         }
     }
@@ -106,36 +98,21 @@ static __device__ __forceinline__ void multiply_with(const smm_portable_params &
     }
 }
 
-/// Calls `function` with whichever of two types `type` is, as a constant.
-template <smm_type kFirst, smm_type kSecond, typename Function>
-static __device__ __forceinline__ void with_type(smm_type type, Function function) {
-    if (type == kFirst) {
-        function.template operator()<kFirst>();
-    } else {
-        function.template operator()<kSecond>();
-    }
-}
-
 template <smm_portable_kind kOperands>
 static __device__ __forceinline__ void multiply(const smm_portable_params &params, const Work &work, Sums &sums) {
     const smm_operand &b = params.b.layout;
     if constexpr (kOperands == SMM_PORTABLE_16_BIT) {
-        with_type<SMM_TYPE_BF16, SMM_TYPE_F16>(
+        smm_with_type<SMM_TYPE_BF16, SMM_TYPE_F16>(
             b.type, [&]<smm_type kType>() { multiply_with<Reader16Bit<kType>>(params, work, sums); });
     } else if constexpr (kOperands == SMM_PORTABLE_DECODE_FP4) {
-        with_type<SMM_TYPE_E4M3, SMM_TYPE_E8M0>(b.scales.type, [&]<smm_type kScale>() {
+        smm_with_type<SMM_TYPE_E4M3, SMM_TYPE_E8M0>(b.scales.type, [&]<smm_type kScale>() {
             multiply_with<ReaderDecoding<SMM_TYPE_E2M1, kScale>>(params, work, sums);
         });
     } else {
-        with_type<SMM_TYPE_E4M3, SMM_TYPE_E5M2>(b.type, [&]<smm_type kB>() {
-            if constexpr (kOperands == SMM_PORTABLE_FP8) {
-                with_type<SMM_TYPE_E4M3, SMM_TYPE_E5M2>(
-                    params.a.layout.type, [&]<smm_type kA>() { multiply_with<ReaderFp8<kA, kB>>(params, work, sums); });
-            } else {
-                with_type<SMM_TYPE_E8M0, SMM_TYPE_F32>(b.scales.type, [&]<smm_type kScale>() {
-                    multiply_with<ReaderDecoding<kB, kScale>>(params, work, sums);
-                });
-            }
+        smm_with_type<SMM_TYPE_E4M3, SMM_TYPE_E5M2>(b.type, [&]<smm_type kB>() {
+            smm_with_type<SMM_TYPE_E8M0, SMM_TYPE_F32>(b.scales.type, [&]<smm_type kScale>() {
+                multiply_with<ReaderDecoding<kB, kScale>>(params, work, sums);
+            });
         });
     }
 }

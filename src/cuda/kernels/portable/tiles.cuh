@@ -15,6 +15,8 @@ constexpr int kTileN = SMM_PORTABLE_TILE_N;
 constexpr smm_portable_geometry kGeometry = smm_portable_geometry_of(kKind, kTileM);
 constexpr int kThreads = kGeometry.threads;
 constexpr int kStepK = kGeometry.step_k;
+constexpr int kStages = kGeometry.stages;
+constexpr int kStageBytes = kGeometry.stage_bytes;
 constexpr int kWarpM = kTileM < 64 ? kTileM : 64;
 constexpr int kWarpN = 32;
 constexpr int kFragmentsM = kWarpM / 8;
@@ -52,6 +54,16 @@ static __device__ __forceinline__ int smm_lane_a_row(int fragment) {
 /// The tile's row of B in a lane's first two sums of a fragment (`half` 0), or in its last two.
 static __device__ __forceinline__ int smm_lane_b_row(int fragment, int half) {
     return smm_warp_b_row() + 16 * fragment + 8 * half + smm_lane() / 4;
+}
+
+/// Calls `function` with whichever of two types `type` is, as a constant.
+template <smm_type kFirst, smm_type kSecond, typename Function>
+static __device__ __forceinline__ void smm_with_type(smm_type type, Function function) {
+    if (type == kFirst) {
+        function.template operator()<kFirst>();
+    } else {
+        function.template operator()<kSecond>();
+    }
 }
 
 /// A tile, or one share of its K.
@@ -119,22 +131,35 @@ static __device__ __forceinline__ void smm_finish_tile(const smm_portable_params
     const int in_tile = static_cast<int>(threadIdx.x) % kRunsInRow * kRunColumns;
     const int column = tile.column_tile * kTileN + in_tile;
     const int rows = column < params.epilogue.n ? tile.rows : 0;
-#pragma unroll 1
-    for (int row = static_cast<int>(threadIdx.x) / kRunsInRow; row < rows; row += kThreads / kRunsInRow) {
-        const float4 *run = reinterpret_cast<const float4 *>(staged + row * kPitch + in_tile);
-        const float4 low = run[0];
-        const float4 high = run[1];
-        if (params.splits == 1) {
-            float x[kRunColumns] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-            smm_finish_run(params.epilogue, tile.group, tile.row + row, column, factor, x);
-        } else {
-            const smm_schedule &schedule = params.schedule;
-            const int64_t line = (int64_t{work.share} * schedule.groups + tile.group) * schedule.m + tile.row + row;
-            float4 *target =
-                reinterpret_cast<float4 *>(params.partials + line * schedule.column_tiles * kTileN + column);
-            target[0] = low;
-            target[1] = high;
+    const auto for_runs = [&]<int kUnroll>(auto store) {
+#pragma unroll kUnroll
+        for (int pass = 0; pass < kTileM * kRunsInRow / kThreads; pass++) {
+            const int row = static_cast<int>(threadIdx.x) / kRunsInRow + pass * (kThreads / kRunsInRow);
+            const float4 *run = reinterpret_cast<const float4 *>(staged + row * kPitch + in_tile);
+            float x[kRunColumns] = {run[0].x, run[0].y, run[0].z, run[0].w, run[1].x, run[1].y, run[1].z, run[1].w};
+            if (row < rows) {
+                store(row, x);
+            }
         }
+    };
+    // Nothing hides the tests that the general epilogue makes for each run, so the usual cases go round them.
+    const smm_epilogue &epilogue = params.epilogue;
+    if (params.splits > 1) {
+        const int64_t pitch = int64_t{params.schedule.column_tiles} * kTileN;
+        const int64_t line = (int64_t{work.share} * params.schedule.groups + tile.group) * params.schedule.m + tile.row;
+        float *corner = params.partials + line * pitch + column;
+        for_runs.template operator()<kTileM>([&](int row, float(&x)[kRunColumns]) {
+            float4 *target = reinterpret_cast<float4 *>(corner + row * pitch);
+            target[0] = {x[0], x[1], x[2], x[3]};
+            target[1] = {x[4], x[5], x[6], x[7]};
+        });
+    } else if (epilogue.is_simple && epilogue.only_factors) {
+        const SimpleEpilogue simple(epilogue, tile.group, tile.row, column, factor);
+        for_runs.template operator()<kTileM>([&](int row, float(&x)[kRunColumns]) { simple.finish_run(row, 0, x); });
+    } else {
+        for_runs.template operator()<1>([&](int row, float(&x)[kRunColumns]) {
+            smm_finish_run(epilogue, tile.group, tile.row + row, column, factor, x);
+        });
     }
     __syncthreads();
 }
