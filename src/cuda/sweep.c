@@ -10,15 +10,15 @@ enum {
     WARP = 32,
     // Small blocks spread a small operand over many SMs, and leave room for the next kernel beside them.
     BLOCK_WARPS = SMM_SWEEP_TURN,
-    RETILE_WARPS = 16,  // Its tasks are so short that the rate at which blocks start would limit it.
+    RETILE_WARPS = 8,  // Its tasks are so short that the rate at which blocks start would limit it.
     // A task takes several rows, which share its set-up, once there are this many warps for each SM.
     BUSY_WARPS = 64,
-    BUSY_FOLD_WARPS = 32,
+    BUSY_FOLD_WARPS = 16,
     MOST_STEPS = 2,
     // A task that a mask leaves empty still waits for its count, so those are made fewer.
     MOST_MASKED_STEPS = 32,
     // Of the blocks, for one SM. To spread them more thinly would keep the next kernel from setting up beside them.
-    LEAST_SHARE = 3,
+    LEAST_SHARE = 4,
     MOST_SHARE = 16,
     RESERVED_SHARED_BYTES = 1024,  // What the driver takes for each block.
     SHARED_GRAIN = 128,
