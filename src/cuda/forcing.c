@@ -13,6 +13,7 @@ static const struct {
     [SMM_SETTING_SPLIT] = {"split", 8},
     [SMM_SETTING_MULTICAST] = {"multicast", 2},
     [SMM_SETTING_PER_SM] = {"per_sm", 2},
+    [SMM_SETTING_BALANCE] = {"balance", 2},
 };
 
 // Reads one NAME=VALUE and moves `*text` past it.
@@ -33,8 +34,8 @@ static smm_status parse_setting(const char **text, smm_forcing *forcing) {
         return SMM_OK;
     }
     return smm_fail(SMM_ERROR_INVALID,
-                    "kernel has the setting \"%.*s\" but the known ones are split, multicast and per_sm", (int)length,
-                    *text);
+                    "kernel has the setting \"%.*s\" but the known ones are split, multicast, per_sm and balance",
+                    (int)length, *text);
 }
 
 smm_status smm_forcing_parse(const char *text, smm_forcing *forcing) {

@@ -8,6 +8,7 @@ typedef enum smm_setting {
     SMM_SETTING_SPLIT,      ///< Blocks that share a tile's K.
     SMM_SETTING_MULTICAST,  ///< Blocks that share a tile's rows of A.
     SMM_SETTING_PER_SM,     ///< The most blocks to launch for each SM.
+    SMM_SETTING_BALANCE,    ///< 1 deals out whole tiles; 2 equal shares of their parts, where that pays.
     SMM_SETTING_COUNT,
 } smm_setting;
 

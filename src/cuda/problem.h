@@ -80,6 +80,17 @@ SMM_INLINE uint32_t smm_tile_of_round(uint32_t worker, uint32_t workers, uint32_
     return round * workers + ((round & 1) != 0 ? workers - 1 - worker : worker);
 }
 
+enum { SMM_MOST_SHARED_GROUPS = 32, SMM_MOST_SHARED_ROUNDS = 6 };
+
+/// Whether `length` parts for each worker beat `rounds` of whole tiles, which have `parts` for every `tiles` and at
+/// most `tallest`. A share that spans two columns is cut into shorter tiles, which costs about two parts, and many
+/// rounds need the order that suits L2.
+SMM_INLINE bool smm_equal_shares_pay(uint32_t length, uint32_t rounds, uint32_t tallest, uint32_t parts,
+                                     uint32_t tiles) {
+    return rounds > 1 && rounds <= SMM_MOST_SHARED_ROUNDS &&
+           (length + 2) * tiles <= tallest * tiles + (rounds - 1) * parts;
+}
+
 /// For SMM_ACTIVATION_SWIGLU kernels work on B's two halves interleaved, so that each gate lies beside its partner.
 /// This is the true column of such a tile column; `half_n` is 0 for every other activation.
 SMM_INLINE int32_t smm_true_column(int32_t half_n, int32_t column) {

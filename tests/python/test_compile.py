@@ -44,7 +44,7 @@ def parts(q):
 
 def into(write, dtype=BF16):
     def call(x, o):
-        out = x.new_ones(x.shape[0], N, dtype=dtype)
+        out = x.new_ones(x.shape[0], N).to(dtype)
         write(x, o, out)
         return out
 

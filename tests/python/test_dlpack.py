@@ -137,7 +137,8 @@ def test_views_are_read_and_written_in_place(make):
         scalemm.matmul(operand[:, 32:], operand[:, :32].T, out=target[:, 8:24])
     assert out.any()
     arrays.assert_same(out_array, out)
-    with pytest.raises(ValueError, match="a has stride -64"):
+    # CuPy exports a negative stride as a huge positive one.
+    with pytest.raises(ValueError, match="a.row_stride is" if make is cupy_arrays else "a has stride -64"):
         scalemm.matmul(array[::-1], array.T)
 
 

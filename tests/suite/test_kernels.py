@@ -136,3 +136,38 @@ def test_multicast(kernel):
         if kernel.name.startswith("hopper")
         else []
     )
+
+
+def test_equal_shares(kernel):
+    # One tile more than the blocks take in a round, so that shares of parts are worth dealing out.
+    m, n, k = kernel.m, kernel.n, kernel.k
+    options = {"sm_limit": 4, "d_type": Type.BF16}
+
+    def ragged(grouping, settings):
+        sizes = [2 * m + 7, 0, m - 1]
+        return lambda family: grouped(kernel.case(family, 0, 3 * n, 13 * k, settings, **options), grouping, sizes)
+
+    kernel.check(
+        kernel.one_each(
+            kernel.shaped(m, 5 * n, 13 * k, settings=":balance=2,multicast=1", data="exact", **options),
+            kernel.shaped(3 * m - 5, 6 * n - 8, 3 * k + 16, settings=":balance=2,multicast=2", **options),
+            kernel.shaped(m, 3 * n, k, settings=":balance=2", grouping=Grouping.BATCHED, groups=3, sm_limit=4),
+            ragged(Grouping.OFFSETS, ":balance=2,multicast=1"),
+            ragged(Grouping.MASKED, ":balance=2,multicast=2"),
+        )
+        if kernel.name.startswith("hopper")
+        else []
+    )
+
+
+@pytest.mark.parametrize("family", ["groupwise", "groupwise_mn_major"])
+def test_scales_that_start_anywhere(kernel, family):
+    # Bulk copies start on 16 bytes. These scales do not: rows are odd in number, and groups and splits start between.
+    m, n, k = kernel.m, kernel.n, kernel.k
+    cases = [
+        kernel.case(family, 2 * m + 3, 2 * n, 20 * k, sm_limit=2),
+        kernel.case(family, m + 1, n, 20 * k, ":split=2"),
+        grouped(kernel.case(family, 0, 2 * n, 8 * k, sm_limit=3), Grouping.OFFSETS, [1, m + 2, 0, 5, m - 1]),
+        grouped(kernel.case(family, 0, n, 4 * k, sm_limit=1), Grouping.MASKED, [m + 1, 3, 0, m - 2]),
+    ]
+    kernel.check([case for case in cases if kernel.accepts(case)])

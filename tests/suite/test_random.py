@@ -9,7 +9,13 @@ from support.random_cases import case_count, random_case
 from support.staging import check_staged
 
 BATCH = 50
-SETTINGS = [*[""] * 4, *(f":split={blocks}" for blocks in (2, 3, 5, 8)), *[":multicast=2"] * 2, ":per_sm=1"]
+SETTINGS = [
+    *[""] * 4,
+    *(f":split={blocks}" for blocks in (2, 3, 5, 8)),
+    *[":multicast=2"] * 2,
+    ":per_sm=1",
+    ":balance=2",
+]
 
 
 def in_batches(first, count):

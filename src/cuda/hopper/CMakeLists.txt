@@ -26,7 +26,7 @@ endforeach()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/kernels/wgmma_widths.cuh CONTENT "${widths}" @ONLY)
 
 # One kernel for each row of the table.
-set(columns LOOP=SMM_LOOP_ TILE_M= TILE_N= TILE_K= RESIDENTS= TMA_STORE= A=SMM_TYPE_ B=SMM_TYPE_ B_SCALES=SMM_TYPE_)
+set(columns LOOP=SMM_LOOP_ TILE_M= TILE_N= TILE_K= RESIDENTS= TEAMS= A=SMM_TYPE_ B=SMM_TYPE_ B_SCALES=SMM_TYPE_)
 file(STRINGS ${table} rows REGEX "^SMM_KERNEL")
 foreach(row IN LISTS rows)
     string(REGEX MATCHALL "[A-Za-z0-9_]+" values "${row}")

@@ -9,48 +9,63 @@ enum { MOST_SPLIT = 8, MOST_STAGES = 16 };
 // What one step of a main loop costs an SM, in nanoseconds.
 typedef struct loop_costs {
     float product;        // For each 64 x 64 x 64 multiplied.
-    float weights;        // For each 64 x 64 of B, on top of that: decoding, or re-reading from shared memory.
+    float weights;        // For each 64 x 64 on the 64-row side, on top of that: decoding, or reading it.
     float chain;          // The least that one consumer takes, if nothing else holds it up,
     float chain_product;  // and what each of its own 64 x 64 x 64 adds to that.
     float tile;           // At the end of a tile, for each 64 x 64 of it that a consumer holds.
+    float split;          // For blocks that split K to meet,
+    float exchange;       // and for each 64 x 64 that one receives.
+    float multicast;      // For two blocks that multicast to meet at the start and the end.
 } loop_costs;
 
 // Fitted to timings of every launch over more than a hundred shapes on an H200; see docs/architecture.md.
 static const struct {
     loop_costs loops[4];
-    float unscaled;  // The share of the FP8 loop's time that remains with no scales to apply.
-    float b_scale;   // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
-    float l2_kib;    // For L2 to hand out 1 KiB, to any SM.
-    float feed_kib;  // For an SM to take in 1 KiB.
+    float unscaled;    // The share of the FP8 loop's time that remains with no scales to apply.
+    float b_scale;     // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
+    float decode;      // The least that decoding 64 x 64 weights takes,
+    float decode_fp8;  // and how many times that for FP8.
+    float l2_kib;      // For L2 to hand out 1 KiB, to any SM.
+    float feed_kib;    // For an SM to take in 1 KiB.
     float memory_latency;
-    float memory_share;  // Of the peak rate, which streaming reaches.
-    float fixed;         // A launch, its first load and its last store.
+    float memory_share;   // Of the peak rate, which streaming reaches.
+    float sm_memory_kib;  // The least in which one SM fetches 1 KiB from memory.
+    float fixed;          // A launch, its first load and its last store.
     float tile_fixed;
-    float staged;                   // For each 64 x 64 that goes through the general epilogue, shared among consumers,
+    float last_store;               // For each 64 x 64 of the last tile, which nothing overlaps.
+    float staged;                   // For each 64 x 64 that a consumer takes through the general epilogue,
     float activation;               // and what an activation adds.
-    float activation_in_registers;  // The same ahead of a TMA store.
-    float split_fixed;
-    float split_exchange;  // For each 64 x 64 read from another block.
-    float cluster_fixed;   // For two blocks that multicast to meet at the start and the end.
+    float activation_in_registers;  // The same where sums are finished in registers.
+    float lockstep;  // The share of a step that two blocks lose in waiting for each other, if they multicast.
+    float team_fixed;
+    float crowded;        // If too few SMs are left for the next launch to set up on meanwhile.
+    float ragged_rounds;  // What the last round adds to the average, where only the device knows the tiles,
+    float shared_rounds;  // and the same with equal shares of parts.
 } costs = {
-    .loops = {[SMM_LOOP_FP8] = {32, 26.6F, 1.55F, 64.7F, 86.1F},
-              [SMM_LOOP_FP8_SWAPPED] = {54.2F, 35.1F, 64.8F, 26.6F, 253},
-              [SMM_LOOP_16BIT] = {78.5F, 15.2F, 13.3F, 41.7F, 76.2F},
-              [SMM_LOOP_DECODE] = {47.7F, 60.9F, 393, 3.44F, 2810}},
-    .unscaled = 0.846F,
-    .b_scale = 18.1F,
-    .l2_kib = 0.0852F,
-    .feed_kib = 1.7F,
-    .memory_latency = 543,
+    .loops = {[SMM_LOOP_FP8] = {29, 23, 122, 3.04F, 228, 428, 434, 346},
+              [SMM_LOOP_FP8_SWAPPED] = {52.6F, 19.9F, 60.6F, 15.1F, 397, 555, 587, 535},
+              [SMM_LOOP_16BIT] = {69.7F, 16.2F, 22.9F, 66.6F, 215, 478, 901, 611},
+              [SMM_LOOP_DECODE] = {59.2F, 33.1F, 191, 49.2F, 78.3F, 350, 399, 928}},
+    .unscaled = 0.94F,
+    .b_scale = 3.35F,
+    .decode = 14,
+    .decode_fp8 = 1.23F,
+    .l2_kib = 0.081F,
+    .feed_kib = 7.13F,
+    .memory_latency = 877,
     .memory_share = 0.87F,
-    .fixed = 2260,
-    .tile_fixed = 249,
-    .staged = 68,
+    .sm_memory_kib = 17,
+    .fixed = 1260,
+    .tile_fixed = 33.8F,
+    .last_store = 67,
+    .staged = 300,
     .activation = 690,
-    .activation_in_registers = 68.2F,
-    .split_fixed = 556,
-    .split_exchange = 674,
-    .cluster_fixed = 452,
+    .activation_in_registers = 97.6F,
+    .lockstep = 0.0382F,
+    .team_fixed = 191,
+    .crowded = 942,
+    .ragged_rounds = 0.5F,
+    .shared_rounds = 0.35F,
 };
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
@@ -62,11 +77,12 @@ typedef struct workload {
     const smm_gemm_desc *desc;
     int32_t sms;
     bool is_static;
-    bool stores_by_tma;
+    bool rounds_in_registers;
     float row_tiles;    // In all groups; an average where only the device knows.
     float tile_rows;    // That exist, in the typical tile,
     float padded_rows;  // and with its last part filled.
     int32_t steps;
+    float memory_kib;
     float memory_ns;
 } workload;
 
@@ -116,44 +132,52 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
         .desc = desc,
         .sms = smm_usable_sms(desc, device),
         .is_static = is_static,
-        .stores_by_tma = smm_hopper_can_store_by_tma(kernel, desc),
+        .rounds_in_registers = smm_hopper_rounds_in_registers(kernel, desc),
         .row_tiles = groups * row_tiles,
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && row_tiles < 8 ? ceilf(parts) : parts) * (float)part_rows,
         .steps = (int32_t)smm_ceil_div(k, kernel->tile_k),
+        .memory_kib = bytes / 1024,
         .memory_ns = bytes / (bytes_per_ns * costs.memory_share),
     };
 }
 
-// The 64 x 64 pieces of a tile that the busiest consumer holds.
-static float consumer_squares(const workload *load) {
-    const smm_hopper_kernel *kernel = load->kernel;
-    const float consumers = (float)smm_hopper_consumers(kernel->loop, kernel->tile_m, kernel->tile_n);
-    return smm_hopper_is_swapped(kernel->loop)
-               ? load->padded_rows / 64
-               : ceilf(load->padded_rows / 64 / consumers - 0.1F) * (float)kernel->tile_n / 64;
+// The 64 x 64 pieces of a tile of `rows` that the busiest consumer holds.
+static float consumer_squares(const smm_hopper_kernel *kernel, float rows) {
+    const float team_size = (float)smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
+    return smm_hopper_is_swapped(kernel->loop) ? rows / 64
+                                               : ceilf(rows / 64 / team_size - 0.1F) * (float)kernel->tile_n / 64;
+}
+
+// What the SM's arithmetic takes for a step of a tile whose parts have `rows`.
+static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
+    const loop_costs *loop = &costs.loops[kernel->loop];
+    const float columns = (float)kernel->tile_n / 64;
+    const float left_squares = smm_hopper_is_swapped(kernel->loop) ? columns : rows / 64;
+    const float time = loop->product * columns * rows / 64 + loop->weights * left_squares;
+    const float decode = kernel->loop != SMM_LOOP_DECODE   ? 0
+                         : kernel->b_type == SMM_TYPE_E2M1 ? costs.decode
+                                                           : costs.decode * costs.decode_fp8;
+    return soft_max(time, decode * columns) * (float)kernel->tile_k / 64;
 }
 
 // `sharing` is the number of blocks on the busiest SM.
-static float step_ns(const workload *load, const smm_hopper_launch *launch, float sharing) {
+static float step_ns(const workload *load, const smm_hopper_launch *launch, float rows, float sharing) {
     const smm_hopper_kernel *kernel = load->kernel;
     const loop_costs *loop = &costs.loops[kernel->loop];
-    const float depth = (float)kernel->tile_k / 64;
-    const float columns = (float)kernel->tile_n / 64;
     const float a_row_kib = (float)smm_type_bytes(load->desc->a.type, kernel->tile_k) / 1024;
     const float b_kib = (float)(kernel->tile_n * smm_type_bytes(load->desc->b.type, kernel->tile_k)) / 1024;
-    const float left_squares = smm_hopper_is_swapped(kernel->loop) ? columns : load->padded_rows / 64;
-    const float compute = depth * (loop->product * columns * load->padded_rows / 64 + loop->weights * left_squares);
-    const float loaded_rows = fminf(load->padded_rows, (float)load->desc->m);
-    const float feed = costs.feed_kib * (loaded_rows * a_row_kib + b_kib);
-    const float chain = loop->chain + loop->chain_product * depth * consumer_squares(load);
-    const float staging_kib = kernel->tma_store ? (float)(kernel->tile_m * kernel->tile_n) / 512 : 8;
-    const float stages = floorf(((float)smm_hopper_shared_bytes(kernel->residents) / 1024 - staging_kib - 4) /
-                                ((float)kernel->tile_m * a_row_kib + b_kib));
+    const float a_kib = fminf(rows, (float)load->desc->m) * a_row_kib;
+    const float chain = loop->chain + loop->chain_product * (float)kernel->tile_k / 64 * consumer_squares(kernel, rows);
+    const int32_t room = smm_hopper_shared_bytes(kernel->residents) -
+                         smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams);
+    const float stage_rows = kernel->loop == SMM_LOOP_DECODE ? rows : (float)kernel->tile_m;
+    const float stages = floorf(((float)room / 1024 - 4) / (stage_rows * a_row_kib + b_kib));
     const float latency = costs.memory_latency / fminf(stages, MOST_STAGES);
-    const float l2 =
-        costs.l2_kib * (float)launch->blocks * (loaded_rows * a_row_kib / (float)launch->multicast + b_kib);
-    const float time = soft_max(soft_max(sharing * soft_max(compute, feed), l2), soft_max(chain, latency));
+    const float l2 = costs.l2_kib * (float)launch->blocks * (a_kib / (float)launch->multicast + b_kib);
+    const float work = sharing * soft_max(compute_ns(kernel, rows), costs.feed_kib * (a_kib + b_kib));
+    const float time = soft_max(soft_max(work, l2), soft_max(chain / (float)kernel->teams, latency)) *
+                       (launch->multicast > 1 ? 1 + costs.lockstep : 1);
     if (kernel->loop != SMM_LOOP_FP8) {
         return time;
     }
@@ -161,18 +185,44 @@ static float step_ns(const workload *load, const smm_hopper_launch *launch, floa
     return kernel->b_scale_type == SMM_TYPE_NONE ? costs.unscaled * time : time + costs.b_scale * (float)b_scales;
 }
 
-static float finish_ns(const workload *load, int32_t split) {
+// From the end of a tile's main loop to the start of the next.
+static float finish_ns(const workload *load, float rows) {
+    const bool activates = load->desc->activation != SMM_ACTIVATION_NONE;
+    const float epilogue = load->rounds_in_registers ? (activates ? costs.activation_in_registers : 0)
+                                                     : costs.staged + (activates ? costs.activation : 0);
+    return costs.tile_fixed + (costs.loops[load->kernel->loop].tile + epilogue) * consumer_squares(load->kernel, rows);
+}
+
+// What a launch takes besides its main loops and their epilogues.
+static float overhead_ns(const workload *load, const smm_hopper_launch *launch) {
     const smm_hopper_kernel *kernel = load->kernel;
-    float time = costs.tile_fixed + costs.loops[kernel->loop].tile * consumer_squares(load);
-    if (split > 1 || !load->stores_by_tma) {
-        const float squares = load->tile_rows * (float)kernel->tile_n / (64 * 64) / (float)split;
-        const float each = costs.staged + (load->desc->activation != SMM_ACTIVATION_NONE ? costs.activation : 0);
-        time += each * squares / (float)smm_hopper_consumers(kernel->loop, kernel->tile_m, kernel->tile_n);
-        time += split > 1 ? costs.split_fixed + costs.split_exchange * squares * (float)(split - 1) : 0;
-    } else if (load->desc->activation != SMM_ACTIVATION_NONE) {
-        time += costs.activation_in_registers * load->padded_rows * (float)kernel->tile_n / (64 * 64);
+    const loop_costs *loop = &costs.loops[kernel->loop];
+    const float split = (float)launch->split;
+    const float squares_in_a_row = (float)kernel->tile_n / (64 * 64) / split;
+    const float sent_rows = smm_hopper_is_swapped(kernel->loop) ? (float)kernel->tile_m : load->tile_rows;
+    const float received = sent_rows * squares_in_a_row * (split - 1) * (float)kernel->teams;
+    return costs.fixed + costs.last_store * load->tile_rows * squares_in_a_row +
+           (2 * launch->blocks > load->sms ? costs.crowded : 0) + (launch->multicast > 1 ? loop->multicast : 0) +
+           (launch->split > 1 ? loop->split + loop->exchange * received : 0) +
+           (kernel->teams > 1 ? costs.team_fixed : 0);
+}
+
+// How many tiles the busiest block takes, in units of one with `*rows`.
+static float count_rounds(const workload *load, const smm_hopper_launch *launch, float waves, float *rows) {
+    const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
+    if (!load->is_static) {
+        return fmaxf(waves + (launch->balance == 1 ? costs.ragged_rounds : costs.shared_rounds), 1);
     }
-    return time;
+    const int64_t parts = smm_ceil_div(load->desc->m, part_rows);
+    const int64_t row_tiles = smm_max(smm_ceil_div(load->desc->m, load->kernel->tile_m), 1);
+    const uint32_t length = (uint32_t)ceilf(waves * (float)parts / (float)row_tiles - 0.001F);
+    if (launch->balance == 1 || waves > SMM_MOST_SHARED_ROUNDS ||
+        !smm_equal_shares_pay(length, (uint32_t)ceilf(waves), (uint32_t)smm_ceil_div(parts, row_tiles), (uint32_t)parts,
+                              (uint32_t)row_tiles)) {
+        return ceilf(waves);
+    }
+    *rows = (float)load->kernel->tile_m;
+    return (float)length * (float)part_rows / *rows + costs.shared_rounds;
 }
 
 // Sets the launch's `blocks` and `nanoseconds`, or returns false if it cannot be made.
@@ -181,36 +231,42 @@ static bool predict(const workload *load, smm_hopper_launch *launch) {
     const int32_t room = load->sms * launch->per_sm / cluster;
     const int64_t columns = smm_ceil_div(load->desc->n, (int64_t)load->kernel->tile_n * launch->multicast);
     const int64_t most_tiles = smm_max(smm_most_tiles(load->desc, load->kernel->tile_m, columns), 1);
-    if (room == 0 || most_tiles > INT32_MAX || (launch->split > 1 && most_tiles > room)) {
+    if (room == 0 || most_tiles > INT32_MAX || (launch->split * load->kernel->teams > 1 && most_tiles > room)) {
         return false;
     }
     // Where the tiles are known, no more blocks are launched than finish in as few rounds.
-    const int64_t clusters =
-        load->is_static ? smm_ceil_div(most_tiles, smm_ceil_div(most_tiles, room)) : smm_min(most_tiles, room);
+    const int64_t clusters = launch->balance > 1 ? room
+                             : load->is_static   ? smm_ceil_div(most_tiles, smm_ceil_div(most_tiles, room))
+                                                 : smm_min(most_tiles, room);
     launch->blocks = (int32_t)clusters * cluster;
     const float at_once = fmaxf(fminf((float)clusters, floorf((float)room * cluster_reach[cluster])), 1);
-    const float waves = load->row_tiles * (float)columns / at_once;
-    const float rounds = load->is_static ? ceilf(waves) : fmaxf(waves + 0.5F, 1);
+    float rows = load->padded_rows;
+    const float rounds = count_rounds(load, launch, load->row_tiles * (float)columns / at_once, &rows);
     const bool may_double = launch->per_sm > 1 && launch->blocks != load->sms;
     const float sharing = !may_double                  ? 1
                           : launch->blocks > load->sms ? 2
                                                        : 1 + (float)launch->blocks / (float)load->sms;
     const float steps = (float)smm_ceil_div(load->steps, launch->split);
-    const float finish = finish_ns(load, launch->split);
-    const float busy = rounds * steps * step_ns(load, launch, sharing) + (rounds - 1) * finish;
-    launch->nanoseconds = costs.fixed + (launch->multicast > 1 ? costs.cluster_fixed : 0) +
-                          1000 * soft_max(busy / 1000, load->memory_ns / 1000) + finish;
+    const float finish = finish_ns(load, rows);
+    const float busy = rounds * steps * step_ns(load, launch, rows, sharing) + (rounds - 1) * finish;
+    const float memory = fmaxf(load->memory_ns, costs.sm_memory_kib * load->memory_kib / (float)launch->blocks);
+    launch->nanoseconds = overhead_ns(load, launch) + 1000 * soft_max(busy / 1000, memory / 1000) + finish;
     return true;
 }
 
 static bool is_allowed(const workload *load, const smm_forcing *forcing, const smm_hopper_launch *launch) {
     const smm_hopper_kernel *kernel = load->kernel;
-    const bool has_parts = kernel->tile_m > smm_hopper_part_rows(kernel->loop, kernel->tile_m);
+    const int32_t team_size = smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
+    const bool shares_fit =
+        smm_hopper_inbox_bytes(kernel->tile_m, kernel->tile_n, team_size, kernel->teams, launch->split) <=
+        smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams);
     return smm_forcing_allows(forcing, SMM_SETTING_SPLIT, launch->split) &&
            smm_forcing_allows(forcing, SMM_SETTING_MULTICAST, launch->multicast) &&
            smm_forcing_allows(forcing, SMM_SETTING_PER_SM, launch->per_sm) &&
-           (launch->per_sm == 1 || load->desc->sm_limit == 0) && (launch->multicast == 1 || has_parts) &&
-           (launch->split == 1 || (load->is_static && !load->desc->batch_invariant));
+           smm_forcing_allows(forcing, SMM_SETTING_BALANCE, launch->balance) &&
+           (launch->per_sm == 1 || load->desc->sm_limit == 0) && (launch->multicast == 1 || kernel->tile_m >= 64) &&
+           (launch->balance == 1 || (launch->split == 1 && smm_hopper_may_deal_parts(kernel, load->desc))) &&
+           (launch->split * kernel->teams == 1 || (shares_fit && load->is_static && !load->desc->batch_invariant));
 }
 
 bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device,
@@ -218,13 +274,17 @@ bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_d
     const workload load = describe_workload(kernel, desc, device);
     bool improved = false;
     for (int32_t per_sm = 1; per_sm <= kernel->residents; per_sm++) {
-        for (int32_t split = 0; split <= MOST_SPLIT; split++) {  // 0 stands for multicast, which excludes a split.
-            smm_hopper_launch launch = {
-                .split = split == 0 ? 1 : split, .multicast = split == 0 ? 2 : 1, .per_sm = per_sm};
-            if (is_allowed(&load, forcing, &launch) && predict(&load, &launch) &&
-                (best->blocks == 0 || launch.nanoseconds < best->nanoseconds)) {
-                *best = launch;
-                improved = true;
+        for (int32_t balance = 1; balance <= 2; balance++) {
+            for (int32_t split = 0; split <= MOST_SPLIT; split++) {  // 0 stands for multicast, which excludes a split.
+                smm_hopper_launch launch = {.split = split == 0 ? 1 : split,
+                                            .multicast = split == 0 ? 2 : 1,
+                                            .per_sm = per_sm,
+                                            .balance = balance};
+                if (is_allowed(&load, forcing, &launch) && predict(&load, &launch) &&
+                    (best->blocks == 0 || launch.nanoseconds < best->nanoseconds)) {
+                    *best = launch;
+                    improved = true;
+                }
             }
         }
     }

@@ -7,9 +7,9 @@ enum { HOPPER_CAPABILITY = 90 };
 #include "cuda/hopper/kernels.def"
 #undef SMM_KERNEL
 
-#define SMM_KERNEL(name, loop, tile_m, tile_n, tile_k, residents, tma_store, a, b, scales) \
-    {&smm_image_##name, SMM_LOOP_##loop, tile_m,       tile_n,       tile_k,               \
-     residents,         tma_store,       SMM_TYPE_##a, SMM_TYPE_##b, SMM_TYPE_##scales},
+#define SMM_KERNEL(name, loop, tile_m, tile_n, tile_k, residents, teams, a, b, scales) \
+    {&smm_image_##name, SMM_LOOP_##loop, tile_m,       tile_n,       tile_k,           \
+     residents,         teams,           SMM_TYPE_##a, SMM_TYPE_##b, SMM_TYPE_##scales},
 const smm_hopper_kernel smm_hopper_kernels[] = {
 #include "cuda/hopper/kernels.def"
 };
@@ -48,9 +48,11 @@ static bool choose(const smm_gemm_desc *desc, const smm_device *device, const sm
     smm_hopper_launch best = {0};
     for (int32_t i = 0; i < KERNEL_COUNT; i++) {
         const smm_hopper_kernel *kernel = &smm_hopper_kernels[i];
-        if ((named < 0 || i == named) && smm_hopper_kernel_is_legal(kernel, &needs, rewritten) &&
+        smm_gemm_desc moved;
+        const smm_gemm_desc *product = smm_hopper_move_column_scales(kernel, rewritten, &moved);
+        if ((named < 0 || i == named) && smm_hopper_kernel_is_legal(kernel, &needs, product) &&
             smm_forcing_allows_kernel(forcing, kernel->image->name) &&
-            smm_hopper_improve_launch(kernel, rewritten, device, forcing, &best)) {
+            smm_hopper_improve_launch(kernel, product, device, forcing, &best)) {
             choice->kernel = i;
         }
     }
@@ -58,6 +60,7 @@ static bool choose(const smm_gemm_desc *desc, const smm_device *device, const sm
     choice->settings[SMM_SETTING_SPLIT] = best.split;
     choice->settings[SMM_SETTING_MULTICAST] = best.multicast;
     choice->settings[SMM_SETTING_PER_SM] = best.per_sm;
+    choice->settings[SMM_SETTING_BALANCE] = best.balance;
     choice->workspace_bytes = smm_schedule_workspace_bytes(rewritten);
     choice->launches = 1;
     if (smm_hopper_needs_group_maps(rewritten)) {

@@ -14,7 +14,7 @@ typedef struct smm_hopper_kernel {
     int32_t tile_n;
     int32_t tile_k;
     int32_t residents;
-    bool tma_store;
+    int32_t teams;
     smm_type a_type;
     smm_type b_type;
     smm_type b_scale_type;
@@ -44,8 +44,29 @@ bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hoppe
 /// Whether TMA reads B with N, not K, as the contiguous axis.
 bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc);
 
-/// Whether the kernel can leave D to TMA, given an address on 16 bytes and no split of K.
-bool smm_hopper_can_store_by_tma(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
+/// Whether the kernel can finish D in registers, given an address on 16 bytes.
+bool smm_hopper_rounds_in_registers(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
+
+/// Whether each so many neighbouring columns have the same scales of B.
+bool smm_hopper_columns_share_scales(const smm_gemm_desc *desc, int32_t columns);
+
+/// The unswapped FP8 loop cannot apply a scale of B to each column. One that covers all of K can wait for the epilogue,
+/// as an alpha. Returns `desc`, or `moved` with that done.
+const smm_gemm_desc *smm_hopper_move_column_scales(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
+                                                   smm_gemm_desc *moved);
+
+/// Whether the scheduler may deal out equal shares of parts in place of whole tiles.
+static inline bool smm_hopper_may_deal_parts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
+    const bool suits = kernel->loop == SMM_LOOP_DECODE
+                           ? kernel->tile_m >= 128
+                           : kernel->tile_m >= 192 && smm_grouping_is_static(desc->grouping);
+    return suits && desc->groups <= SMM_MOST_SHARED_GROUPS && desc->grouping != SMM_GROUPING_ROW_INDEX &&
+           !smm_groups_along_k(desc->grouping);
+}
+
+static inline int32_t smm_hopper_consumers(const smm_hopper_kernel *kernel) {
+    return kernel->teams * smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
+}
 
 static inline bool smm_hopper_scales_in_loop(const smm_gemm_desc *desc, const smm_scales *scales) {
     return scales->type != SMM_TYPE_NONE && !smm_scales_are_a_factor(desc, scales);
@@ -66,6 +87,7 @@ typedef struct smm_hopper_launch {
     int32_t split;
     int32_t multicast;
     int32_t per_sm;
+    int32_t balance;
     int32_t blocks;
     float nanoseconds;  ///< Predicted.
 } smm_hopper_launch;
@@ -77,7 +99,7 @@ bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_d
 
 // ---- launch.c ----
 
-smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args,
+smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *given,
                           void *stream);
 
 #endif

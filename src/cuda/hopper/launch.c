@@ -41,34 +41,50 @@ static smm_status encode(const smm_cuda_tensor *tensor, smm_tensor_map *map) {
     return smm_cuda_encode_map(tensor, (CUtensorMap *)map);
 }
 
-// TMA is slow to start a box, and slow to fill rows that do not exist. So a box takes as many parts as it can where
-// nearly all tiles are whole, and otherwise one.
-static int32_t parts_in_a_box(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, int32_t parts,
-                              int32_t multicast) {
-    const bool is_one_box = multicast == 1 && desc->m <= kernel->tile_m;
-    const bool are_whole = smm_grouping_is_static(desc->grouping)
-                               ? is_one_box || desc->m % kernel->tile_m == 0 || desc->m >= 8 * (int64_t)kernel->tile_m
-                               : smm_hopper_typical_rows(desc) >= 8.0F * (float)kernel->tile_m;
-    return are_whole && parts % multicast == 0 ? parts / multicast : 1;
+// A bit for each number of parts, less one, that a tile may have.
+static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, bool may_deal_parts) {
+    const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
+    const int32_t most = kernel->tile_m / part_rows;
+    const int64_t parts = smm_ceil_div(desc->m, part_rows);
+    const int64_t tiles = smm_ceil_div(parts, most);
+    if (smm_hopper_needs_group_maps(desc)) {
+        return 1U << (most - 1);
+    }
+    if (smm_grouping_is_static(desc->grouping) && !may_deal_parts) {
+        return (1U << parts / tiles | 1U << smm_ceil_div(parts, tiles)) >> 1;
+    }
+    return (1U << smm_min(parts, most)) - 1;
 }
 
+// A load takes a warp about a hundred clocks to start, so there is a map for each height, and a step takes one load.
 static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
                         smm_hopper_params *params) {
-    int64_t k = desc->k;
-    if (kernel->loop == SMM_LOOP_DECODE) {  // As SMM_PREPASS_EXPAND wrote it.
-        k = smm_round_up(k, 64) * (kernel->a_type == SMM_TYPE_F16 ? 2 : 1);
+    const int32_t terms = kernel->loop == SMM_LOOP_DECODE && kernel->a_type == SMM_TYPE_F16 ? 2 : 1;
+    const int64_t k = kernel->loop == SMM_LOOP_DECODE ? smm_round_up(desc->k, 64) * terms : desc->k;  // As expanded.
+    const uint32_t boxes =
+        (uint32_t)smm_type_bytes(desc->a.type, (int64_t)kernel->tile_k * terms) / SMM_HOPPER_BOX_BYTES;
+    smm_cuda_tensor tensor =
+        tensor_of(k_major_bytes(&desc->a, data, desc->m, k), desc->groups, 1, SMM_HOPPER_BOX_BYTES, 0);
+    if (boxes > 1) {
+        tensor.rank = 4;
+        tensor.extents[3] = tensor.extents[2];
+        tensor.extents[2] = tensor.extents[0] / SMM_HOPPER_BOX_BYTES;
+        tensor.extents[0] = SMM_HOPPER_BOX_BYTES;
+        tensor.stride_bytes[2] = tensor.stride_bytes[1];
+        tensor.stride_bytes[1] = SMM_HOPPER_BOX_BYTES;
+        tensor.box[2] = boxes;
+        tensor.box[3] = 1;
     }
-    const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
-    const int32_t parts = kernel->tile_m / part_rows;
-    const int32_t box_parts = parts_in_a_box(kernel, desc, parts, params->multicast);
-    for (int32_t box = 0; box < parts / box_parts; box++) {
-        params->a_boxes[box % params->multicast] |= 1U << box * box_parts;
+    params->a_maps = part_counts(kernel, desc, params->may_deal_parts);
+    for (int32_t i = 0; i < SMM_HOPPER_MOST_PARTS; i++) {
+        // TMA is slow to fill rows that do not exist, but boxes that lie side by side must be whole parts.
+        const int64_t rows = (i + 1) * (int64_t)smm_hopper_part_rows(kernel->loop, kernel->tile_m);
+        tensor.box[1] = (uint32_t)(boxes > 1 ? rows : smm_min(rows, desc->m));
+        if ((params->a_maps >> i & 1) != 0) {
+            SMM_TRY(encode(&tensor, &params->a[i]));
+        }
     }
-    const int32_t box_rows = (int32_t)smm_min((int64_t)box_parts * part_rows, desc->m);
-    const smm_cuda_tensor tensor =
-        tensor_of(k_major_bytes(&desc->a, data, desc->m, k), desc->groups, 1, SMM_HOPPER_BOX_BYTES, box_rows);
-    params->a_box_bytes = box_rows * SMM_HOPPER_BOX_BYTES;
-    return encode(&tensor, &params->a);
+    return SMM_OK;
 }
 
 // Splits the row axis so that a box gathers its rows in the order that the kernel wants. Within each set of
@@ -122,8 +138,7 @@ static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
     return encode(&tensor, &params->d);
 }
 
-static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand *operand, const void *data,
-                                   bool rows_in_order) {
+static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand *operand, const void *data) {
     const smm_scales *scales = &operand->scales;
     if (!smm_hopper_scales_in_loop(desc, scales)) {
         return (smm_scale_words){0};
@@ -131,11 +146,10 @@ static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand 
     if (scales->type == SMM_TYPE_F32) {
         return (smm_scale_words){
             .data = data,
-            .row_stride = 4 * scales->row_stride,
-            .word_stride = 4 * scales->k_stride,
+            .row_stride = (uint32_t)(4 * scales->row_stride),
+            .word_stride = (uint32_t)(4 * scales->k_stride),
             .group_stride = 4 * scales->group_stride,
             .row_shift = __builtin_ctzll((unsigned long long)scales->block_rows),  // The stride is 0 for all rows.
-            .k_fastest = rows_in_order && scales->block_rows == 1 && scales->k_stride == 1,
             .row_order = operand->row_order,
         };
     }
@@ -143,14 +157,52 @@ static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand 
     const int64_t k_blocks = smm_ceil_div(desc->k, scales->block_k);
     return (smm_scale_words){
         .data = data,
-        .row_stride = tiled ? 512 * smm_ceil_div(k_blocks, 4) : scales->row_stride,
+        .row_stride = (uint32_t)(tiled ? 512 * smm_ceil_div(k_blocks, 4) : scales->row_stride),
         .word_stride = tiled ? 512 : 4,
         .group_stride = scales->group_stride,
         .row_bytes = (int32_t)k_blocks,
         .k_shift = scales->block_k == 32 ? 1 : 0,
         .tiled = tiled,
+        .in_bulk = tiled && operand->row_order == SMM_ROWS_IN_ORDER && desc->activation != SMM_ACTIVATION_SWIGLU &&
+                   ((uintptr_t)data | (uint64_t)scales->group_stride) % 16 == 0,
         .row_order = operand->row_order,
     };
+}
+
+// Chooses how the unswapped FP8 loop gets A's scales, if they are one for each row.
+static smm_status route_a_scales(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
+                                 smm_hopper_params *params) {
+    const smm_scale_words *scales = &params->a_scales;
+    const int64_t words = smm_ceil_div(desc->k, SMM_HOPPER_SCALE_K);
+    if (kernel->loop != SMM_LOOP_FP8 || kernel->teams > 1 || scales->data == NULL || scales->row_shift != 0 ||
+        (uintptr_t)scales->data % 16 != 0 || desc->groups == 0 || words == 0) {
+        return SMM_OK;
+    }
+    if (scales->row_stride == 4 && scales->word_stride >= 16) {
+        const int64_t bytes =
+            (desc->groups - 1) * scales->group_stride + (words - 1) * scales->word_stride + 4 * desc->m;
+        params->a_scale_route = SMM_SCALES_BY_STEPS;
+        params->a_scales_end = scales->data + bytes / 16 * 16;
+    } else if (scales->word_stride == 4 && scales->row_stride >= 4 * words &&
+               (scales->row_stride | scales->group_stride) % 16 == 0 && words % 4 == 0 &&
+               !smm_groups_along_k(desc->grouping)) {
+        const tma_matrix matrix = {scales->data, 4 * words, desc->m, scales->row_stride, scales->group_stride};
+        smm_cuda_tensor tensor = tensor_of(matrix, desc->groups, 1, 16, (int32_t)smm_min(kernel->tile_m, desc->m));
+        tensor.swizzle_bytes = 0;
+        params->a_scale_route = SMM_SCALES_BY_CHUNKS;
+        return encode(&tensor, &params->a_scale_map);
+    }
+    return SMM_OK;
+}
+
+// With no tile to follow, it is quicker for the warps to write their own sums than to hand them over.
+static bool has_one_round(const smm_hopper_kernel *kernel, const smm_cuda_choice *choice) {
+    const smm_gemm_desc *desc = &choice->prepasses.rewritten;
+    const int32_t multicast = choice->settings[SMM_SETTING_MULTICAST];
+    const int64_t tiles =
+        smm_most_tiles(desc, kernel->tile_m, smm_ceil_div(desc->n, (int64_t)kernel->tile_n * multicast));
+    return choice->settings[SMM_SETTING_BALANCE] == 1 &&
+           tiles * multicast * choice->settings[SMM_SETTING_SPLIT] <= choice->blocks;
 }
 
 // Sets the order of tiles and what is fetched into L2 when.
@@ -159,13 +211,17 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     const smm_gemm_desc *desc = &choice->prepasses.rewritten;
     const bool is_static = smm_grouping_is_static(desc->grouping);
     const int64_t column_tiles = smm_ceil_div(desc->n, (int64_t)kernel->tile_n * params->multicast);
-    const int64_t clusters = choice->blocks / (params->split * params->multicast);
     const int64_t b_step_bytes = kernel->tile_n * smm_type_bytes(desc->b.type, kernel->tile_k);
     params->schedule.column_tiles = (int32_t)column_tiles;
-    // A wave of tiles touches the fewest bytes when it is about square.
-    params->schedule.band = 2048 / (int32_t)smm_max(kernel->tile_m, 128);
-    params->one_round = is_static && smm_most_tiles(desc, kernel->tile_m, column_tiles) <= clusters;
-    params->early_steps = !is_static ? 0 : (int32_t)(device->l2_bytes / 4 / smm_max(choice->blocks * b_step_bytes, 1));
+    // A wave of tiles touches the fewest bytes when it is about square. But rows of A that stay in L2 cost nothing.
+    const int64_t rows_in_l2 = device->l2_bytes / 6 / smm_max(smm_type_bytes(desc->a.type, desc->k), 1);
+    const int64_t band_rows = smm_min(smm_max(rows_in_l2, 2048), 8192);
+    params->schedule.band = (int32_t)smm_ceil_div(band_rows, smm_max(kernel->tile_m, 128));
+    // A pre-pass that expands A is short, and deeper prefetching would hold up its loads.
+    const int64_t early_bytes = device->l2_bytes / (kernel->loop == SMM_LOOP_DECODE ? 16 : 4);
+    const int64_t early_steps = early_bytes / smm_max(choice->blocks * b_step_bytes, 1);
+    const bool can_guess = desc->grouping != SMM_GROUPING_ROW_INDEX && !smm_groups_along_k(desc->grouping);
+    params->early_steps = can_guess ? (int32_t)early_steps : 0;
     params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
 }
 
@@ -173,7 +229,8 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
 static smm_status make_group_maps(const smm_gemm_desc *desc, const smm_device *device, const smm_gemm_args *args,
                                   void *stream, smm_hopper_params *params) {
     smm_group_maps_params maps = {
-        .operands = {{params->a, args->a.data, desc->m}, {params->b, args->b.data, desc->n}},
+        .operands = {{params->a[__builtin_ctz(params->a_maps)], args->a.data, desc->m},
+                     {params->b, args->b.data, desc->n}},
         .schedule = params->schedule,
         .result = args->workspace,
         .element_bytes = smm_type_bits(desc->a.type) / 8,
@@ -192,14 +249,17 @@ static uint32_t shared_bytes(const smm_hopper_kernel *kernel, int32_t per_sm) {
     return (uint32_t)smm_hopper_shared_bytes(kernel->residents) + (per_sm < kernel->residents ? 1024 : 0);
 }
 
-smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args,
+smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *given,
                           void *stream) {
     const smm_hopper_kernel *kernel = &smm_hopper_kernels[choice->kernel];
-    const smm_gemm_desc *desc = &choice->prepasses.rewritten;
+    smm_gemm_desc moved;
+    const smm_gemm_desc *desc = smm_hopper_move_column_scales(kernel, &choice->prepasses.rewritten, &moved);
+    smm_gemm_args buffers = *given;
+    buffers.alpha = desc == &moved ? given->b.scales : given->alpha;
+    const smm_gemm_args *args = &buffers;
     smm_hopper_params params = {
-        .a_scales = scale_words(desc, &desc->a, args->a.scales, true),
-        .b_scales = scale_words(desc, &desc->b, args->b.scales,
-                                desc->b.row_order == SMM_ROWS_IN_ORDER && desc->activation != SMM_ACTIVATION_SWIGLU),
+        .a_scales = scale_words(desc, &desc->a, args->a.scales),
+        .b_scales = scale_words(desc, &desc->b, args->b.scales),
         .a_type = desc->a.type,
         .b_type = desc->b.type,
         .a_group_step = desc->a.group_stride != 0,
@@ -208,7 +268,13 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         .split = choice->settings[SMM_SETTING_SPLIT],
         .multicast = choice->settings[SMM_SETTING_MULTICAST],
     };
-    params.tma_store = params.split == 1 && (uintptr_t)args->d % 16 == 0 && smm_hopper_can_store_by_tma(kernel, desc);
+    const int32_t scale_columns = smm_hopper_scale_columns(kernel->tile_n);
+    params.b_scales.entry_shift =
+        smm_hopper_columns_share_scales(desc, scale_columns) ? __builtin_ctz(scale_columns) : 0;
+    params.split_reciprocal = (uint32_t)smm_ceil_div(1 << 16, params.split);
+    params.may_deal_parts = choice->settings[SMM_SETTING_BALANCE] == 2;
+    params.rounds_in_registers = (uintptr_t)args->d % 16 == 0 && smm_hopper_rounds_in_registers(kernel, desc);
+    params.tma_store = params.rounds_in_registers && !has_one_round(kernel, choice);
     if (desc->k > 0 && desc->groups > 0) {
         SMM_TRY(map_a(kernel, desc, args->a.data, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));
@@ -216,6 +282,7 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
     if (params.tma_store) {
         SMM_TRY(map_d(kernel, desc, args->d, &params));
     }
+    SMM_TRY(route_a_scales(kernel, desc, &params));
     smm_epilogue_prepare(desc, args, &params.epilogue);
     if (smm_scales_are_a_factor(desc, &desc->a.scales)) {
         smm_epilogue_take_scales(&params.epilogue, 0, &desc->a.scales, args->a.scales);
@@ -223,6 +290,11 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
     if (smm_scales_are_a_factor(desc, &desc->b.scales)) {
         smm_epilogue_take_scales(&params.epilogue, 1, &desc->b.scales, args->b.scales);
     }
+    for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
+        params.factors_vary = params.factors_vary || params.epilogue.factors[i].group_stride != 0;
+    }
+    params.only_rounds = params.tma_store && params.epilogue.only_factors && !params.epilogue.has_factors &&
+                         kernel->loop != SMM_LOOP_DECODE;
     SMM_TRY(smm_schedule_prepare(desc, args->counts, args->workspace, device, stream, &params.schedule));
     plan_traffic(kernel, choice, device, &params);
     if (smm_hopper_needs_group_maps(desc)) {
@@ -231,7 +303,7 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
     const smm_cuda_launch launch = {
         .image = kernel->image,
         .blocks = (uint32_t)choice->blocks,
-        .threads = 128 * (uint32_t)(smm_hopper_consumers(kernel->loop, kernel->tile_m, kernel->tile_n) + 1),
+        .threads = 128 * (uint32_t)(smm_hopper_consumers(kernel) + 1),
         .shared_bytes = shared_bytes(kernel, choice->settings[SMM_SETTING_PER_SM]),
         .cluster = (uint32_t)(params.split * params.multicast),
         .params = &params,

@@ -1,4 +1,6 @@
 // Which products the Hopper kernels can do, and after which pre-passes.
+#include <math.h>
+
 #include "core/backend.h"
 #include "core/formats.h"
 #include "cuda/hopper/hopper.h"
@@ -77,7 +79,7 @@ static bool has_byte_scales(const smm_operand *operand) {
     return operand->scales.type == SMM_TYPE_E4M3 || operand->scales.type == SMM_TYPE_E8M0;
 }
 
-// The scale warps copy four one-byte scales at a time, as an aligned word.
+// The scale warp copies four one-byte scales at a time, as an aligned word.
 static bool has_scale_words(const smm_operand *b) {
     const smm_scales *scales = &b->scales;
     const bool in_words =
@@ -86,6 +88,18 @@ static bool has_scale_words(const smm_operand *b) {
     const bool block_fits = scales->block_k == 16 || (scales->block_k == 32 && scales->type == SMM_TYPE_E8M0);
     return in_words && block_fits && scales->block_rows == 1 && b->scales_alignment >= 4 &&
            scales->group_stride % 4 == 0;
+}
+
+// The scale warp has few registers, so it reaches a group's scales with offsets of 32 bits.
+static bool scales_are_in_reach(const smm_scales *scales, int64_t rows, int64_t k) {
+    if (scales->type == SMM_TYPE_NONE) {
+        return true;
+    }
+    const double row_blocks = (double)smm_ceil_div(rows, scales->block_rows);
+    const double k_blocks = (double)smm_ceil_div(k, scales->block_k);
+    const double span = fmax((row_blocks + 128) * (k_blocks + 4),
+                             (row_blocks - 1) * (double)scales->row_stride + (k_blocks - 1) * (double)scales->k_stride);
+    return span * smm_type_bits(scales->type) / 8 < (double)INT32_MAX;
 }
 
 static bool can_expand(const smm_operand *a) {
@@ -98,6 +112,7 @@ bool smm_hopper_find_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs) {
     const smm_operand *b = &desc->b;
     const bool along_k = smm_groups_along_k(desc->grouping);
     if (desc->k > LARGEST_K || desc->m > LARGEST_ROWS || desc->n > LARGEST_ROWS ||
+        !scales_are_in_reach(&a->scales, desc->m, desc->k) || !scales_are_in_reach(&b->scales, desc->n, desc->k) ||
         (along_k && desc->group_alignment % SMM_HOPPER_SCALE_K != 0)) {
         return false;
     }
@@ -124,12 +139,27 @@ bool smm_hopper_find_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs) {
     return !along_k && can_expand(a) && (b_is_plain_fp8 || has_byte_scales(b));
 }
 
-// The unswapped FP8 loop gives neighbouring columns one scale of B.
-static bool columns_share_scales(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
+bool smm_hopper_columns_share_scales(const smm_gemm_desc *desc, int32_t columns) {
     const smm_scales *scales = &desc->b.scales;
     return scales->type == SMM_TYPE_NONE || scales->row_stride == 0 ||
-           (scales->block_rows >= smm_hopper_scale_columns(kernel->tile_n) && desc->b.row_order == SMM_ROWS_IN_ORDER &&
+           (scales->block_rows >= columns && desc->b.row_order == SMM_ROWS_IN_ORDER &&
             desc->activation != SMM_ACTIVATION_SWIGLU);
+}
+
+const smm_gemm_desc *smm_hopper_move_column_scales(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
+                                                   smm_gemm_desc *moved) {
+    const smm_scales *scales = &desc->b.scales;
+    // The swapped loop rounds differently, so a batch-invariant product keeps to that.
+    if (kernel->loop != SMM_LOOP_FP8 || scales->type != SMM_TYPE_F32 || scales->block_rows != 1 ||
+        scales->row_stride == 0 || scales->block_k < desc->k || desc->k == 0 || desc->alpha.type != SMM_TYPE_NONE ||
+        desc->b.row_order != SMM_ROWS_IN_ORDER || smm_groups_along_k(desc->grouping) || desc->batch_invariant) {
+        return desc;
+    }
+    *moved = *desc;
+    moved->alpha = (smm_broadcast){
+        .type = SMM_TYPE_F32, .column_stride = scales->row_stride, .group_stride = scales->group_stride};
+    moved->b.scales = (smm_scales){.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS};
+    return moved;
 }
 
 static bool takes_type(smm_type taken, smm_type type) {
@@ -153,7 +183,7 @@ bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hoppe
     }
     switch (kernel->loop) {
         case SMM_LOOP_FP8:
-            return columns_share_scales(kernel, desc);
+            return smm_hopper_columns_share_scales(desc, smm_hopper_scale_columns(kernel->tile_n));
         case SMM_LOOP_16BIT:
             return kernel->tile_n % 64 == 0 || !smm_hopper_b_is_n_major(desc);
         case SMM_LOOP_DECODE:
@@ -163,9 +193,9 @@ bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hoppe
     }
 }
 
-bool smm_hopper_can_store_by_tma(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
+bool smm_hopper_rounds_in_registers(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
     const smm_matrix *d = &desc->d;
-    return kernel->tma_store && is_16bit(d->type) &&
+    return is_16bit(d->type) &&
            (smm_hopper_activates_in_registers(kernel->loop, kernel->tile_m, kernel->tile_n)
                 ? smm_epilogue_is_columnwise(desc)
                 : smm_epilogue_is_only_factors(desc)) &&

@@ -56,6 +56,50 @@ class TileScheduler {
         return true;
     }
 
+    /// Where whole tiles would leave the last of a few rounds mostly empty, this lines up the parts of all columns and
+    /// gives each worker an equal length of them, for find_in_share() to cut into tiles. Returns whether it did.
+    /// It comes before any find(), and is for up to 32 groups of rows.
+    __device__ __forceinline__ bool take_equal_share(uint32_t worker, uint32_t workers) {
+        constexpr uint32_t kTileParts = kTileRows / kPartRows;
+        slide_window();
+        const uint32_t parts = parts_of(size_);
+        const uint32_t row_tiles = max((parts + kTileParts - 1) / kTileParts, 1);
+        const uint32_t tallest = __reduce_max_sync(kAllLanes, smm_quotient(parts + row_tiles - 1, row_tiles));
+        const uint32_t rounds = smm_quotient(window_tiles_end_ + workers - 1, workers);
+        parts_end_ = smm_warp_scan_sum(parts * schedule_.column_tiles);
+        const uint32_t total = __shfl_sync(kAllLanes, parts_end_, 31);
+        const uint32_t length = smm_quotient(total + workers - 1, workers);
+        share_next_ = worker * length;
+        share_end_ = min(share_next_ + length, total);
+        // A short tile takes far more than its parts' worth, so shares of a short group would not be equal.
+        return __all_sync(kAllLanes, parts == 0 || parts > 2) &&
+               smm_equal_shares_pay(length, rounds, tallest, total, window_tiles_end_);
+    }
+
+    __device__ __forceinline__ bool find_in_share(smm_tile &tile) {
+        constexpr uint32_t kTileParts = kTileRows / kPartRows;
+        if (share_next_ >= share_end_) {
+            return false;
+        }
+        const int lane = __ffs(static_cast<int>(__ballot_sync(kAllLanes, share_next_ < parts_end_))) - 1;
+        const uint32_t rows = __shfl_sync(kAllLanes, size_, lane);
+        const uint32_t parts = parts_of(rows);
+        const uint32_t index = share_next_ + parts * schedule_.column_tiles - __shfl_sync(kAllLanes, parts_end_, lane);
+        const uint32_t column = smm_quotient(index, parts);
+        const uint32_t begin = index - column * parts;
+        const uint32_t left = min(parts - begin, share_end_ - share_next_);
+        const uint32_t taken = smm_share_start(left, (left + kTileParts - 1) / kTileParts, 1);
+        const auto first = static_cast<int32_t>(__shfl_sync(kAllLanes, first_, lane));
+        share_next_ += taken;
+        tile = {.group = lane,
+                .row = first + static_cast<int32_t>(begin * kPartRows),
+                .rows = static_cast<int32_t>(min(taken * kPartRows, rows - begin * kPartRows)),
+                .column_tile = static_cast<int32_t>(column),
+                .k_size = schedule_.k,
+                .group_row = first};
+        return true;
+    }
+
     /// Once find() has returned false, calls `visit(begin, end)` for each range of rows that zero_unused_rows covers.
     template <typename Visit>
     __device__ __forceinline__ void for_each_unused_range(Visit visit) const {
@@ -88,12 +132,16 @@ class TileScheduler {
         return max(reached_, rows_begin());
     }
 
+    static __device__ __forceinline__ uint32_t parts_of(uint32_t rows) {
+        return (rows + kPartRows - 1) / kPartRows;
+    }
+
     __device__ __forceinline__ uint32_t tiles_of(uint32_t rows) const {
         return (rows + kTileRows - 1) / kTileRows * schedule_.column_tiles;
     }
 
     __device__ __forceinline__ uint32_t clamped(uint32_t index, int32_t limit) const {
-        return min(max(schedule_.counts[index], 0), limit);
+        return min(max(__ldcg(schedule_.counts + index), 0), limit);  // Not through L1, which may hold an early read.
     }
 
     __device__ __forceinline__ void place(uint32_t index, uint32_t rows, smm_tile &tile) const {
@@ -102,7 +150,7 @@ class TileScheduler {
         uint32_t begin = at.row_tile;
         uint32_t end = begin + 1;
         if constexpr (kPartRows != kTileRows) {
-            const uint32_t parts = (rows + kPartRows - 1) / kPartRows;
+            const uint32_t parts = parts_of(rows);
             begin = smm_share_start(parts, row_tiles, begin);
             end = smm_share_start(parts, row_tiles, end);
         }
@@ -125,7 +173,9 @@ class TileScheduler {
         const smm_grouping grouping = schedule_.grouping;
         const uint32_t alignment = schedule_.group_alignment;
         first_ = 0;
-        if (grouping == SMM_GROUPING_MASKED) {
+        if (smm_grouping_is_static(grouping)) {
+            size_ = exists ? schedule_.m : 0;
+        } else if (grouping == SMM_GROUPING_MASKED) {
             size_ = exists ? clamped(group, schedule_.m) : 0;
         } else if (grouping == SMM_GROUPING_ROW_INDEX) {
             const smm_row_run *runs = schedule_.row_runs->runs;
@@ -158,4 +208,8 @@ class TileScheduler {
     uint32_t first_ = 0;
     uint32_t size_ = 0;
     uint32_t tiles_end_ = 0;
+    // After take_equal_share(): the number of the first part after this lane's group, and what is left of the share.
+    uint32_t parts_end_ = 0;
+    uint32_t share_next_ = 0;
+    uint32_t share_end_ = 0;
 };

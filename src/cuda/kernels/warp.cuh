@@ -29,3 +29,10 @@ static __device__ __forceinline__ T smm_warp_scan(T value, Combine combine) {
 static __device__ __forceinline__ uint32_t smm_warp_scan_sum(uint32_t value) {
     return smm_warp_scan(value, [](uint32_t a, uint32_t b) { return a + b; });
 }
+
+/// Hides where a value comes from, so that the compiler neither works it out anew in each turn of a loop nor ahead of
+/// one.
+template <typename T>
+static __device__ __forceinline__ T smm_kept(T value) {
+    return __shfl_sync(kAllLanes, value, smm_lane());
+}

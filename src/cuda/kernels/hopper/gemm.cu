@@ -1,69 +1,22 @@
 // The Hopper GEMM: one body, compiled once for each row of cuda/hopper/kernels.def.
 //
-// A block stays resident and works through tiles. Its last warpgroup feeds the others through three rings:
+// A block stays resident and works through tiles. The four warps of its last warpgroup serve the others, so that those
+// do next to nothing but multiply:
 //
-//   dealer warp:      asks the scheduler for tiles                       -> work ring  -> every other warp
-//   operand warp:     wait empty -> TMA copies a step of A and B         -> stage ring -> consumers
-//   two scale warps:  wait empty -> cp.async copies a chunk of scales    -> scale ring -> consumers
-//   consumers:        wait full  -> wgmma -> release; at the tile's end, the epilogue
+//   dealer warp:   asks the scheduler for tiles                         -> work ring  -> every other warp
+//   operand warp:  wait empty -> TMA copies a step of A and B           -> stage ring -> consumers
+//   scale warp:    wait empty -> copies that step's scales              -> stage ring -> consumers
+//   consumers:     wait full  -> wgmma -> release; at the end, epilogue -> staging    -> store warp
+//   store warp:    has TMA write the staged tile
 //
 // A cluster either shares a tile's rows of A by multicast, or splits the K of its one tile.
 // Assumes (checked by the plan): A is K-major, B is K-major or 16-bit, and the rows of both start on 16 bytes.
+#include "cuda/kernels/hopper/consume_tiles.cuh"
 #include "cuda/kernels/hopper/deal_tiles.cuh"
-#include "cuda/kernels/hopper/epilogue_in_registers.cuh"
 #include "cuda/kernels/hopper/load_operands.cuh"
 #include "cuda/kernels/hopper/load_scales.cuh"
-#include "cuda/kernels/hopper/loop_16bit.cuh"
-#include "cuda/kernels/hopper/loop_decode.cuh"
-#include "cuda/kernels/hopper/loop_fp8.cuh"
-#include "cuda/kernels/hopper/store_general.cuh"
-#include "cuda/kernels/hopper/store_tma.cuh"
 
-enum ProducerWarp { kOperandWarp, kDealerWarp, kFirstScaleWarp };
-
-template <int kActive>
-static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &params, Consumer &consumer,
-                                                     TileSender &sender, int steps, Sums &sums) {
-    if constexpr (kActive == 0) {
-        sender.prepare_for(0);
-        consumer.skip(steps);
-    } else if constexpr (kIsFp8) {
-        smm_main_loop_fp8<kActive>(params, consumer, sender, steps, sums);
-    } else if constexpr (kLoop == SMM_LOOP_16BIT) {
-        smm_main_loop_16bit<kActive>(params, consumer, sender, steps, sums);
-    } else {
-        smm_main_loop_decode<kActive>(params, consumer, sender, steps, sums);
-    }
-}
-
-static __device__ __forceinline__ void smm_consume(const smm_hopper_params &params, int index) {
-    Consumer consumer(params, index);
-    TileSender sender(params, consumer);
-    smm_grid_dependency_wait();
-    for (WorkRing works;; works.release()) {
-        const Work shape = smm_read_work(works);
-        sender.prepare_for(shape.steps);
-        if (shape.rows == 0) {
-            break;
-        }
-        const float factor = smm_group_factor_product(params.epilogue, shape.group) * Decoder::kFactor;
-        const int active = kIsFp8 && shape.steps == 0 ? 0 : consumer.active_count(shape.rows);
-        Sums sums = {};
-        smm_with_constant<Consumer::kLeastActive, Consumer::kMostActive>(active, [&](auto count) {
-            smm_main_loop<decltype(count)::value>(params, consumer, sender, shape.steps, sums);
-        });
-        const Work work = smm_read_work(works);  // Again, to spare the main loop the registers.
-        if (kTmaStore && params.tma_store) {
-            smm_finish_in_registers(params.epilogue, work, factor, sums);
-            sender.stage(work, sums);
-        } else {
-            smm_store_general(params, consumer, work, factor, sums);
-        }
-    }
-    if constexpr (kTmaStore) {
-        smm_tma_store_wait_read();
-    }
-}
+enum ProducerWarp { kOperandWarp, kDealerWarp, kScaleWarp, kStoreWarp };
 
 /// Touches the lines of the argument, half in each of two warps. Left to the code that needs them, their misses in the
 /// constant cache would come one after another.
@@ -80,13 +33,35 @@ static __device__ __forceinline__ void smm_warm_params(const smm_hopper_params &
 }
 
 static __device__ __forceinline__ void smm_prefetch_maps(const smm_hopper_params &params) {
-    if (params.a_box_bytes > 0) {
-        smm_prefetch_tensormap(&params.a);
+    if (params.a_maps != 0) {
         smm_prefetch_tensormap(&params.b);
+    }
+#pragma unroll
+    for (int i = 0; i < kParts; i++) {
+        if ((params.a_maps >> i & 1) != 0) {
+            smm_prefetch_tensormap(&params.a[i]);
+        }
+    }
+    if (kHasScaleRoutes && params.a_scale_route == SMM_SCALES_BY_CHUNKS) {
+        smm_prefetch_tensormap(&params.a_scale_map);
     }
     if (params.tma_store) {
         smm_prefetch_tensormap(&params.d);
     }
+}
+
+/// Fetches into L2 whatever of the first tile the dealer does not. The store warp calls it, having nothing else to do.
+static __device__ __forceinline__ void smm_prefetch_first_tile(const smm_hopper_params &params) {
+    const Work work = params.early_steps > 0 ? smm_guess_first_work(params) : Work{};
+    if (work.rows > 0 && work.steps > 0) {
+        if constexpr (kHasScales) {
+            TileScales(params, work).prefetch();
+        }
+        if (!smm_grouping_is_static(params.schedule.grouping) && smm_elect_one()) {
+            smm_prefetch_early(params, work);
+        }
+    }
+    __syncwarp();
 }
 
 static __device__ __forceinline__ void smm_produce(const smm_hopper_params &params, int warp) {
@@ -101,9 +76,14 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
         smm_wait_for_set_up(params);
         smm_load_operands(params);
     } else {
-        smm_warm_params(params, warp - kFirstScaleWarp);
+        smm_warm_params(params, warp - kScaleWarp);
         smm_wait_for_set_up(params);
-        if constexpr (kHasScales) {
+        if (warp == kStoreWarp) {
+            smm_prefetch_first_tile(params);
+            if (smm_elect_one()) {
+                smm_send_tiles(params);
+            }
+        } else if constexpr (kHasScales) {
             smm_load_scales(params);
         }
     }
@@ -112,11 +92,13 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
 /// Each consumer warp does its share.
 static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &params, int warp) {
     if (smm_elect_one()) {
-        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 1 + (kHasScales ? kScaleThreads / 32 : 0));
-        if constexpr (kHasScales) {
-            smm_shared().scale_ring.init(kConsumerWarps - 1 - warp, kScaleThreads, kConsumerWarps);
+        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + kHasScales);
+        smm_shared().stage_ring.init(warp, 1 + kHasScales, kTeamWarps * params.multicast);
+        if (params.tma_store) {
+            smm_shared().staged.init(kConsumerWarps - 1 - warp, 4, 1);
+        } else if (warp < kTeamWarps) {
+            smm_mbarrier_init(smm_shared_address(&smm_shared().inbox_full[warp]), kTeams);
         }
-        smm_shared().stage_ring.init(warp, 1, kConsumerWarps * params.multicast);
         smm_fence_mbarrier_init();
     }
     if constexpr (kHasScales && !kByteScales) {
@@ -140,6 +122,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidents)
             smm_setmaxnreg_inc<kConsumerRegisters>();
         }
         smm_wait_for_set_up(params);
-        smm_consume(params, warp / 4);
+        smm_consume(params, warp);
     }
 }

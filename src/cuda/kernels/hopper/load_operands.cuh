@@ -14,23 +14,7 @@ static __device__ __forceinline__ void smm_with_b_path(const smm_hopper_params &
     smm_with_constant<kPlainB, kLoop == SMM_LOOP_16BIT ? kNMajorB : kReorderedB>(path, function);
 }
 
-/// Calls `visit(offset in the stage, x, y, z)` for the boxes of A at `k`, in the parts whose bit is set in `parts`.
-template <typename Visit>
-static __device__ __forceinline__ void smm_for_a_boxes(const smm_hopper_params &params, const Work &work, int k,
-                                                       uint32_t parts, Visit visit) {
-#pragma unroll
-    for (int part = 0; part < kParts; part++) {
-        if (kParts == 1 || (parts >> part & 1) != 0) {
-#pragma unroll
-            for (int box = 0; box < kABoxes; box++) {
-                visit((box * kTileM + part * kPartRows) * kBoxBytes, k * kABytesPerK + box * kBoxBytes,
-                      work.row + part * kPartRows, work.group * params.a_group_step);
-            }
-        }
-    }
-}
-
-/// The same for B. An N-major one comes as boxes of 64 columns by kTileK.
+/// Calls `visit(offset in the stage, x, y, z)` for the boxes of B at `k`. An N-major one has boxes of 64 columns.
 template <int kPath, typename Visit>
 static __device__ __forceinline__ void smm_for_b_boxes(const smm_hopper_params &params, const Work &work, int k,
                                                        Visit visit) {
@@ -38,18 +22,48 @@ static __device__ __forceinline__ void smm_for_b_boxes(const smm_hopper_params &
     if constexpr (kPath == kNMajorB) {
 #pragma unroll
         for (int box = 0; box < kTileN / 64; box++) {
-            visit(kAStageBytes + box * kTileK * kBoxBytes, work.column + box * 64, k, z);
+            visit(box * kTileK * kBoxBytes, work.column + box * 64, k, z);
         }
     } else {
-        visit(kAStageBytes, kBBits == 4 ? k >> 1 : k * (kBBits / 8),
+        visit(0, kBBits == 4 ? k >> 1 : k * (kBBits / 8),
               kPath == kPlainB ? work.column : work.column >> params.b_reorder_shift, z);
     }
 }
 
-/// A bit for each part of the tile at which a box that holds rows starts.
-static __device__ __forceinline__ uint32_t smm_a_boxes_of(const smm_hopper_params &params, const Work &work) {
-    return ((1U << smm_parts_of(work.rows)) - 1) & (params.a_boxes[0] | params.a_boxes[1]);
-}
+/// The box that holds a step of a tile's rows of A.
+class ABox {
+  public:
+    const smm_tensor_map *map;
+    uint32_t bytes;
+
+    __device__ __forceinline__ ABox(const smm_hopper_params &params, const Work &work)
+        : row_(work.row), group_(work.group * params.a_group_step) {
+        const int parts = params.group_maps != nullptr ? kParts : smm_parts_of(work.rows);
+        map = &params.a[parts - 1];
+        bytes = kABoxes * kBoxBytes * (kABoxes > 1 ? parts * kPartRows : min(parts * kPartRows, params.schedule.m));
+    }
+
+    template <bool kMulticast>
+    __device__ __forceinline__ void load(uint32_t target, uint32_t barrier, uint32_t k) const {
+        if constexpr (kABoxes > 1) {
+            smm_tma_load_4d<kMulticast>(target, map, barrier, row_, k * kABytesPerK / kBoxBytes, group_);
+        } else if constexpr (kMulticast) {
+            smm_tma_multicast_3d(target, map, barrier, k * kABytesPerK, row_, group_, 0b11);
+        } else {
+            smm_tma_load_3d(target, map, barrier, k * kABytesPerK, row_, group_, kEvictNormal);
+        }
+    }
+
+    __device__ __forceinline__ void prefetch(int k) const {
+        if constexpr (kLoop != SMM_LOOP_DECODE) {  // There the preceding kernel is the one that writes it.
+            smm_tma_prefetch_3d(map, k * kABytesPerK, row_, group_);
+        }
+    }
+
+  private:
+    const int row_;
+    const int group_;
+};
 
 /// Fetches a block's first steps into L2 while the preceding kernel ends, which keeps memory busy between the two. This
 /// is safe even if that kernel is still writing them: its writes pass through L2, and nothing is read from there yet.
@@ -67,35 +81,67 @@ static __device__ __forceinline__ void smm_prefetch_early(const smm_hopper_param
             smm_for_b_boxes<kPlainB>(params, work, k, prefetch_b);
         }
         if (params.schedule.column_tiles < kTurns || (work.column / kTileN + step) % kTurns == 0) {
-            smm_for_a_boxes(params, work, k, smm_a_boxes_of(params, work),
-                            [&](int, int x, int y, int z) { smm_tma_prefetch_3d(&params.a, x, y, z); });
+            ABox(params, work).prefetch(k);
         }
     }
 }
 
+/// Hands out stages in turn. Where they vary in size, it counts the bytes that it has gone round by: a stage is free to
+/// use once all that started a whole round before its end have been released.
+class StageSpace {
+  public:
+    StageRing next;
+
+    /// Waits until the next stage is free, and returns its address.
+    __device__ __forceinline__ uint32_t take(uint32_t bytes) {
+        const uint32_t first = smm_shared_address(smm_shared().stages);
+        if constexpr (!kStagesVary) {
+            next.wait_empty();
+            return first + next.slot * bytes;
+        }
+        constexpr uint32_t kRound = sizeof Shared::stages;
+        const uint32_t start = smm_next_stage_start(end_, bytes);
+        round_start_ += start == end_ ? 0 : kRound;
+        end_ = start + bytes;
+#pragma unroll 1
+        for (; in_use_ == kStages ||
+               (in_use_ > 0 && round_start_ + end_ - smm_shared().stage_starts[oldest_.slot] > kRound);
+             in_use_--, oldest_.advance()) {
+            smm_mbarrier_wait(oldest_.empty(), oldest_.lap);
+        }
+        smm_shared().stage_starts[next.slot] = round_start_ + start;
+        in_use_++;
+        return first + start;
+    }
+
+  private:
+    StageRing oldest_;
+    uint32_t in_use_ = 0;
+    uint32_t round_start_ = 0;
+    uint32_t end_ = 0;
+};
+
 /// One thread calls it.
 template <int kPath, bool kMulticast>
 static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &params, const Work &work,
-                                                     StageRing &stages) {
-    const uint32_t boxes = kParts == 1 ? 1 : smm_a_boxes_of(params, work);
-    const uint32_t bytes = __popc(boxes) * kABoxes * params.a_box_bytes + kBStageBytes;
-    const uint32_t parts = kMulticast ? boxes & params.a_boxes[smm_cluster_rank()] : boxes;
+                                                     StageSpace &stages) {
+    ABox a(params, work);
+    const uint32_t rank = smm_cluster_rank();  // Two blocks that share A take turns to load it.
+    const uint32_t stage_bytes = smm_stage_bytes(smm_parts_of(work.rows));
     const uint64_t b_policy = params.b_is_read_once ? kEvictFirst : kEvictNormal;
-    const smm_tensor_map *a = &params.a;
     const smm_tensor_map *b = &params.b;
     int first_k = work.k;
     if (kLoop != SMM_LOOP_DECODE && params.group_maps != nullptr) {
-        a = params.group_maps + 2 * static_cast<size_t>(work.group);
-        b = a + 1;
+        a.map = params.group_maps + 2 * static_cast<size_t>(work.group);
+        b = a.map + 1;
         first_k = 0;
-        smm_tensormap_acquire(a);
+        smm_tensormap_acquire(a.map);
         smm_tensormap_acquire(b);
     }
 #pragma unroll 1
-    for (int k = first_k; k != first_k + work.steps * kTileK; k += kTileK, stages.advance()) {
-        const uint32_t stage = smm_stage_address(stages.slot);
-        const uint32_t full = stages.full();
-        stages.wait_empty();
+    for (int k = first_k; k != first_k + work.steps * kTileK; k += kTileK, stages.next.advance()) {
+        const uint32_t full = stages.next.full();
+        const uint32_t stage = stages.take(stage_bytes);
         smm_for_b_boxes<kPath>(params, work, k, [&](int offset, int x, int y, int z) {
             if constexpr (kPath == kReorderedB) {
                 smm_tma_load_5d(stage + offset, b, full, x, y, z);
@@ -103,25 +149,19 @@ static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &pa
                 smm_tma_load_3d(stage + offset, b, full, x, y, z, b_policy);
             }
         });
-        smm_for_a_boxes(params, work, k, parts, [&](int offset, int x, int y, int z) {
-            if constexpr (kMulticast) {
-                smm_tma_multicast_3d(stage + offset, a, full, x, y, z, 0b11);
-            } else {
-                smm_tma_load_3d(stage + offset, a, full, x, y, z, kEvictNormal);
-            }
-        });
-        smm_mbarrier_arrive_expect_tx(full, bytes);
+        if (!kMulticast || static_cast<uint32_t>(k) / kTileK % 2 == rank) {
+            a.load<kMulticast>(stage + kBStageBytes, full, k);
+        }
+        smm_mbarrier_arrive_expect_tx(full, a.bytes + kBStageBytes);
     }
 }
 
 /// One thread calls it.
 template <int kPath, bool kMulticast>
 static __device__ __forceinline__ void smm_load_tiles(const smm_hopper_params &params) {
-    StageRing stages;
-    for (WorkRing works;; works.advance()) {
-        works.wait_full();
-        const Work work = smm_shared().work[works.slot];
-        smm_mbarrier_arrive(works.empty());
+    StageSpace stages;
+    for (WorkRing works;;) {
+        const Work work = smm_take_work(works);
         smm_grid_dependency_wait();  // As late as can be, so that all before it overlaps the preceding kernel.
         if (work.rows == 0) {
             break;
@@ -131,15 +171,15 @@ static __device__ __forceinline__ void smm_load_tiles(const smm_hopper_params &p
     }
     // The other block signals this one's barriers, so this one must outlive its last signals.
 #pragma unroll 1
-    for (int i = 0; kMulticast && i < kStages; i++, stages.advance()) {
-        stages.wait_empty();
+    for (int i = 0; kMulticast && i < kStages; i++, stages.next.advance()) {
+        stages.next.wait_empty();
     }
 }
 
 static __device__ __forceinline__ void smm_load_operands(const smm_hopper_params &params) {
     if (smm_elect_one()) {
         smm_with_b_path(params, [&](auto path) {
-            smm_with_constant<0, (kParts > 1)>(params.multicast > 1, [&](auto multicast) {
+            smm_with_constant<0, (kTileM >= 64)>(params.multicast > 1, [&](auto multicast) {
                 smm_load_tiles<decltype(path)::value, decltype(multicast)::value>(params);
             });
         });

@@ -2,12 +2,12 @@
 // decoded on its way there, so that no expanded copy ever exists.
 //
 // K goes by in runs of 64. Of each of its two rows a thread decodes 16 neighbouring elements, which share a scale; A
-// has been reordered to match (SMM_PREPASS_EXPAND). Half a run is decoded while the half before it is multiplied.
+// has been reordered to match (SMM_PREPASS_EXPAND). Half a step is decoded while the half before it is multiplied.
 // One-byte scales are multiplied into the weights, exactly. f32 scales join the sums every 128 of K, as for FP8.
 #pragma once
 
 #include "cuda/kernels/decoders.cuh"
-#include "cuda/kernels/hopper/store_tma.cuh"
+#include "cuda/kernels/hopper/consumer.cuh"
 
 constexpr int kRunK = 64;
 using Decoder = WeightDecoder<kBType, kBScaleType>;
@@ -17,113 +17,140 @@ struct alignas(8 * Decoder::kWordsForEight) PackedRun {
     uint32_t words[2 * Decoder::kWordsForEight];
 };
 
-static __device__ __forceinline__ PackedRun smm_read_packed(uint32_t slot, int row, int run) {
-    const uint32_t plain = row * kBRowBytes + (run * 4 + smm_lane() % 4) * sizeof(PackedRun);
-    const uint32_t swizzled = plain ^ (plain / 128 % (kBRowBytes / 16) * 16);
-    return *reinterpret_cast<const PackedRun *>(smm_shared().stages[slot] + kAStageBytes + swizzled);
-}
+constexpr int kRuns = kTileK / kRunK;
 
-static __device__ __forceinline__ uint32_t smm_read_byte_scale(const smm_hopper_params &params, const ScaleChunk &chunk,
-                                                               int row, int run_in_chunk) {
-    const int k_shift = kBScaleType == SMM_TYPE_E4M3 ? 0 : params.b_scales.k_shift;
-    const uint32_t block = static_cast<uint32_t>(run_in_chunk * 4 + smm_lane() % 4) >> k_shift;
-    return reinterpret_cast<const unsigned char *>(&chunk.b[block / 4][row])[block % 4];
-}
+/// Where in a stage a thread finds each run of its first row, and its scale. The second row lies 8 further on.
+struct WeightPlaces {
+    int row;
+    int packed[kRuns];
+    int scales[kRuns];
+    int next_scale;  ///< With blocks of 32 two runs share a word of scales, and with short steps they take it in turns.
 
-/// The left operands of two wgmmas.
-struct HalfRun {
-    uint32_t fragments[2][4];
-
-    __device__ __forceinline__ void decode(const PackedRun (&packed)[2], const uint32_t (&scales)[2], int half) {
+    __device__ __forceinline__ WeightPlaces(const smm_hopper_params &params, const Consumer &consumer, int column)
+        : row(consumer.index * 64 + consumer.slab_row) {
+        const int k_shift = kBScaleType == SMM_TYPE_E4M3 ? 0 : params.b_scales.k_shift;
+        const int word = smm_unit_offset(kTileN == 128 ? row : column + row);
+        next_scale = kRuns == 1 ? 2 * k_shift : 0;
 #pragma unroll
-        for (int row = 0; row < 2; row++) {
-            uint32_t pairs[4];
-            Decoder::decode(packed[row].words + half * Decoder::kWordsForEight, scales[row], pairs);
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                fragments[i / 2][i % 2 * 2 + row] = pairs[i];
-            }
-        }
-        // Without this the compiler may finish the decoding between the wgmmas, which stalls them.
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            asm volatile("" : "+r"(fragments[i / 4][i % 4]) : : "memory");
-        }
-    }
-
-    template <int kColumns>
-    __device__ __forceinline__ void multiply(float *sums, const Consumer &consumer, int index, bool accumulate) const {
-        using Form = WgmmaForm<SMM_TYPE_BF16, SMM_TYPE_BF16>;
-#pragma unroll
-        for (int i = 0; i < 2 * kATerms; i++) {
-            const int box = index / 2 * kATerms + i / 2;
-            const uint64_t a = consumer.descriptor(box * kTileM * kBoxBytes + (index % 2 * 2 + i % 2) * kWgmmaBytes);
-            Wgmma<kColumns>::template from_registers<Form>(sums, fragments[i % 2], a, accumulate || i > 0);
+        for (int run = 0; run < kRuns; run++) {
+            const uint32_t plain = row * kBRowBytes + (run * 4 + smm_lane() % 4) * sizeof(PackedRun);
+            const uint32_t block = static_cast<uint32_t>(run * 4 + smm_lane() % 4) >> k_shift;
+            packed[run] = smm_kept(plain ^ (plain / 128 % (kBRowBytes / 16) * 16));
+            scales[run] = smm_kept(word + block / 4 * kScaleUnitBytes + block % 4);
         }
     }
 };
 
-/// Halves that are decoded together. Fewer, larger batches stall less, where a step has two of them and registers
-/// allow.
-constexpr int kBatchHalves = kTileK >= 2 * kRunK && kConsumerRegisters - kWidth / (kByteScales ? 2 : 1) >= 104 ? 2 : 1;
+/// A thread's weights and one-byte scales in one step.
+class StepWeights {
+  public:
+    __device__ __forceinline__ StepWeights(const WeightPlaces &places, const Consumer &consumer, uint32_t step) {
+        const unsigned char *packed = smm_shared().stages + consumer.stage_start();
+        const unsigned char *scales =
+            smm_shared().b_scales[kByteScales ? consumer.slot() : 0] + step % 2 * places.next_scale;
+#pragma unroll
+        for (int run = 0; run < kRuns; run++) {
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                packed_[run][i] =
+                    *reinterpret_cast<const PackedRun *>(packed + places.packed[run] + 8 * i * kBRowBytes);
+                codes_[run][i] = kByteScales ? scales[places.scales[run] + smm_unit_offset(8 * i)] : 0;
+            }
+        }
+    }
+
+    /// Makes the left operands of the step's wgmmas from `first` on.
+    template <int kCount>
+    __device__ __forceinline__ void decode(int first, uint32_t (&fragments)[kCount][4]) const {
+#pragma unroll
+        for (int i = 0; i < kCount; i += 2) {
+            const int run = (first + i) / 4;
+            const uint32_t scales = Decoder::prepare_two_scales(codes_[run][0], codes_[run][1]);
+#pragma unroll
+            for (int row = 0; row < 2; row++) {
+                uint32_t pairs[4];
+                const uint32_t *words = packed_[run][row].words + (first + i) / 2 % 2 * Decoder::kWordsForEight;
+                Decoder::decode_quickly(words, scales, row, pairs);
+#pragma unroll
+                for (int j = 0; j < 4; j++) {
+                    fragments[i + j / 2][j % 2 * 2 + row] = pairs[j];
+                }
+            }
+        }
+        if (Decoder::kHasSmallScales && __builtin_expect(has_large_scale(), false)) {
+#pragma unroll
+            for (int i = 0; i < 4 * kCount; i++) {
+                const uint32_t rest = Decoder::prepare_rest(codes_[(first + i / 4) / 4][i % 2]);
+                fragments[i / 4][i % 4] = smm_mul_bf16x2(fragments[i / 4][i % 4], rest);
+            }
+        }
+        // Without this the compiler may finish the decoding between the wgmmas, which stalls them.
+#pragma unroll
+        for (int i = 0; i < 4 * kCount; i++) {
+            asm volatile("" : "+r"(fragments[i / 4][i % 4]) : : "memory");
+        }
+    }
+
+  private:
+    __device__ __forceinline__ bool has_large_scale() const {
+        uint32_t all = 0;
+#pragma unroll
+        for (const auto &codes : codes_) {
+            all |= codes[0] | codes[1];
+        }
+        return __any_sync(kAllLanes, all > 127);
+    }
+
+    PackedRun packed_[kRuns][2];
+    uint32_t codes_[kRuns][2];
+};
 
 template <int kActiveParts>
 static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_params &params, Consumer &consumer,
-                                                            TileSender &sender, int steps, Sums &sums) {
+                                                            const WeightPlaces &places, int steps, Sums &sums) {
+    using Form = WgmmaForm<SMM_TYPE_BF16, SMM_TYPE_BF16>;
     constexpr int kColumns = kActiveParts * kPartRows;
-    constexpr int kRuns = kTileK / kRunK;
-    const int row = consumer.index * 64 + Consumer::slab_row();
+    constexpr int kHalf = kTileK / 32;
+    static_assert(kTeams == 1 || kRuns > 1);
     float step_sums[kByteScales ? 1 : kColumns / 2];
     float *const target = kByteScales ? sums[0] : step_sums;
-    HalfRun batches[2][kBatchHalves];
+    uint32_t fragments[2][kHalf][4];
     uint32_t running_slot = 0;
     smm_pin_registers<kColumns / 2>(sums[0]);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
-        consumer.wait_for_scales(step);
-        consumer.wait_for_stage();
-        const uint32_t slot = consumer.stages.slot;
-        PackedRun packed[kRuns][2];
-        uint32_t codes[kRuns][2] = {};
+        consumer.wait_for_stage(smm_stage_bytes(kActiveParts));
+        const StepWeights weights(places, consumer, step);
+        float row_scales[2];
 #pragma unroll
-        for (int i = 0; i < 2 * kRuns; i++) {
-            packed[i / 2][i % 2] = smm_read_packed(slot, row + i % 2 * 8, i / 2);
-            if constexpr (kByteScales) {
-                codes[i / 2][i % 2] =
-                    smm_read_byte_scale(params, consumer.chunk(), row + i % 2 * 8, step % kChunkSteps * kRuns + i / 2);
+        for (int half = 0; half < 2; half++) {
+            if constexpr (!kByteScales) {
+                row_scales[half] = consumer.scales.of_b()[(places.row + 8 * half) >> params.b_scales.entry_shift];
             }
-        }
-#pragma unroll
-        for (int first = 0; first < 2 * kRuns; first += kBatchHalves) {
-            HalfRun *batch = batches[first / kBatchHalves % 2];
-#pragma unroll
-            for (int half = first; half < first + kBatchHalves; half++) {
-                const uint32_t scales[2] = {Decoder::prepare_scale(codes[half / 2][0]),
-                                            Decoder::prepare_scale(codes[half / 2][1])};
-                batch[half - first].decode(packed[half / 2], scales, half % 2);
-            }
+            weights.decode(half * kHalf, fragments[half]);
             smm_wgmma_fence();
 #pragma unroll
-            for (int half = first; half < first + kBatchHalves; half++) {
-                batch[half - first].multiply<kColumns>(target, consumer, half, kByteScales || half > 0);
+            for (int i = 0; i < kHalf * kATerms; i++) {
+                const int index = half * kHalf + i / kATerms;
+                const int box = index / 4 * kATerms + i % kATerms;
+                const int a = kBStageBytes + box * smm_a_box_pitch(kActiveParts) + index % 4 * kWgmmaBytes;
+                Wgmma<kColumns>::template from_registers<Form>(target, fragments[half][i / kATerms],
+                                                               consumer.descriptor(a), kByteScales || half + i > 0);
             }
             smm_wgmma_commit();
             smm_wgmma_wait<1>();
-            if (kByteScales && first == 0 && step > 0) {
+            if (kByteScales && half == 0 && step > 0) {
                 consumer.release_stage(running_slot);
             }
         }
         running_slot = consumer.next_stage();
-        sender.send_box();
         if constexpr (!kByteScales) {
-            const float *scales = consumer.chunk().b[step % kChunkSteps] + row;
-            const float scale[2] = {scales[0], scales[8]};
             smm_wgmma_wait<0>();
             smm_pin_registers<kColumns / 2>(step_sums);
-            consumer.release_stage(slot);
+            consumer.release_stage(running_slot);
 #pragma unroll
             for (int i = 0; i < kColumns / 2; i++) {
-                sums[0][i] = fmaf(scale[i / 2 % 2], step_sums[i], sums[0][i]);
+                sums[0][i] = fmaf(row_scales[i / 2 % 2], step_sums[i], sums[0][i]);
             }
         }
     }

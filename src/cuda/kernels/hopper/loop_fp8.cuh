@@ -3,179 +3,166 @@
 // Tensor cores sum FP8 products with fewer bits than f32, so each step starts from zero and joins the total in ordinary
 // registers, as total + (a_scale * b_scale) * step. Every variant does just that, and so gives the same bits.
 //
-// Adding a slab takes nearly as long as multiplying it, and all else that a warp does counts against the rest. So the
-// loop is unrolled over a chunk of scales, and its bookkeeping runs while wgmmas do.
+// Adding takes about as long as multiplying, so the tensor cores need other work meanwhile: that of two more consumers,
+// or this one's next batch, in a second set of registers. Any other instruction in the loop costs its time in full.
 #pragma once
 
-#include "cuda/kernels/hopper/store_tma.cuh"
+#include "cuda/kernels/hopper/consumer.cuh"
 
 /// The scale of each of a thread's sums in one slab and step.
 template <int kColumns>
-struct StepScales {
-    static constexpr int kColumnScales = kSwapped ? kColumns / 4 : kBScaleEntries;
-    float of_row[2];
-    float of_column[smm_most(kColumnScales, 1)];
-
-    __device__ __forceinline__ StepScales(const ScaleChunk &chunk, int word, int first_row) {
-        if constexpr (!kHasScales) {
-            return;
-        }
-        const float *rows = (kSwapped ? chunk.b[word] : chunk.a[word]) + first_row + Consumer::slab_row();
-        of_row[0] = rows[0];
-        of_row[1] = rows[8];
+class StepScales {
+  public:
+    /// `rows` are the offsets of this thread's two, among the scales of the operand on the 64-row side.
+    __device__ __forceinline__ void read(const unsigned char *of_a, const float *of_b, const int (&rows)[2]) {
+        if constexpr (kHasScales) {
 #pragma unroll
-        for (int i = 0; i < kColumnScales; i += kSwapped ? 2 : 1) {
-            if constexpr (kSwapped) {
-                const float2 pair = reinterpret_cast<const float2 *>(chunk.a[word])[2 * i + smm_lane() % 4];
-                of_column[i] = pair.x;
-                of_column[i + 1] = pair.y;
-            } else {
-                of_column[i] = chunk.b[word][i];
+            for (int i = 0; i < 2; i++) {
+                of_row_[i] = kSwapped ? of_b[rows[i]] : *reinterpret_cast<const float *>(of_a + rows[i]);
+            }
+#pragma unroll
+            for (int i = 0; i < kColumnScales; i += kSwapped ? 2 : 1) {
+                if constexpr (kSwapped) {
+                    const float2 pair = reinterpret_cast<const float2 *>(of_a)[2 * i + smm_lane() % 4];
+                    of_column_[i] = pair.x;
+                    of_column_[i + 1] = pair.y;
+                } else {
+                    of_column_[i] = of_b[i];
+                }
             }
         }
     }
 
-    __device__ __forceinline__ void add(const float (&step_sums)[kColumns / 2], float *sums) const {
+    /// Adds `step_sums` to the slab's sums from `first` on.
+    template <int kCount>
+    __device__ __forceinline__ void add(const float (&step_sums)[kCount], float *sums, int first) const {
 #pragma unroll
-        for (int i = 0; i < kColumns / 2; i++) {
+        for (int i = first; i < first + kCount; i++) {
             if constexpr (kHasScales) {
                 const float scale =
-                    of_row[i / 2 % 2] * of_column[kSwapped ? i / 4 * 2 + i % 2 : 2 * i / kColumnsPerBScale];
-                sums[i] = fmaf(scale, step_sums[i], sums[i]);
+                    of_row_[i / 2 % 2] * of_column_[kSwapped ? i / 4 * 2 + i % 2 : 2 * i / kColumnsPerBScale];
+                sums[i] = fmaf(scale, step_sums[i - first], sums[i]);
             } else {
-                sums[i] += step_sums[i];
+                sums[i] += step_sums[i - first];
             }
+        }
+        smm_pin_registers<kCount>(sums + first);
+    }
+
+  private:
+    static constexpr int kColumnScales = kSwapped ? kColumns / 4 : kBScaleEntries;
+    float of_row_[2];
+    float of_column_[smm_most(kColumnScales, 1)];
+};
+
+/// What StepScales::read() takes for each slab.
+struct ScaleRows {
+    int of_slab[kSlabs][2];
+
+    __device__ __forceinline__ ScaleRows(const smm_hopper_params &params, const Consumer &consumer) {
+#pragma unroll
+        for (int i = 0; i < 2 * kSlabs; i++) {
+            const int row = consumer.part_of(i / 2) * 64 + consumer.slab_row + i % 2 * 8;
+            of_slab[i / 2][i % 2] =
+                smm_kept(kSwapped ? row >> params.b_scales.entry_shift : row * consumer.scales.row_bytes());
         }
     }
 };
 
-/// One tile of at least one step.
+/// A batch is the four wgmmas of one step for one piece of a slab.
 template <typename Form, int kActive>
 class Fp8Loop {
   public:
-    __device__ __forceinline__ Fp8Loop(Consumer &consumer, TileSender &sender, Sums &sums)
-        : consumer_(consumer), sender_(sender), sums_(sums) {}
+    __device__ __forceinline__ Fp8Loop(const ScaleRows &rows, Consumer &consumer, Sums &sums)
+        : rows_(rows), consumer_(consumer), sums_(sums) {}
 
     __device__ __forceinline__ void run(int steps) {
-        if constexpr (kTwoSets) {
-            run_with_two_sets(steps);
-        } else {
-            run_with_one_set(steps);
+#pragma unroll 1
+        for (; steps >= kStepsAtOnce; steps -= kStepsAtOnce) {
+            take_steps<kStepsAtOnce>();
+        }
+#pragma unroll 1
+        for (; kStepsAtOnce > 1 && steps > 0; steps--) {
+            take_steps<1>();
         }
     }
 
   private:
     static constexpr int kActiveSlabs = kSwapped ? 1 : kActive;
     static constexpr int kColumns = kSwapped ? kActive * kPartRows : kWidth;
-    using StepSums = float[kColumns / 2];
-    static constexpr int kSpareRegisters = kSwapped ? kWidth / 4 + 40 : 40;
-    static constexpr bool kTwoSets =
-        kSlabs == 1 && 3 * kWidth / 2 + kSpareRegisters <= kConsumerRegisters && kWidth > 64;
+    static constexpr int kSpareRegisters = kSwapped ? kWidth / 4 + 24 : 32;
+    static constexpr bool kWantsTwoSets = kSlabs == 1 && kConsumers < 3;
+    static constexpr int kPieces = kWantsTwoSets && !kSwapped && kWidth > 128 ? 2 : 1;
+    static constexpr int kPieceColumns = kColumns / kPieces;
+    static constexpr int kSets =
+        kWantsTwoSets && kWidth / 2 + kWidth / kPieces + kSpareRegisters <= kConsumerRegisters ? 2 : 1;
+    /// No wgmma may be running at a loop's end, or ptxas serialises them all. The pause there is for others to fill.
+    static constexpr int kStepsAtOnce = kSets == 1 ? 1 : kConsumers == 1 ? 4 : 2 / kPieces;
+    static constexpr int kStepBatches = kActiveSlabs * kPieces;
+    using BatchSums = float[kPieceColumns / 2];
 
-    __device__ __forceinline__ void start(int slab, StepSums &step_sums) {
-        const uint32_t left = (kSwapped ? kAStageBytes : 0) + slab * kConsumers * 64 * kBoxBytes;
-        const uint32_t right = kSwapped ? 0 : kAStageBytes;
+    __device__ __forceinline__ void start(int slab, int piece, BatchSums &batch_sums) const {
+        const uint32_t left = (kSwapped ? 0 : kBStageBytes) + slab * kTeamSize * 64 * kBoxBytes;
+        const uint32_t right = (kSwapped ? kBStageBytes : 0) + piece * kPieceColumns * kBoxBytes;
         smm_wgmma_fence();
 #pragma unroll
         for (int k = 0; k < kTileK; k += kWgmmaBytes) {
-            Wgmma<kColumns>::template from_shared<Form>(step_sums, consumer_.own_descriptor(left + k),
-                                                        consumer_.descriptor(right + k), k > 0);
+            Wgmma<kPieceColumns>::template from_shared<Form>(batch_sums, consumer_.own_descriptor(left + k),
+                                                             consumer_.descriptor(right + k), k > 0);
         }
         smm_wgmma_commit();
     }
 
-    __device__ __forceinline__ void finish(StepSums &step_sums) {
-        smm_wgmma_wait<0>();
-        smm_pin_registers<kColumns / 2>(step_sums);
-    }
-
-    __device__ __forceinline__ StepScales<kColumns> read_scales(int slab, int word) {
-        if (slab == 0 && word == 0) {
-            consumer_.next_chunk();
-        }
-        return {consumer_.chunk(), word, consumer_.part_of(slab) * 64};
-    }
-
-    /// Each slab is multiplied, then added. Meanwhile the tensor cores work for another consumer.
-    __device__ __forceinline__ void take_step(int word) {
-        consumer_.wait_for_stage();
+    template <int kSteps>
+    __device__ __forceinline__ void take_steps() {
+        constexpr int kBatches = kSteps * kStepBatches;
+        BatchSums sets[kSets];
+        StepScales<kColumns> scales[2];
+        const unsigned char *a_scales[kSteps];
+        const float *b_scales[kSteps];
+        uint32_t slots[kSteps];
 #pragma unroll
-        for (int slab = 0; slab < kActiveSlabs; slab++) {
-            const bool ends_step = slab == kActiveSlabs - 1;
-            StepSums step_sums;
-            start(slab, step_sums);
-            const StepScales<kColumns> scales = read_scales(slab, word);
-            const uint32_t slot = ends_step ? consumer_.next_stage() : 0;
-            if (ends_step) {
-                sender_.send_box();
+        for (int started = 0; started < kBatches + kSets - 1; started++) {
+            const int added = started - (kSets - 1);
+            if (started < kBatches && started % kStepBatches == 0) {
+                consumer_.wait_for_stage();
+                a_scales[started / kStepBatches] = consumer_.scales.of_a();
+                b_scales[started / kStepBatches] = consumer_.scales.of_b();
             }
-            finish(step_sums);
-            if (ends_step) {
-                consumer_.release_stage(slot);
+            // A load that follows wgmmas queues behind them. Swapped, the scales are too many to read a batch early.
+            const int read = kSwapped ? added : started;
+            if (read >= 0 && read < kBatches && read % kPieces == 0) {
+                scales[read / kPieces % 2].read(a_scales[read / kStepBatches], b_scales[read / kStepBatches],
+                                                rows_.of_slab[slab_of(read)]);
             }
-            scales.add(step_sums, sums_[slab]);
-        }
-    }
-
-    __device__ __forceinline__ void run_with_one_set(int steps) {
-        take_step(0);
-        for (int step = 0;; step += kChunkWords) {
-#pragma unroll
-            for (int i = 1; i <= kChunkWords; i++) {
-                if (step + i == steps) {
-                    return;
+            if (started < kBatches) {
+                start(slab_of(started), started % kPieces, sets[started % kSets]);
+                if ((started + 1) % kStepBatches == 0) {
+                    slots[started / kStepBatches] = consumer_.next_stage();
                 }
-                take_step(i % kChunkWords);
+            }
+            if (added >= 0) {
+                if (started < kBatches) {
+                    smm_wgmma_wait<kSets - 1>();
+                } else {
+                    smm_wgmma_wait<0>();
+                }
+                smm_pin_registers<kPieceColumns / 2>(sets[added % kSets]);
+                if ((added + 1) % kStepBatches == 0) {
+                    consumer_.release_stage(slots[added / kStepBatches]);
+                }
+                scales[added / kPieces % 2].add(sets[added % kSets], sums_[slab_of(added)],
+                                                added % kPieces * kPieceColumns / 2);
             }
         }
     }
 
-    /// Multiplies a step into `step_sums`, and calls `meanwhile`.
-    template <typename Meanwhile>
-    __device__ __forceinline__ void multiply_step(StepSums &step_sums, Meanwhile meanwhile) {
-        consumer_.wait_for_stage();
-        start(0, step_sums);
-        // This passes at once. Its branch keeps ptxas from moving what follows in between the wgmmas, which stalls
-        // them.
-        consumer_.stages.wait_full();
-        meanwhile();
-        const uint32_t slot = consumer_.next_stage();
-        sender_.send_box();
-        finish(step_sums);
-        consumer_.release_stage(slot);
+    static __device__ __forceinline__ int slab_of(int batch) {
+        return batch / kPieces % kActiveSlabs;
     }
 
-    /// Adds the step with this word of scales, while multiplying the next if there is one. Returns whether there was.
-    template <int kWord>
-    __device__ __forceinline__ bool add_step(StepSums &done, StepSums &next, bool is_last) {
-        const auto add = [&] {
-            read_scales(0, kWord).add(done, sums_[0]);
-            smm_pin_registers<kColumns / 2>(sums_[0]);
-        };
-        if (is_last) {
-            add();
-            // Merging the words' last steps, which are alike, would make the compiler keep both sets in memory.
-            asm volatile("// word %0" : : "n"(kWord) : "memory");
-            return false;
-        }
-        multiply_step(next, add);
-        return true;
-    }
-
-    /// Where registers hold two steps' sums, one step is added while the next is multiplied.
-    __device__ __forceinline__ void run_with_two_sets(int steps) {
-        static_assert(kChunkWords == 4);
-        StepSums even;
-        StepSums odd;
-        multiply_step(even, [] {});
-        while (add_step<0>(even, odd, steps == 1) && add_step<1>(odd, even, steps == 2) &&
-               add_step<2>(even, odd, steps == 3) && add_step<3>(odd, even, steps == 4)) {
-            steps -= kChunkWords;
-        }
-    }
-
+    const ScaleRows &rows_;
     Consumer &consumer_;
-    TileSender &sender_;
     Sums &sums_;
 };
 
@@ -188,13 +175,13 @@ static __device__ __forceinline__ void smm_with_fp8_type(smm_type type, Function
 
 template <int kActive>
 static __device__ __forceinline__ void smm_main_loop_fp8(const smm_hopper_params &params, Consumer &consumer,
-                                                         TileSender &sender, int steps, Sums &sums) {
+                                                         const ScaleRows &rows, int steps, Sums &sums) {
     smm_with_fp8_type<kAType>(params.a_type, [&](auto a) {
         smm_with_fp8_type<kBType>(params.b_type, [&](auto b) {
             constexpr auto kA = static_cast<smm_type>(decltype(a)::value);
             constexpr auto kB = static_cast<smm_type>(decltype(b)::value);
             using Form = WgmmaForm<kSwapped ? kB : kA, kSwapped ? kA : kB>;
-            Fp8Loop<Form, kActive>(consumer, sender, sums).run(steps);
+            Fp8Loop<Form, kActive>(rows, consumer, sums).run(steps);
         });
     });
 }

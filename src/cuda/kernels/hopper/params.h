@@ -15,7 +15,8 @@ typedef enum smm_hopper_loop {
 
 enum {
     SMM_HOPPER_BOX_BYTES = 128,  ///< The width of a swizzled TMA box.
-    SMM_HOPPER_SCALE_K = 128,    ///< The K that one f32 scale covers, and that FP8 tensor cores sum at a time.
+    SMM_HOPPER_MOST_PARTS = 6,
+    SMM_HOPPER_SCALE_K = 128,  ///< The K that one f32 scale covers, and that FP8 tensor cores sum at a time.
 };
 
 #ifdef __CUDACC__
@@ -28,17 +29,32 @@ SMM_VARIANT_FACT bool smm_hopper_is_swapped(smm_hopper_loop loop) {
     return loop == SMM_LOOP_FP8_SWAPPED || loop == SMM_LOOP_DECODE;
 }
 
-/// Warpgroups that multiply. One more loads.
-SMM_VARIANT_FACT int smm_hopper_consumers(smm_hopper_loop loop, int tile_m, int tile_n) {
+/// The warpgroups among which a tile's sums are divided. A kernel has these once for each of its teams, which take
+/// turns along K, and one more warpgroup that feeds them.
+SMM_VARIANT_FACT int smm_hopper_team_size(smm_hopper_loop loop, int tile_m, int tile_n) {
     return smm_hopper_is_swapped(loop) ? tile_n / 64 : tile_m == 64 ? 1 : tile_m == 192 ? 3 : 2;
 }
 
 /// A tile's rows are loaded, multiplied and stored in parts of this many; parts that hold no rows are skipped.
 SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m) {
     if (loop == SMM_LOOP_DECODE) {
-        return tile_m < 64 ? 16 : tile_m / 4;
+        return tile_m <= 64 ? 16 : tile_m <= 192 ? 32 : 64;
     }
     return tile_m < 64 ? tile_m : 64;
+}
+
+/// The buffer through which sums leave. It holds a 16-bit tile, and a small tile's partial sums where K is shared.
+SMM_VARIANT_FACT int smm_hopper_staging_bytes(int tile_m, int tile_n, int teams) {
+    const int f32_bytes = 4 * tile_m * tile_n;
+    const int least = teams > 1 ? (teams - 1) * f32_bytes : f32_bytes / 2;
+    const int wanted = teams * f32_bytes <= 16384 ? 16384 : 32768;
+    return least > wanted ? least : wanted;
+}
+
+/// A strip is one warp's sums. This is the staging that they need when `split` blocks and their teams share K.
+SMM_VARIANT_FACT int smm_hopper_inbox_bytes(int tile_m, int tile_n, int team_size, int teams, int split) {
+    const int strips = 4 * team_size;
+    return (strips + split - 1) / split * (split * teams - 1) * (4 * tile_m * tile_n / strips);
 }
 
 /// A block's equal share of the SM's 228 KiB, less the 1 KiB that the hardware keeps. The kernel fits its stages in.
@@ -67,44 +83,63 @@ typedef struct smm_tensor_map {
     alignas(128) uint64_t opaque[16];
 } smm_tensor_map;
 
-/// An operand's scales as aligned words: one f32, or four one-byte scales along K. Strides are in bytes.
+/// An operand's scales as aligned words: one f32, or four one-byte scales along K. Strides are in bytes, and
+/// a group's scales span less than 4 GiB.
 typedef struct smm_scale_words {
     const unsigned char *data;  ///< NULL for all ones.
-    int64_t row_stride;         ///< If `tiled`, from one tile of 128 rows to the next.
-    int64_t word_stride;
     int64_t group_stride;
-    int32_t row_shift;  ///< log2 of the rows that share a scale.
-    int32_t row_bytes;  ///< One-byte scales in a row; what follows them is padding.
-    int32_t k_shift;    ///< log2 of the K that a one-byte scale covers, over 16.
+    uint32_t row_stride;  ///< If `tiled`, from one tile of 128 rows to the next.
+    uint32_t word_stride;
+    int32_t row_shift;    ///< log2 of the rows that share a scale.
+    int32_t row_bytes;    ///< One-byte scales in a row; what follows them is padding.
+    int32_t k_shift;      ///< log2 of the K that a one-byte scale covers, over 16.
+    int32_t entry_shift;  ///< log2 of the rows for which one f32 scale is fetched.
     bool tiled;
-    bool k_fastest;  ///< Neighbouring threads fetch neighbouring words of a row, not neighbouring rows.
+    bool in_bulk;  ///< A step's one-byte scales are whole 128x4 units, which start on 16 bytes.
     smm_row_order row_order;
 } smm_scale_words;
 
+/// How the f32 scales of A reach an unswapped FP8 tile. Instructions of any warp delay the main loop, so TMA is
+/// preferred.
+typedef enum smm_scale_route {
+    SMM_SCALES_BY_WORDS,   ///< cp.async, for any strides.
+    SMM_SCALES_BY_STEPS,   ///< Rows are contiguous: one bulk copy for each step, from the 16 bytes that hold the first.
+    SMM_SCALES_BY_CHUNKS,  ///< K is contiguous and rows start on 16 bytes: one box for four steps.
+} smm_scale_route;
+
 typedef struct smm_hopper_params {
-    smm_tensor_map a;  ///< (bytes of K, row, group)
-    smm_tensor_map b;  ///< The same; or (column, K, group) if `b_n_major`; or of five axes if `b_reorder_shift`.
-    smm_tensor_map d;  ///< (column, row, group), if `tma_store`.
+    /// (bytes of K, row, group), for a tile of each number of parts. A box takes a whole step, so where that is wider
+    /// than a box may be, K is cut into boxes along a further axis, after the rows.
+    smm_tensor_map a[SMM_HOPPER_MOST_PARTS];
+    /// (bytes of K, row, group); or (column, K, group) if `b_n_major`; or of five axes if `b_reorder_shift`.
+    smm_tensor_map b;
+    smm_tensor_map d;            ///< (column, row, group), if `tma_store`.
+    smm_tensor_map a_scale_map;  ///< (bytes of K, row, group), for SMM_SCALES_BY_CHUNKS.
     smm_schedule schedule;
     smm_epilogue epilogue;
     smm_scale_words a_scales;
     smm_scale_words b_scales;
-    const smm_tensor_map *group_maps;  ///< If not NULL, a pair for each group, to use in place of `a` and `b`.
+    const smm_tensor_map *group_maps;   ///< If not NULL, a pair for each group, to use in place of `a` and `b`.
+    const unsigned char *a_scales_end;  ///< The last multiple of 16 bytes that a bulk copy may reach.
+    smm_scale_route a_scale_route;
     smm_type a_type;
     smm_type b_type;
     int32_t a_group_step;  ///< 1, or 0 where all groups share the operand.
     int32_t b_group_step;
     int32_t d_group_step;
-    int32_t a_box_bytes;      ///< A box holds one or more parts, or all rows if there are fewer.
-    uint32_t a_boxes[2];      ///< For each block that multicasts, a bit for each part at which one of its boxes starts.
-    int32_t b_reorder_shift;  ///< TMA gathers B's rows in sets of 2 to this power; 0 if they are in order.
-    int32_t split;            ///< Blocks of a cluster that share a tile's K.
-    int32_t multicast;        ///< Blocks of a cluster that share a tile's rows of A.
-    int32_t early_steps;      ///< Steps fetched into L2 while the preceding kernel still runs.
+    uint32_t a_maps;            ///< A bit for each of `a` that a tile may need. The others are not filled in.
+    int32_t b_reorder_shift;    ///< TMA gathers B's rows in sets of 2 to this power; 0 if they are in order.
+    int32_t split;              ///< Blocks of a cluster that share a tile's K.
+    uint32_t split_reciprocal;  ///< 2^16 over that, rounded up.
+    int32_t multicast;          ///< Blocks of a cluster that share a tile's rows of A.
+    int32_t early_steps;        ///< Steps fetched into L2 while the preceding kernel still runs.
+    bool may_deal_parts;        ///< See TileScheduler::take_equal_share().
+    bool factors_vary;          ///< From one group to the next.
     bool b_n_major;
     bool b_is_read_once;
-    bool tma_store;
-    bool one_round;  ///< No block takes a second tile.
+    bool rounds_in_registers;  ///< D is 16-bit, and its epilogue needs no other way out.
+    bool tma_store;            ///< That, and whole parts of D are left to TMA.
+    bool only_rounds;          ///< That, and nothing is applied to the sums.
 } smm_hopper_params;
 
 typedef struct smm_packed_operand {

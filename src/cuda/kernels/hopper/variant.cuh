@@ -8,7 +8,7 @@ constexpr int kTileM = SMM_VARIANT_TILE_M;
 constexpr int kTileN = SMM_VARIANT_TILE_N;
 constexpr int kTileK = SMM_VARIANT_TILE_K;
 constexpr int kResidents = SMM_VARIANT_RESIDENTS;
-constexpr bool kTmaStore = SMM_VARIANT_TMA_STORE;
+constexpr int kTeams = SMM_VARIANT_TEAMS;
 constexpr smm_type kAType = SMM_VARIANT_A;
 constexpr smm_type kBType = SMM_VARIANT_B;
 constexpr smm_type kBScaleType = SMM_VARIANT_B_SCALES;
@@ -24,11 +24,12 @@ static __host__ __device__ constexpr int smm_most(int a, int b) {
 // ---- Threads ----
 
 constexpr bool kSwapped = smm_hopper_is_swapped(kLoop);
-constexpr int kConsumers = smm_hopper_consumers(kLoop, kTileM, kTileN);
+constexpr int kTeamSize = smm_hopper_team_size(kLoop, kTileM, kTileN);
+constexpr int kTeamWarps = 4 * kTeamSize;
+constexpr int kConsumers = kTeams * kTeamSize;
 constexpr int kConsumerThreads = 128 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kThreads = kConsumerThreads + 128;
-constexpr int kScaleThreads = 64;
 
 constexpr bool kMovesRegisters = kConsumers > 1;
 constexpr int kEntryRegisters = 65536 / (kResidents * kThreads) / 8 * 8;
@@ -41,9 +42,16 @@ constexpr int kConsumerRegisters = !kMovesRegisters
 
 constexpr int kPartRows = smm_hopper_part_rows(kLoop, kTileM);
 constexpr int kParts = kTileM / kPartRows;
-constexpr int kSlabs = kSwapped ? 1 : kParts / kConsumers;
+constexpr int kSlabs = kSwapped ? 1 : kParts / kTeamSize;
 constexpr int kWidth = kSwapped ? kTileM : kTileN;
 using Sums = float[kSlabs][kWidth / 2];
+/// A strip is one warp's sums, and a quad is four from each of its threads.
+constexpr int kSlabQuads = kWidth / 8;
+constexpr int kStripQuads = kSlabs * kSlabQuads;
+
+/// Vector stores take sum i ^ kPairSwap in place of sum i, which decides their registers. Where a loop adds wgmma's
+/// results to the sums, this puts the two in different register banks. That is worth 5% of the loop's time.
+constexpr int kPairSwap = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED || kBScaleType == SMM_TYPE_F32;
 
 // ---- A stage: kTileK of both operands, as boxes of rows of up to 128 bytes ----
 
@@ -55,24 +63,35 @@ constexpr int kABytesPerK = kIsFp8 ? 1 : 2 * kATerms;
 constexpr int kABoxes = kTileK * kABytesPerK / kBoxBytes;
 constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 ? 4 : 8;
 constexpr int kBRowBytes = kTileK * kBBits / 8;
-constexpr int kAStageBytes = kABoxes * kTileM * kBoxBytes;
 constexpr int kBStageBytes = kTileN * kBRowBytes;
-constexpr int kStageBytes = kAStageBytes + kBStageBytes;
+
+/// Decoding takes as long for a few rows as for many, and needs as many weights in flight. So there a stage is only as
+/// large as its tile's rows need, and more of them fit.
+constexpr bool kStagesVary = kLoop == SMM_LOOP_DECODE && kParts > 2 && kTeams == 1;
+
+static __host__ __device__ constexpr int smm_a_box_pitch(int parts) {
+    return parts * kPartRows * kBoxBytes;
+}
+
+static __host__ __device__ constexpr int smm_stage_bytes(int parts) {
+    return kBStageBytes + kABoxes * smm_a_box_pitch(kStagesVary ? parts : kParts);
+}
+
 /// K is split between blocks at multiples of this, so that no word of scales is cut.
 constexpr int kSplitUnit = kLoop == SMM_LOOP_16BIT ? kTileK : smm_most(kTileK, SMM_HOPPER_SCALE_K);
-static_assert(kBRowBytes <= kBoxBytes && kAStageBytes % 1024 == 0 && kBStageBytes % 1024 == 0);
+static_assert(kBRowBytes <= kBoxBytes && kPartRows % 8 == 0 && kParts <= SMM_HOPPER_MOST_PARTS &&
+              kBStageBytes % 1024 == 0);
 
-// ---- A chunk: up to four words of scales along K, for each of a tile's entries ----
+// ---- A step's scales: an f32 for each of A's entries and then B's, or for B alone, 128x4 units of bytes ----
 
 constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE;
 constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
-constexpr int kChunkWords = 4;
-constexpr int kChunkK = kByteScales ? 256 : kChunkWords * SMM_HOPPER_SCALE_K;
-constexpr int kChunkSteps = kChunkK / kTileK;
 constexpr int kAScaleEntries = kIsFp8 && kHasScales ? kTileM : 0;
 constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
 constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
+constexpr int kScaleUnitBytes = 512;
 static_assert(!kHasScales || kByteScales || kTileK == SMM_HOPPER_SCALE_K);
+static_assert(!kByteScales || 128 % kTileN == 0);
 
 template <int kValue>
 struct Constant {

@@ -27,38 +27,26 @@ static __device__ __forceinline__ void smm_mbarrier_arrive_expect_tx(uint32_t ba
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier), "r"(bytes) : "memory");
 }
 
-/// Waits for the end of the phase with this parity. On a fresh barrier parity 1 passes at once.
+/// Waits for the end of the phase with this parity. On a fresh barrier parity 1 passes at once. kFromCluster is for
+/// data that threads of other blocks wrote.
+template <bool kFromCluster = false>
 static __device__ __forceinline__ void smm_mbarrier_wait(uint32_t barrier, uint32_t parity) {
+    static constexpr char kBlock[] = "cta";
+    static constexpr char kCluster[] = "cluster";
     asm volatile(
         "{\n"
         ".reg .pred ended;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "again: mbarrier.try_wait.parity.acquire.%2.shared::cta.b64 ended, [%0], %1;\n"
         "@!ended bra again;\n"
         "}"
         :
-        : "r"(barrier), "r"(parity)
+        : "r"(barrier), "r"(parity), "C"(kFromCluster ? +kCluster : +kBlock)
         : "memory");
-}
-
-/// Whether smm_mbarrier_wait() would pass now; if so, it stands for that wait.
-static __device__ __forceinline__ bool smm_mbarrier_test(uint32_t barrier, uint32_t parity) {
-    uint32_t ended;
-    asm volatile("{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
-                 : "=r"(ended)
-                 : "r"(barrier), "r"(parity)
-                 : "memory");
-    return ended != 0;
 }
 
 /// A barrier for `threads` of the block. `id` 0 is that of __syncthreads().
 static __device__ __forceinline__ void smm_bar_sync(uint32_t id, uint32_t threads) {
     asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
-}
-
-/// Publishes this thread's stores to its own block's shared memory with the next arrival. A full release would also
-/// wait for global memory, which takes half a microsecond.
-static __device__ __forceinline__ void smm_fence_release_shared() {
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }
 
 /// Arrives at the barrier of all the cluster's threads that have not exited. By itself it publishes nothing.
@@ -70,7 +58,7 @@ static __device__ __forceinline__ void smm_cluster_wait() {
     asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory");
 }
 
-/// Makes this thread's stores to shared memory visible to TMA and wgmma.
+/// Makes the stores to shared memory that this thread has made, or waited for, visible to TMA and wgmma.
 static __device__ __forceinline__ void smm_fence_proxy_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

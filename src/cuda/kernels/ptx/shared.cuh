@@ -32,13 +32,12 @@ static __device__ __forceinline__ uint32_t smm_mapa(uint32_t address, uint32_t r
     return mapped;
 }
 
-static __device__ __forceinline__ float4 smm_ld_cluster_f32x4(uint32_t address) {
-    float4 v;
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-                 : "r"(address)
+/// Stores four floats in a block of the cluster, and counts their bytes at a barrier there. Both addresses are mapped.
+static __device__ __forceinline__ void smm_send_f32x4(uint32_t address, float4 values, uint32_t barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+                 :
+                 : "r"(address), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
                  : "memory");
-    return v;
 }
 
 /// Stores four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
@@ -58,9 +57,17 @@ static __device__ __forceinline__ void smm_cp_async_word(uint32_t target, const 
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" : : "r"(target), "l"(source), "r"(bytes) : "memory");
 }
 
-/// Makes one of the barrier's counted arrivals when this thread's cp.async copies so far have landed.
-static __device__ __forceinline__ void smm_cp_async_mbarrier_arrive(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(barrier) : "memory");
+static __device__ __forceinline__ void smm_cp_async_word_if(bool wanted, uint32_t target, const void *source) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.ca.shared.global [%0], [%1], 4;\n}"
+                 :
+                 : "r"(target), "l"(source), "r"(int{wanted})
+                 : "memory");
+}
+
+/// Keeps the barrier's phase from ending until this thread's cp.async copies so far have landed. It is not one of the
+/// counted arrivals, and must come before the last of them.
+static __device__ __forceinline__ void smm_cp_async_hold_mbarrier(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(barrier) : "memory");
 }
 
 static __device__ __forceinline__ void smm_cp_async_wait_all() {
@@ -69,4 +76,17 @@ static __device__ __forceinline__ void smm_cp_async_wait_all() {
 
 static __device__ __forceinline__ void smm_prefetch_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+static __device__ __forceinline__ void smm_prefetch_l2_if(bool wanted, const void *address) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p prefetch.global.L2 [%0];\n}"
+                 :
+                 : "l"(address), "r"(int{wanted}));
+}
+
+/// A store that the compiler cannot turn into a branch, which would keep the loads before it from overlapping.
+static __device__ __forceinline__ void smm_store_global_if(bool wanted, void *target, uint4 words) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}"
+                 :
+                 : "l"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(int{wanted}));
 }

@@ -62,6 +62,22 @@ static __device__ __forceinline__ void smm_tma_multicast_3d(uint32_t target, con
         : "memory");
 }
 
+/// Loads the box at (0, x, y, z), if kMulticast for both blocks of a pair.
+template <bool kMulticast>
+static __device__ __forceinline__ void smm_tma_load_4d(uint32_t target, const void *map, uint32_t barrier, int x, int y,
+                                                       int z) {
+    static constexpr char kNothing[] = "";
+    static constexpr char kOption[] = ".multicast::cluster";
+    static constexpr char kRanks[] = ", 3";
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes%6"
+        " [%0], [%1, {0, %3, %4, %5}], [%2]%7;"
+        :
+        : "r"(target), "l"(map), "r"(barrier), "r"(x), "r"(y), "r"(z), "C"(kMulticast ? +kOption : +kNothing),
+          "C"(kMulticast ? +kRanks : +kNothing)
+        : "memory");
+}
+
 /// Loads the box at (x, 0, 0, y, z).
 static __device__ __forceinline__ void smm_tma_load_5d(uint32_t target, const void *map, uint32_t barrier, int x, int y,
                                                        int z) {
@@ -75,6 +91,19 @@ static __device__ __forceinline__ void smm_tma_load_5d(uint32_t target, const vo
 
 static __device__ __forceinline__ void smm_tma_prefetch_3d(const void *map, int x, int y, int z) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" : : "l"(map), "r"(x), "r"(y), "r"(z));
+}
+
+/// Copies bytes without a map. Both addresses and the size are multiples of 16.
+static __device__ __forceinline__ void smm_bulk_load(uint32_t target, const void *source, uint32_t bytes,
+                                                     uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(target), "l"(source), "r"(bytes), "r"(barrier)
+                 : "memory");
+}
+
+static __device__ __forceinline__ void smm_bulk_prefetch(const void *source, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(source), "r"(bytes));
 }
 
 static __device__ __forceinline__ void smm_tma_store_3d(const void *map, uint32_t source, int x, int y, int z) {

@@ -35,15 +35,11 @@ struct Wgmma;
 
 #include "wgmma_widths.cuh"
 
-/// The half of a matrix descriptor that varies, for a tile whose 128-byte rows are swizzled. `leading_bytes` is the
-/// distance to the next 64 columns of an MN-major tile; a K-major one ignores it. Adding n moves it on by 16n bytes.
-static __device__ __forceinline__ uint32_t smm_wgmma_tile(uint32_t address, uint32_t leading_bytes) {
-    return (address & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16;
-}
-
-static __device__ __forceinline__ uint64_t smm_wgmma_descriptor(uint32_t tile) {
+/// The matrix descriptor of a tile whose 128-byte rows are swizzled. `leading_bytes` is the distance to the next 64
+/// columns of an MN-major tile; a K-major one ignores it. Adding n moves it on by 16n bytes.
+static __device__ __forceinline__ uint64_t smm_wgmma_descriptor(uint32_t address, uint32_t leading_bytes) {
     constexpr uint64_t kSwizzle128AndEightRows = 0x4000004000000000;
-    return kSwizzle128AndEightRows | tile;
+    return kSwizzle128AndEightRows | (address & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16;
 }
 
 /// Comes before the first wgmma that uses registers which other instructions have touched.

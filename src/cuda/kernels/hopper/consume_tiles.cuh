@@ -1,0 +1,102 @@
+// What a multiplying warp does with each tile: its main loop, and then one of the ways out.
+#pragma once
+
+#include "cuda/kernels/hopper/add_shares.cuh"
+#include "cuda/kernels/hopper/epilogue_in_registers.cuh"
+#include "cuda/kernels/hopper/loop_16bit.cuh"
+#include "cuda/kernels/hopper/loop_decode.cuh"
+#include "cuda/kernels/hopper/loop_fp8.cuh"
+#include "cuda/kernels/hopper/store_general.cuh"
+#include "cuda/kernels/hopper/store_rounded.cuh"
+#include "cuda/kernels/ptx/grid.cuh"
+
+template <int kFirst, int kEnd>
+static __device__ __forceinline__ void smm_clear_sums(Sums &sums) {
+#pragma unroll
+    for (int i = kFirst; i < kEnd; i++) {
+        asm volatile("mov.f32 %0, 0f00000000;" : "=f"(sums[i / (kWidth / 2)][i % (kWidth / 2)]));
+    }
+}
+
+template <smm_hopper_loop kWhich>
+static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &params, Consumer &consumer,
+                                                     const ScaleRows &rows, const Work &work, Sums &sums) {
+    const int steps = consumer.own_steps(work.steps);
+    const auto with_active_count = [&](auto loop) {
+        smm_with_constant<Consumer::kLeastActive, Consumer::kMostActive>(
+            consumer.active_count(work.rows), [&](auto count) {
+                constexpr int kUsed = decltype(count)::value * (kSwapped ? kPartRows : kWidth) / 2;
+                smm_clear_sums<0, kUsed>(sums);
+                if constexpr (kUsed == 0) {
+                    consumer.skip(steps);
+                } else {
+                    loop(count);
+                }
+                smm_clear_sums<kUsed, kSlabs * kWidth / 2>(
+                    sums);  // Any earlier, they would take registers of their own.
+            });
+    };
+    if constexpr (kWhich == SMM_LOOP_FP8 || kWhich == SMM_LOOP_FP8_SWAPPED) {
+        with_active_count(
+            [&](auto count) { smm_main_loop_fp8<decltype(count)::value>(params, consumer, rows, steps, sums); });
+    } else if constexpr (kWhich == SMM_LOOP_16BIT) {
+        with_active_count(
+            [&](auto count) { smm_main_loop_16bit<decltype(count)::value>(params, consumer, steps, sums); });
+    } else {
+        const WeightPlaces places(params, consumer, work.column);
+        with_active_count(
+            [&](auto count) { smm_main_loop_decode<decltype(count)::value>(params, consumer, places, steps, sums); });
+    }
+}
+
+/// Returns false if this warp has nothing more to do.
+static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &params, const Consumer &consumer,
+                                                       const Work &work, uint32_t lap, float factor, Sums &sums) {
+    if (params.split * kTeams > 1 && !smm_add_shares(params, consumer, work.rows, sums)) {
+        return false;
+    }
+    if (params.rounds_in_registers) {
+        smm_finish_in_registers(params.epilogue, work, factor, sums);
+        smm_stage_rounded(params, consumer, work.rows, params.tma_store, lap, sums);
+        if (work.tma_rows != work.rows) {
+            smm_copy_strip(params.epilogue, consumer, work);
+        }
+    } else {
+        smm_store_general(params, consumer, work, factor, sums);
+    }
+    return true;
+}
+
+static __device__ __forceinline__ void smm_consume(const smm_hopper_params &params, int warp) {
+    Consumer consumer(params, warp);
+    const ScaleRows scale_rows(params, consumer);
+    WorkRing works;
+    float factor = Decoder::kFactor;
+    // A tile of nothing, while there is nothing else to do, brings a long epilogue into the instruction cache.
+    const bool rehearses = smm_hopper_activates_in_registers(kLoop, kTileM, kTileN) && params.rounds_in_registers &&
+                           !params.tma_store && params.split * kTeams == 1;
+    for (int lap = rehearses ? -1 : 0;; lap++) {
+        Work work = {.column = params.epilogue.n, .tma_rows = -1};
+        if (lap >= 0) {
+            if (lap == 0) {
+                smm_grid_dependency_wait();
+            }
+            work = smm_read_work(works);
+            works.release();
+            if (work.rows == 0) {
+                break;
+            }
+            if (params.epilogue.has_factors && (lap == 0 || params.factors_vary)) {
+                factor = smm_uniform(smm_group_factor_product(params.epilogue, work.group) * Decoder::kFactor);
+            }
+        }
+        Sums sums;
+        consumer.scales.start(work);
+        smm_main_loop<kLoop>(params, consumer, scale_rows, work, sums);
+        if (params.only_rounds && work.tma_rows == work.rows) {  // Tensor cores are idle, so the usual case is short.
+            smm_stage_rounded(params, consumer, work.rows, true, lap, sums);
+        } else if (!smm_finish_tile(params, consumer, work, lap, factor, sums)) {
+            break;
+        }
+    }
+}
