@@ -12,7 +12,6 @@ typedef enum smm_conversion_kind {
     SMM_CONVERSION_DEQUANTIZE,  ///< `from` has the scales.
     SMM_CONVERSION_COPY,        ///< Elements if `to` has a type, and scales if it has a scale type.
     SMM_CONVERSION_EXPAND,      ///< SMM_PREPASS_EXPAND, on a GPU alone.
-    SMM_CONVERSION_FOLD,        ///< SMM_PREPASS_FOLD, likewise.
 } smm_conversion_kind;
 
 enum { SMM_EXPAND_RUN = 64 };

@@ -15,8 +15,7 @@ typedef struct rewrites {
 static smm_rewrite *add_rewrite(const smm_gemm_desc *desc, int operand, smm_prepass_kind kind, rewrites *all) {
     static const smm_conversion_kind conversion_kinds[] = {[SMM_PREPASS_REALIGN] = SMM_CONVERSION_COPY,
                                                            [SMM_PREPASS_CAST] = SMM_CONVERSION_QUANTIZE,
-                                                           [SMM_PREPASS_EXPAND] = SMM_CONVERSION_EXPAND,
-                                                           [SMM_PREPASS_FOLD] = SMM_CONVERSION_FOLD};
+                                                           [SMM_PREPASS_EXPAND] = SMM_CONVERSION_EXPAND};
     smm_rewrite *rewrite = &all->of[operand];
     smm_rewrite_describe(desc, operand == 0 ? &desc->a : &desc->b, conversion_kinds[kind], rewrite);
     all->conversions[all->count++] = &rewrite->elements;
@@ -33,12 +32,6 @@ static void place_rewrite(const smm_rewrite *rewrite, smm_prepass *prepass, size
     prepass->scales_offset = prepass->data_offset + rewrite->data_bytes;
     *workspace_bytes =
         prepass->scales_offset + rewrite->scales_bytes + (size_t)smm_round_up((int64_t)scratch, SMM_REWRITE_ALIGNMENT);
-}
-
-bool smm_prepass_can_fold(const smm_gemm_desc *desc) {
-    const smm_operand *a = &desc->a;
-    return (a->type == SMM_TYPE_E2M1 || a->type == SMM_TYPE_E4M3) && a->scales.type == SMM_TYPE_E8M0 &&
-           (a->scales.block_k == 16 || a->scales.block_k == 32) && desc->k > 0 && !smm_groups_along_k(desc->grouping);
 }
 
 void smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b, smm_prepasses *prepasses) {

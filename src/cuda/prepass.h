@@ -18,14 +18,6 @@ typedef enum smm_prepass_kind {
     /// element 16q + 8w + 4h + i (q, i < 4; w, h < 2) moves to 32w + 8i + 2q + h. An f16 run becomes two, 128 in all:
     /// the values cut to bf16, then the remainders (0 for one that is not finite).
     SMM_PREPASS_EXPAND,
-    /// For main loops at the FP8 rate; an A that smm_prepass_can_fold(). Writes e4m3, padded with zeros, and a packed
-    /// f32 scale for each row: the largest e8m0 scale among the row's blocks that hold a non-zero, over 2^6 for e2m1,
-    /// or 1 if none does. The global scale stays, and rows past a mask are not written.
-    ///
-    /// A row's scale is NaN, and its elements are of no use, if a value would move by more than 2^-13 of the largest
-    /// in its block, if the row has a NaN element or scale, or if its scale would lie outside 2^-60 to 2^60. That may
-    /// befall a row of no group too.
-    SMM_PREPASS_FOLD,
 } smm_prepass_kind;
 
 typedef struct smm_prepass {
@@ -41,9 +33,6 @@ typedef struct smm_prepasses {
     size_t workspace_bytes;   ///< Used from the rounded start; the main kernel's own workspace follows.
     int32_t launches;
 } smm_prepasses;
-
-/// Whether A is e2m1 or e4m3 with e8m0 scales in blocks of 16 or 32, with some K and no groups along it.
-bool smm_prepass_can_fold(const smm_gemm_desc *desc);
 
 void smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b, smm_prepasses *prepasses);
 

@@ -43,9 +43,9 @@ int64_t smm_sweep_written_k(const smm_conversion *conversion) {
 }
 
 static bool is_in_vectors(const smm_conversion *conversion, const smm_side *side) {
-    const int64_t elements = conversion->kind == SMM_CONVERSION_FOLD ? SMM_FOLD_CHUNK : SMM_SWEEP_PIECE;
-    return side->layout.k_stride == 1 && conversion->k % elements == 0 &&
-           smm_rows_are_aligned(conversion, side, side->layout.row_stride, smm_type_bytes(side->layout.type, elements));
+    return side->layout.k_stride == 1 && conversion->k % SMM_SWEEP_PIECE == 0 &&
+           smm_rows_are_aligned(conversion, side, side->layout.row_stride,
+                                smm_type_bytes(side->layout.type, SMM_SWEEP_PIECE));
 }
 
 static bool has_long_rows(const smm_conversion *conversion) {
@@ -116,9 +116,7 @@ static bool fits(const sweep_kernel *kernel, const smm_conversion *conversion) {
 }
 
 smm_cuda_image *smm_sweep_image(const smm_conversion *conversion) {
-    // Nothing but a sweep folds, so those take every layout.
-    if (!has_fitting_size(conversion) ||
-        (conversion->kind != SMM_CONVERSION_FOLD && !(has_long_rows(conversion) && has_common_layout(conversion)))) {
+    if (!has_fitting_size(conversion) || !has_long_rows(conversion) || !has_common_layout(conversion)) {
         return NULL;
     }
     for (size_t i = 0; i < sizeof kernels / sizeof kernels[0]; i++) {
