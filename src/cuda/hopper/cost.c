@@ -23,8 +23,7 @@ static const struct {
     loop_costs loops[4];
     float unscaled;    // The share of the FP8 loop's time that remains with no scales to apply.
     float b_scale;     // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
-    float decode;      // The least that decoding 64 x 64 weights takes,
-    float decode_fp8;  // and how many times that for FP8.
+    float decode_fp8;  // How many times as long FP8 weights take to decode as FP4 ones.
     float l2_kib;      // For L2 to hand out 1 KiB, to any SM.
     float feed_kib;    // For an SM to take in 1 KiB.
     float memory_latency;
@@ -42,28 +41,27 @@ static const struct {
     float ragged_rounds;  // What the last round adds to the average, where only the device knows the tiles,
     float shared_rounds;  // and the same with equal shares of parts.
 } costs = {
-    .loops = {[SMM_LOOP_FP8] = {29, 23, 122, 3.04F, 228, 428, 434, 346},
-              [SMM_LOOP_FP8_SWAPPED] = {52.6F, 19.9F, 60.6F, 15.1F, 397, 555, 587, 535},
-              [SMM_LOOP_16BIT] = {69.7F, 16.2F, 22.9F, 66.6F, 215, 478, 901, 611},
-              [SMM_LOOP_DECODE] = {59.2F, 33.1F, 191, 49.2F, 78.3F, 350, 399, 928}},
+    .loops = {[SMM_LOOP_FP8] = {26.3F, 19.7F, 115, 2.07F, 167, 435, 499, 1600},
+              [SMM_LOOP_FP8_SWAPPED] = {48, 24, 49.1F, 14.4F, 250, 538, 664, 530},
+              [SMM_LOOP_16BIT] = {65.6F, 16.6F, 22.1F, 65.6F, 164, 453, 899, 514},
+              [SMM_LOOP_DECODE] = {59.6F, 23.3F, 164, 62.3F, 64.6F, 250, 302, 789}},
     .unscaled = 0.94F,
-    .b_scale = 3.35F,
-    .decode = 14,
-    .decode_fp8 = 1.23F,
-    .l2_kib = 0.081F,
-    .feed_kib = 7.13F,
-    .memory_latency = 877,
+    .b_scale = 5,
+    .decode_fp8 = 1.75F,
+    .l2_kib = 0.0734F,
+    .feed_kib = 4.28F,
+    .memory_latency = 896,
     .memory_share = 0.87F,
     .sm_memory_kib = 17,
-    .fixed = 1260,
-    .tile_fixed = 33.8F,
-    .last_store = 67,
+    .fixed = 1320,
+    .tile_fixed = 300,
+    .last_store = 99.7F,
     .staged = 300,
     .activation = 690,
-    .activation_in_registers = 97.6F,
-    .lockstep = 0.0382F,
-    .team_fixed = 191,
-    .crowded = 942,
+    .activation_in_registers = 75.4F,
+    .lockstep = 0.0378F,
+    .team_fixed = 152,
+    .crowded = 767,
     .ragged_rounds = 0.5F,
     .shared_rounds = 0.35F,
 };
@@ -154,11 +152,9 @@ static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
     const loop_costs *loop = &costs.loops[kernel->loop];
     const float columns = (float)kernel->tile_n / 64;
     const float left_squares = smm_hopper_is_swapped(kernel->loop) ? columns : rows / 64;
-    const float time = loop->product * columns * rows / 64 + loop->weights * left_squares;
-    const float decode = kernel->loop != SMM_LOOP_DECODE   ? 0
-                         : kernel->b_type == SMM_TYPE_E2M1 ? costs.decode
-                                                           : costs.decode * costs.decode_fp8;
-    return soft_max(time, decode * columns) * (float)kernel->tile_k / 64;
+    const bool decodes_fp8 = kernel->loop == SMM_LOOP_DECODE && kernel->b_type != SMM_TYPE_E2M1;
+    const float weights = loop->weights * (decodes_fp8 ? costs.decode_fp8 : 1);
+    return (loop->product * columns * rows / 64 + weights * left_squares) * (float)kernel->tile_k / 64;
 }
 
 // `sharing` is the number of blocks on the busiest SM.

@@ -214,7 +214,9 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     const int64_t b_step_bytes = kernel->tile_n * smm_type_bytes(desc->b.type, kernel->tile_k);
     params->schedule.column_tiles = (int32_t)column_tiles;
     // A wave of tiles touches the fewest bytes when it is about square. But rows of A that stay in L2 cost nothing.
-    const int64_t rows_in_l2 = device->l2_bytes / 6 / smm_max(smm_type_bytes(desc->a.type, desc->k), 1);
+    // With a very short K the time is that of writing D, which suffers from tall bands.
+    const int64_t row_bytes = smm_type_bytes(desc->a.type, desc->k);
+    const int64_t rows_in_l2 = row_bytes < 512 ? 0 : device->l2_bytes / 6 / row_bytes;
     const int64_t band_rows = smm_min(smm_max(rows_in_l2, 2048), 8192);
     params->schedule.band = (int32_t)smm_ceil_div(band_rows, smm_max(kernel->tile_m, 128));
     // A pre-pass that expands A is short, and deeper prefetching would hold up its loads.
