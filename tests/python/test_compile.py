@@ -44,7 +44,7 @@ def parts(q):
 
 def into(write, dtype=BF16):
     def call(x, o):
-        out = x.new_ones(x.shape[0], N).to(dtype)
+        out = x[:, :N].to(dtype, copy=True)  # Inductor cannot fill FP8 with a constant.
         write(x, o, out)
         return out
 

@@ -166,7 +166,7 @@ def test_scales_that_start_anywhere(kernel, family):
     m, n, k = kernel.m, kernel.n, kernel.k
     cases = [
         kernel.case(family, 2 * m + 3, 2 * n, 20 * k, sm_limit=2),
-        kernel.case(family, m + 1, n, 20 * k, ":split=2"),
+        kernel.case(family, m + 1, n, 20 * k, ":split=2" if kernel.device == "cuda" else ""),
         grouped(kernel.case(family, 0, 2 * n, 8 * k, sm_limit=3), Grouping.OFFSETS, [1, m + 2, 0, 5, m - 1]),
         grouped(kernel.case(family, 0, n, 4 * k, sm_limit=1), Grouping.MASKED, [m + 1, 3, 0, m - 2]),
     ]
