@@ -29,6 +29,7 @@ static const struct {
     float memory_latency;
     float memory_share;   // Of the peak rate, which streaming reaches.
     float sm_memory_kib;  // The least in which one SM fetches 1 KiB from memory.
+    float contended;      // What memory loses on bytes that many blocks ask for at once.
     float fixed;          // A launch, its first load and its last store.
     float tile_fixed;
     float last_store;               // For each 64 x 64 of the last tile, which nothing overlaps.
@@ -53,6 +54,7 @@ static const struct {
     .memory_latency = 896,
     .memory_share = 0.87F,
     .sm_memory_kib = 17,
+    .contended = 0.25F,
     .fixed = 1320,
     .tile_fixed = 300,
     .last_store = 99.7F,
@@ -82,6 +84,8 @@ typedef struct workload {
     int32_t steps;
     float memory_kib;
     float memory_ns;
+    float a_share;            // Of the bytes moved.
+    float contended_b_share;  // B's share, less that of the first block to ask for it.
 } workload;
 
 // Limits that are close to each other get in each other's way, so this is a little more than the larger.
@@ -120,9 +124,9 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
     const float row_tiles = pieces(rows, kernel->tile_m, exact);
     const float groups = (float)smm_max(desc->groups, 1) * fminf(rows, 1);
     const int64_t k = along_k ? desc->k / smm_max(desc->groups, 1) : desc->k;
-    const float bytes =
-        groups * (rows * (float)(smm_type_bytes(desc->a.type, k) + smm_type_bytes(desc->d.type, desc->n)) +
-                  (float)desc->n * (float)smm_type_bytes(desc->b.type, k));
+    const float a_bytes = groups * rows * (float)smm_type_bytes(desc->a.type, k);
+    const float b_bytes = groups * (float)desc->n * (float)smm_type_bytes(desc->b.type, k);
+    const float bytes = fmaxf(a_bytes + b_bytes + groups * rows * (float)smm_type_bytes(desc->d.type, desc->n), 1);
     const float bytes_per_ns = device->memory_bytes_per_s > 0 ? (float)device->memory_bytes_per_s * 1e-9F : 3350;
     const float parts = pieces(rows, part_rows, exact) / row_tiles;
     return (workload){
@@ -137,6 +141,8 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
         .steps = (int32_t)smm_ceil_div(k, kernel->tile_k),
         .memory_kib = bytes / 1024,
         .memory_ns = bytes / (bytes_per_ns * costs.memory_share),
+        .a_share = a_bytes / bytes,
+        .contended_b_share = b_bytes / bytes * (1 - 1 / row_tiles),
     };
 }
 
@@ -245,7 +251,9 @@ static bool predict(const workload *load, smm_hopper_launch *launch) {
     const float steps = (float)smm_ceil_div(load->steps, launch->split);
     const float finish = finish_ns(load, rows);
     const float busy = rounds * steps * step_ns(load, launch, rows, sharing) + (rounds - 1) * finish;
-    const float memory = fmaxf(load->memory_ns, costs.sm_memory_kib * load->memory_kib / (float)launch->blocks);
+    const float contended = load->a_share * (1 - 1 / (float)smm_max(columns, 1)) + load->contended_b_share;
+    const float memory = fmaxf(load->memory_ns * (1 + costs.contended * contended),
+                               costs.sm_memory_kib * load->memory_kib / (float)launch->blocks);
     launch->nanoseconds = overhead_ns(load, launch) + 1000 * soft_max(busy / 1000, memory / 1000) + finish;
     return true;
 }

@@ -205,6 +205,17 @@ static bool has_one_round(const smm_hopper_kernel *kernel, const smm_cuda_choice
            tiles * multicast * choice->settings[SMM_SETTING_SPLIT] <= choice->blocks;
 }
 
+// The rows of D that are finished, column after column, before the next are begun.
+static int64_t band_rows(const smm_gemm_desc *desc, const smm_device *device) {
+    const int64_t row_bytes = smm_max(smm_type_bytes(desc->a.type, desc->k), 1);
+    if (row_bytes < 512) {
+        // The time is that of writing D, which is quickest in long runs. Reading B for each band adds a sixteenth.
+        return smm_min(8 * row_bytes, 2048);
+    }
+    // A wave of tiles touches the fewest bytes when it is about square. But rows of A that stay in L2 cost nothing.
+    return smm_min(smm_max(device->l2_bytes / 6 / row_bytes, 2048), 8192);
+}
+
 // Sets the order of tiles and what is fetched into L2 when.
 static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice *choice, const smm_device *device,
                          smm_hopper_params *params) {
@@ -213,12 +224,7 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     const int64_t column_tiles = smm_ceil_div(desc->n, (int64_t)kernel->tile_n * params->multicast);
     const int64_t b_step_bytes = kernel->tile_n * smm_type_bytes(desc->b.type, kernel->tile_k);
     params->schedule.column_tiles = (int32_t)column_tiles;
-    // A wave of tiles touches the fewest bytes when it is about square. But rows of A that stay in L2 cost nothing.
-    // With a very short K the time is that of writing D, which suffers from tall bands.
-    const int64_t row_bytes = smm_type_bytes(desc->a.type, desc->k);
-    const int64_t rows_in_l2 = row_bytes < 512 ? 0 : device->l2_bytes / 6 / row_bytes;
-    const int64_t band_rows = smm_min(smm_max(rows_in_l2, 2048), 8192);
-    params->schedule.band = (int32_t)smm_ceil_div(band_rows, smm_max(kernel->tile_m, 128));
+    params->schedule.band = (int32_t)smm_ceil_div(band_rows(desc, device), smm_max(kernel->tile_m, 128));
     // A pre-pass that expands A is short, and deeper prefetching would hold up its loads.
     const int64_t early_bytes = device->l2_bytes / (kernel->loop == SMM_LOOP_DECODE ? 16 : 4);
     const int64_t early_steps = early_bytes / smm_max(choice->blocks * b_step_bytes, 1);
