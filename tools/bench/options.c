@@ -176,8 +176,9 @@ static const flag *find_flag(const char *word, const char **joined) {
     return NULL;
 }
 
+/// A negative number is a value, and so is text with a space, unless that lies in the value of "--name=value".
 static bool looks_like_flag(const char *word) {
-    return word[0] == '-' && word[1] && (word[1] < '0' || word[1] > '9') && !strchr(word, ' ');
+    return word[0] == '-' && word[1] && (word[1] < '0' || word[1] > '9') && word[strcspn(word, " =")] != ' ';
 }
 
 static bool set_value(const flag *which, const char *value, options *out) {
