@@ -172,7 +172,7 @@ def test_the_repro_command_repeats_the_case(tmp_path):
     assert re.search("refcheck passed.*", first.text)[0] in second.text
 
 
-@pytest.mark.parametrize(("flag", "tag"), [("--case_tag='a b'", "a b"), ("--case_tag '-a b=c'", "'-a b=c")])
+@pytest.mark.parametrize(("flag", "tag"), [("--case_tag='a b'", "a b"), ("--case_tag '-R moe=1'", "'-R moe=1")])
 def test_a_tag_with_a_space_may_follow_the_back_ends(tmp_path, flag, tag):
     run, (row,) = run_list(tmp_path, f"{SMALL} --backends scalemm {flag}")
     assert (run.status, row["case_tag"]) == (0, tag)

@@ -269,7 +269,7 @@ const char *foreign_routine(int count, char *const *word) {
     const char *name = "";
     for (int i = 0; i < count; i++) {
         const char *joined = NULL;
-        const flag *which = find_flag(word[i], &joined);
+        const flag *which = looks_like_flag(word[i]) ? find_flag(word[i], &joined) : NULL;
         if (which && which->choices == routine_names && (joined || i + 1 < count)) {
             name = joined ? joined : word[i + 1];
         }
