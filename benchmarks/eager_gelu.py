@@ -9,6 +9,7 @@ import argparse
 import statistics
 import sys
 from functools import partial
+from importlib import import_module
 from unittest import mock
 
 import torch
@@ -20,13 +21,18 @@ from scalemm import benchmark
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run every Nth of the 96 shapes only")
-    shapes = benchmark.SHAPES[:: parser.parse_args().every]
+    parser.add_argument("--warmup", type=int, default=25, metavar="MS", help="do_bench's warm-up for each timing")
+    parser.add_argument("--rep", type=int, default=100, metavar="MS", help="the time that it then spends on calls")
+    options = parser.parse_args()
+    shapes = benchmark.SHAPES[:: options.every]
+    testing = import_module("triton.testing")
+    do_bench = partial(testing.do_bench, warmup=options.warmup, rep=options.rep)
     zero_biases = {n: torch.zeros(n, dtype=torch.half, device="cuda") for _, n, _ in shapes}
     answers = {
         "scalemm.matmul": partial(scalemm.matmul, activation="gelu"),
         "torch._addmm_activation": lambda a, b: torch._addmm_activation(zero_biases[b.shape[1]], a, b, use_gelu=True),
     }
-    with mock.patch.object(benchmark, "SHAPES", shapes):
+    with mock.patch.object(benchmark, "SHAPES", shapes), mock.patch.object(testing, "do_bench", do_bench):
         ours, theirs = results = [benchmark.run_benchmark(answer) for answer in answers.values()]
 
     print(f"{torch.cuda.get_device_name()}, {len(shapes)} shapes")

@@ -30,6 +30,12 @@ def microseconds(call: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls * 1e6
 
 
+def kernel_of(call: Callable[[], object]) -> str:
+    with scalemm.explain() as plans:
+        call()
+    return plans[0].kernel if plans else ""
+
+
 def main() -> None:
     x, w = (torch.randn(rows, K, dtype=torch.bfloat16, device=DEVICE) for rows in (M, N))
     a, b, wt = x.to(torch.float8_e4m3fn), w.to(torch.float8_e4m3fn), w.T.contiguous()
@@ -57,11 +63,11 @@ def main() -> None:
         calls["quantize"] = lambda: scalemm.quantize(x, "fp8_1x128")
         calls["torch._scaled_mm"] = lambda: torch._scaled_mm(a, bt, one, one, out_dtype=torch.bfloat16)
         calls["torch._addmm_activation"] = lambda: torch._addmm_activation(bias, x, wt, use_gelu=True)
-    for name, call in calls.items():
-        with scalemm.explain() as plans:
-            call()
-        each = statistics.median(microseconds(call, CALLS) for _ in range(ROUNDS))
-        print(f"{name:<40}{each:8.1f} us  {plans[0].kernel if plans else ''}")
+    kernels = [kernel_of(call) for call in calls.values()]
+    # Everyone takes a turn in each round, so that a slow spell of the machine cannot fall on one alone.
+    rounds = [[microseconds(call, CALLS) for call in calls.values()] for _ in range(ROUNDS)]
+    for name, kernel, *times in zip(calls, kernels, *rounds, strict=True):
+        print(f"{name:<40}{statistics.median(times):8.1f} us  {kernel}")
 
 
 if __name__ == "__main__":
