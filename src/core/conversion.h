@@ -12,9 +12,14 @@ typedef enum smm_conversion_kind {
     SMM_CONVERSION_DEQUANTIZE,  ///< `from` has the scales.
     SMM_CONVERSION_COPY,        ///< Elements if `to` has a type, and scales if it has a scale type.
     SMM_CONVERSION_EXPAND,      ///< SMM_PREPASS_EXPAND, on a GPU alone.
+    SMM_CONVERSION_FOLD,        ///< SMM_PREPASS_FOLD, likewise.
 } smm_conversion_kind;
 
-enum { SMM_EXPAND_RUN = 64 };
+enum {
+    SMM_EXPAND_RUN = 64,
+    SMM_FOLD_RUN = 128,   ///< A folded row has whole runs of elements.
+    SMM_FOLD_CHUNK = 16,  ///< The elements that have one code byte, after those runs.
+};
 
 /// An operand with its defaults spelled out as in a plan, and its buffers. Real values are an operand without scales.
 typedef struct smm_side {
@@ -41,6 +46,7 @@ typedef struct smm_conversion {
     smm_scaling scaling;
     bool compute_global_scale;
     bool owns_padding;  ///< Each row of `to` is a multiple of 128 bytes, all of which may be written.
+    bool interleaves;   ///< A fold is SMM_PREPASS_FOLD_INTERLEAVED.
     uint32_t *workspace;
     smm_side from;
     smm_side to;

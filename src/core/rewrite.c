@@ -13,6 +13,10 @@ static size_t lay_out_data(const smm_conversion *conversion, bool has_group_axis
     if (conversion->kind == SMM_CONVERSION_EXPAND) {
         columns = smm_round_up(columns, SMM_EXPAND_RUN) * (result->type == SMM_TYPE_F16 ? 2 : 1);
         result->type = SMM_TYPE_BF16;
+    } else if (conversion->kind == SMM_CONVERSION_FOLD) {
+        columns = smm_round_up(columns, SMM_FOLD_RUN);
+        columns += columns / SMM_FOLD_CHUNK;
+        result->type = SMM_TYPE_E4M3;
     } else if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
         result->type = result->cast_type;
         result->cast_type = SMM_TYPE_NONE;
@@ -72,6 +76,9 @@ void smm_rewrite_describe(const smm_gemm_desc *desc, const smm_operand *operand,
         result->scales = no_scales;
     } else if (kind == SMM_CONVERSION_EXPAND) {
         elements->from.layout.scales = no_scales;
+    } else if (kind == SMM_CONVERSION_FOLD) {
+        result->scales = (smm_scales){.type = SMM_TYPE_F32, .block_rows = 1, .block_k = SMM_WHOLE_AXIS};
+        rewrite->scales_bytes = lay_out_scales(elements, has_group_axis, result);
     } else if (computes_scales || moves_scales) {
         rewrite->scales_bytes = lay_out_scales(elements, has_group_axis, result);
     }

@@ -88,6 +88,8 @@ static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
         [SMM_PREPASS_REALIGN] = {"realign a\n", "realign b\n"},
         [SMM_PREPASS_CAST] = {"cast a\n", "cast b\n"},
         [SMM_PREPASS_EXPAND] = {"expand a\n", "expand b\n"},
+        [SMM_PREPASS_FOLD] = {"fold a\n", "fold b\n"},
+        [SMM_PREPASS_FOLD_INTERLEAVED] = {"fold a\n", "fold b\n"},
     };
     const smm_cuda_choice *choice = (const smm_cuda_choice *)plan->state;
     char settings[SMM_SETTINGS_TEXT_BYTES];

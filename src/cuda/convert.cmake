@@ -24,7 +24,11 @@ file(STRINGS ${table} rows REGEX "^SMM_SWEEP")
 foreach(row IN LISTS rows)
     string(REGEX MATCHALL "[A-Za-z0-9_]+" values "${row}")
     list(POP_FRONT values macro name file kind source scale result aligned)
-    smm_add_kernel(${name} SOURCE kernels/convert/sweep_${file}.cu ARCHS portable
+    set(archs portable)
+    if(kind STREQUAL "FOLD")
+        set(archs hopper)  # No other family folds.
+    endif()
+    smm_add_kernel(${name} SOURCE kernels/convert/sweep_${file}.cu ARCHS ${archs}
                    DEFINES SMM_SOURCE_TYPE=SMM_TYPE_${source} SMM_SCALE_TYPE=SMM_TYPE_${scale}
                            SMM_RESULT_TYPE=SMM_TYPE_${result} SMM_IS_ALIGNED=${aligned})
 endforeach()

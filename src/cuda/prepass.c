@@ -2,6 +2,7 @@
 
 #include "core/rewrite.h"
 #include "cuda/quantize.h"
+#include "cuda/sweep_choice.h"
 
 enum { OPERANDS = 2 };
 
@@ -15,9 +16,12 @@ typedef struct rewrites {
 static smm_rewrite *add_rewrite(const smm_gemm_desc *desc, int operand, smm_prepass_kind kind, rewrites *all) {
     static const smm_conversion_kind conversion_kinds[] = {[SMM_PREPASS_REALIGN] = SMM_CONVERSION_COPY,
                                                            [SMM_PREPASS_CAST] = SMM_CONVERSION_QUANTIZE,
-                                                           [SMM_PREPASS_EXPAND] = SMM_CONVERSION_EXPAND};
+                                                           [SMM_PREPASS_EXPAND] = SMM_CONVERSION_EXPAND,
+                                                           [SMM_PREPASS_FOLD] = SMM_CONVERSION_FOLD,
+                                                           [SMM_PREPASS_FOLD_INTERLEAVED] = SMM_CONVERSION_FOLD};
     smm_rewrite *rewrite = &all->of[operand];
     smm_rewrite_describe(desc, operand == 0 ? &desc->a : &desc->b, conversion_kinds[kind], rewrite);
+    rewrite->elements.interleaves = kind == SMM_PREPASS_FOLD_INTERLEAVED;
     all->conversions[all->count++] = &rewrite->elements;
     if (rewrite->scales.groups) {
         all->conversions[all->count++] = &rewrite->scales;
@@ -32,6 +36,18 @@ static void place_rewrite(const smm_rewrite *rewrite, smm_prepass *prepass, size
     prepass->scales_offset = prepass->data_offset + rewrite->data_bytes;
     *workspace_bytes =
         prepass->scales_offset + rewrite->scales_bytes + (size_t)smm_round_up((int64_t)scratch, SMM_REWRITE_ALIGNMENT);
+}
+
+bool smm_prepass_can_fold(const smm_gemm_desc *desc) {
+    const smm_operand *a = &desc->a;
+    if (a->scales.type != SMM_TYPE_E8M0 || (a->scales.block_k != 16 && a->scales.block_k != 32) ||
+        smm_groups_along_k(desc->grouping)) {
+        return false;
+    }
+    // The table of sweeps knows the types and sizes. Each type has one for any address, so buffers do not matter.
+    smm_rewrite rewrite;
+    smm_rewrite_describe(desc, a, SMM_CONVERSION_FOLD, &rewrite);
+    return smm_sweep_image(&rewrite.elements) != NULL;
 }
 
 void smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b, smm_prepasses *prepasses) {

@@ -212,6 +212,9 @@ static smm_status convert_elements(job_queue *queue, const smm_conversion *conve
                                            [SMM_CONVERSION_DEQUANTIZE] = SMM_ROUTINE_DEQUANTIZE,
                                            [SMM_CONVERSION_COPY] = SMM_ROUTINE_COPY,
                                            [SMM_CONVERSION_EXPAND] = SMM_ROUTINE_EXPAND};
+    if (conversion->kind == SMM_CONVERSION_FOLD) {
+        return conversion->groups == 0 || conversion->rows == 0 ? SMM_OK : refuse_size(conversion);
+    }
     const bool has_column_blocks =
         conversion->from.layout.scales.block_k == 1 || conversion->to.layout.scales.block_k == 1;
     if (has_column_blocks && conversion->kind != SMM_CONVERSION_COPY &&

@@ -13,6 +13,7 @@ enum {
     RETILE_WARPS = 8,  // Its tasks are so short that the rate at which blocks start would limit it.
     // A task takes several rows, which share its set-up, once there are this many warps for each SM.
     BUSY_WARPS = 64,
+    BUSY_FOLD_WARPS = 16,
     MOST_STEPS = 2,
     // A task that a mask leaves empty still waits for its count, so those are made fewer.
     MOST_MASKED_STEPS = 32,
@@ -80,6 +81,23 @@ static void describe_cast(const smm_conversion *conversion, smm_sweep *sweep) {
     sweep->cast.found_scales_stride = to->layout.scales.group_stride;
 }
 
+static void describe_fold(const smm_conversion *conversion, int64_t sms, smm_sweep *sweep) {
+    const smm_scales *scales = &conversion->from.layout.scales;
+    const int64_t most_warps = SMM_SWEEP_WIDE_THREADS / WARP;
+    const int64_t row_warps = smm_min(smm_ceil_div(conversion->k, SMM_FOLD_SPAN), most_warps);
+    const int64_t all_warps = row_warps * conversion->rows * conversion->groups;
+    const int64_t height = smm_max(1, block_warps(conversion, all_warps, most_warps) / row_warps);
+    sweep->fold.scales = scales_of(conversion, (int64_t)WARP * SMM_FOLD_CHUNK);
+    sweep->fold.block_rows = smm_divisor_of(scales->block_rows);
+    sweep->fold.offsets = scales->layout == SMM_SCALES_TILED_128X4_PER_GROUP ? conversion->counts : NULL;
+    sweep->fold.offset_groups = (uint32_t)conversion->counted_groups;
+    sweep->fold.row_warps = smm_divisor_of(row_warps);
+    sweep->fold.block_height = (uint32_t)height;
+    sweep->fold.interleaves = conversion->interleaves;
+    sweep->fold.row_scales = conversion->to.scales;
+    cut_into_tasks(1, height, sms * smm_max(1, BUSY_FOLD_WARPS / (height * row_warps)), sweep);
+}
+
 static void describe(const smm_conversion *conversion, int64_t sms, smm_sweep *sweep) {
     const smm_type type = conversion->from.layout.type;
     const bool counts_bytes = conversion->kind == SMM_CONVERSION_COPY;
@@ -95,6 +113,10 @@ static void describe(const smm_conversion *conversion, int64_t sms, smm_sweep *s
         .k_stride = smm_type_bytes(type, conversion->from.layout.k_stride),
         .source_end = smm_source_end(conversion),
     };
+    if (conversion->kind == SMM_CONVERSION_FOLD) {
+        describe_fold(conversion, sms, sweep);
+        return;
+    }
     int64_t busy_tasks = sms * BUSY_WARPS;
     if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
         describe_cast(conversion, sweep);
@@ -155,6 +177,12 @@ static smm_cuda_launch launch_of_pair(const smm_conversion *first, smm_sweep_pai
 }
 
 static smm_cuda_launch launch_of_one(const smm_conversion *conversion, const smm_sweep *sweep) {
+    if (conversion->kind == SMM_CONVERSION_FOLD) {
+        return (smm_cuda_launch){.image = smm_sweep_image(conversion),
+                                 .blocks = sweep->tasks,
+                                 .threads = sweep->fold.block_height * sweep->fold.row_warps.value * WARP,
+                                 .params = sweep};
+    }
     const int64_t warps = block_warps(conversion, sweep->tasks, SMM_SWEEP_MAX_THREADS / WARP);
     return launch_of_warps(smm_sweep_image(conversion), sweep->tasks, warps, sweep);
 }

@@ -39,13 +39,16 @@ int64_t smm_sweep_written_k(const smm_conversion *conversion) {
     if (conversion->kind == SMM_CONVERSION_EXPAND) {
         return smm_round_up(conversion->k, SMM_EXPAND_RUN);
     }
+    if (conversion->kind == SMM_CONVERSION_FOLD) {
+        return smm_round_up(conversion->k, SMM_FOLD_RUN);
+    }
     return conversion->owns_padding ? conversion->to.layout.row_stride : conversion->k;
 }
 
 static bool is_in_vectors(const smm_conversion *conversion, const smm_side *side) {
-    return side->layout.k_stride == 1 && conversion->k % SMM_SWEEP_PIECE == 0 &&
-           smm_rows_are_aligned(conversion, side, side->layout.row_stride,
-                                smm_type_bytes(side->layout.type, SMM_SWEEP_PIECE));
+    const int64_t elements = conversion->kind == SMM_CONVERSION_FOLD ? SMM_FOLD_CHUNK : SMM_SWEEP_PIECE;
+    return side->layout.k_stride == 1 && conversion->k % elements == 0 &&
+           smm_rows_are_aligned(conversion, side, side->layout.row_stride, smm_type_bytes(side->layout.type, elements));
 }
 
 static bool has_long_rows(const smm_conversion *conversion) {
@@ -116,7 +119,9 @@ static bool fits(const sweep_kernel *kernel, const smm_conversion *conversion) {
 }
 
 smm_cuda_image *smm_sweep_image(const smm_conversion *conversion) {
-    if (!has_fitting_size(conversion) || !has_long_rows(conversion) || !has_common_layout(conversion)) {
+    // Nothing but a sweep folds, so those take every layout.
+    if (!has_fitting_size(conversion) ||
+        (conversion->kind != SMM_CONVERSION_FOLD && !(has_long_rows(conversion) && has_common_layout(conversion)))) {
         return NULL;
     }
     for (size_t i = 0; i < sizeof kernels / sizeof kernels[0]; i++) {

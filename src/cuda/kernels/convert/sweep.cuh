@@ -67,8 +67,8 @@ SMM_DEVICE void smm_prefetch_for_group(const smm_task &task, const void *address
     }
 }
 
-/// Waits for earlier kernels, and returns the rows that the task's group has. The whole warp calls it.
-SMM_DEVICE uint32_t smm_wait_for_rows(const smm_sweep &sweep, const smm_task &task) {
+/// Waits for earlier kernels, and returns the count of the task's group, not yet clamped: other loads may overlap it.
+SMM_DEVICE int32_t smm_wait_for_count(const smm_sweep &sweep, const smm_task &task) {
     if (sweep.mask == nullptr) {
         smm_grid_dependency_wait();
         return sweep.rows;
@@ -76,7 +76,13 @@ SMM_DEVICE uint32_t smm_wait_for_rows(const smm_sweep &sweep, const smm_task &ta
     const int32_t *count = sweep.mask + task.group;
     smm_prefetch_for_group(task, count);
     smm_grid_dependency_wait();
-    return smm_uniform(smm_clamp_count(__ldca(count), sweep.rows));
+    return __ldca(count);
+}
+
+/// Waits for earlier kernels, and returns the rows that the task's group has. The whole warp calls it.
+SMM_DEVICE uint32_t smm_wait_for_rows(const smm_sweep &sweep, const smm_task &task) {
+    const int32_t count = smm_wait_for_count(sweep, task);
+    return sweep.mask ? smm_uniform(smm_clamp_count(count, sweep.rows)) : sweep.rows;
 }
 
 /// Where a thread reads and writes in its task's current row.

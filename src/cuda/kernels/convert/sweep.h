@@ -9,12 +9,13 @@
 
 enum {
     SMM_SWEEP_MAX_THREADS = 1024,
-    SMM_SWEEP_WIDE_THREADS = 768,  ///< The most for casting, which may need over 64 registers a thread.
+    SMM_SWEEP_WIDE_THREADS = 768,  ///< The most for casting and folding, which may need over 64 registers a thread.
     SMM_SWEEP_PIECE = 8,           ///< The elements that a thread decodes with one scale.
     SMM_SWEEP_SPAN = 512,
     SMM_REALIGN_SPAN_BYTES = 1024,
     SMM_RETILE_VECTORS = 4,
     SMM_RETILE_SPAN = 32,
+    SMM_FOLD_SPAN = 2048,
     SMM_SWEEP_TURN = 4,
     SMM_PATCH = 8,  ///< The side of the square that a thread transposes. A turn's squares make a tile.
     SMM_PATCH_TILE_ROWS = 64,
@@ -59,6 +60,16 @@ typedef struct smm_sweep {
             smm_global_scale global_scale_kind;
             smm_type result_type;
         } decode;
+        struct {
+            smm_sweep_scales scales;
+            smm_divisor block_rows;
+            const int32_t *offsets;  ///< Under SMM_SCALES_TILED_128X4_PER_GROUP alone.
+            uint32_t offset_groups;
+            smm_divisor row_warps;  ///< That share a row. Tasks are whole blocks', and have one span.
+            uint32_t block_height;  ///< The rows that a block takes at once.
+            bool interleaves;
+            float *row_scales;
+        } fold;
         struct {
             bool transposes;  ///< Then spans are tiles across the rows, and a task's "row" is its tile along K.
             smm_scaling scaling;
