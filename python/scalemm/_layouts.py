@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from math import prod
 
@@ -16,20 +17,20 @@ _BLOCK = 16
 
 
 @cache
-def _tiling(name: str, stacked: bool, inverse: bool) -> Repack:
-    linear, tiled = (
-        Operand("its elements", NOTHING, name, Types.or_bytes(Type.E8M0, recast=True), 1, _BLOCK, layout)
-        for layout in (ScaleLayout.STRIDED, ScaleLayout.TILED_128X4)
-    )
+def _tiling(name: str, stacked: bool, inverse: bool, tiled_order: RowOrder) -> Repack:
+    linear = Operand("its elements", NOTHING, name, Types.or_bytes(Type.E8M0, recast=True), 1, _BLOCK)
+    tiled = replace(linear, scale_layout=ScaleLayout.TILED_128X4, row_order=tiled_order)
     return Repack(tiled, linear, stacked) if inverse else Repack(linear, tiled, stacked)
 
 
-def _move(name: str, source: Tensor, linear_shape: Sequence[int], inverse: bool) -> Tensor:
+def _move(
+    name: str, source: Tensor, linear_shape: Sequence[int], inverse: bool, tiled_order: RowOrder = RowOrder.IN_ORDER
+) -> Tensor:
     framework = framework_of(source, name)
     *stack, rows, blocks = linear_shape
     tiled_shape = (prod(stack) * round_up(rows, 128) * round_up(blocks, 4),)
     target = New(linear_shape if inverse else tiled_shape, source.dtype)
-    form = _tiling(name, bool(stack), inverse)
+    form = _tiling(name, bool(stack), inverse, tiled_order)
     return framework.call(form, source, (prod(stack), rows, blocks * _BLOCK, None, source, None, target))[-1]
 
 
@@ -59,15 +60,22 @@ def _shuffling(inverse: bool) -> Repack:
     return Repack(shuffled, plain) if inverse else Repack(plain, shuffled)
 
 
-def _transpose_row_blocks(tensor: Tensor, epilogue_tile_m: int, inverse: bool) -> Tensor:
-    """Within a block of 8 x `ways` rows, row `i * ways + j` trades places with row `j * 8 + i`."""
-    framework = framework_of(tensor, "input_tensor")
+def _checked_ways(tensor: Tensor, epilogue_tile_m: int) -> int:
+    """The library's shuffled order is that of 4 ways."""
+    framework_of(tensor, "input_tensor")
     check_rank("input_tensor", tensor, 2)
     check_count("epilogue_tile_m", epilogue_tile_m)
     ways = 2 if epilogue_tile_m % 128 else 4
+    if tensor.shape[0] % (8 * ways):
+        raise ValueError(f"input_tensor has {tensor.shape[0]} rows but must have a multiple of {8 * ways}")
+    return ways
+
+
+def _transpose_row_blocks(tensor: Tensor, epilogue_tile_m: int, inverse: bool) -> Tensor:
+    """Within a block of 8 x `ways` rows, row `i * ways + j` trades places with row `j * 8 + i`."""
+    framework = framework_of(tensor, "input_tensor")
+    ways = _checked_ways(tensor, epilogue_tile_m)
     rows, columns = tensor.shape
-    if rows % (8 * ways):
-        raise ValueError(f"input_tensor has {rows} rows but must have a multiple of {8 * ways}")
     # PyTorch cannot copy every one-byte dtype on every device.
     plain = framework.view(tensor, "uint8") if tensor.itemsize == 1 else tensor
     if ways == 4 and tensor.itemsize == 1 and rows and columns:  # PyTorch would copy these a byte at a time.
@@ -93,4 +101,6 @@ def unshuffle_matrix_a(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
 def shuffle_matrix_sf_a(input_tensor: Tensor, epilogue_tile_m: int, num_elts_per_sf: int = 16) -> Tensor:
     """Shuffles linear scales (rows, blocks) as `shuffle_matrix_a` does their elements, then tiles them."""
     check_choice("num_elts_per_sf", num_elts_per_sf, (16, 32))
+    if _checked_ways(input_tensor, epilogue_tile_m) == 4:
+        return _move("input_tensor", input_tensor, input_tensor.shape, False, RowOrder.SHUFFLED)
     return block_scale_interleave(shuffle_matrix_a(input_tensor, epilogue_tile_m))

@@ -51,6 +51,11 @@ SMM_INLINE int32_t smm_stored_row(smm_row_order order, int32_t row) {
     return order == SMM_ROWS_SHUFFLED ? (row & ~31) + (row & 3) * 8 + (row & 31) / 4 : row;
 }
 
+/// The logical row that is stored at `row`.
+SMM_INLINE int32_t smm_logical_row(smm_row_order order, int32_t row) {
+    return order == SMM_ROWS_SHUFFLED ? (row & ~31) + (row & 7) * 4 + (row & 31) / 8 : row;
+}
+
 /// The row at which SMM_SCALES_TILED_128X4_PER_GROUP places the first row of a group.
 SMM_INLINE int64_t smm_padded_group_row(int64_t first_row, int64_t group) {
     return (first_row + 127 * group) & ~INT64_C(127);

@@ -208,7 +208,11 @@ static smm_sweep_side scales_side_of(const smm_conversion *conversion, const smm
 }
 
 smm_status smm_queue_retiling(const smm_conversion *conversion, const smm_device *device, void *stream) {
-    const int64_t spans = smm_ceil_div(conversion->k_blocks, SMM_RETILE_SPAN);
+    const bool makes_tiles = conversion->from.layout.scales.layout == SMM_SCALES_STRIDED;
+    const smm_side *plain = makes_tiles ? &conversion->from : &conversion->to;
+    const smm_side *tiled = makes_tiles ? &conversion->to : &conversion->from;
+    const int64_t tiles = smm_sweep_tiles_at_once(conversion);
+    const int64_t spans = smm_ceil_div(conversion->k_blocks / 4, SMM_RETILE_RUNS * tiles);
     const int64_t vectors = smm_round_up(conversion->rows, 128) / 4;
     const smm_sweep sweep = {.tasks = (uint32_t)(spans * conversion->groups * vectors / SMM_RETILE_VECTORS),
                              .spans = smm_divisor_of(spans),
@@ -217,7 +221,10 @@ smm_status smm_queue_retiling(const smm_conversion *conversion, const smm_device
                              .k = (uint32_t)conversion->k_blocks,
                              .source = scales_side_of(conversion, &conversion->from),
                              .target = scales_side_of(conversion, &conversion->to),
-                             .retile.makes_tiles = conversion->from.layout.scales.layout == SMM_SCALES_STRIDED};
+                             .retile = {.makes_tiles = makes_tiles,
+                                        .tiles = (uint32_t)tiles,
+                                        .plain_order = plain->layout.row_order,
+                                        .tiled_order = tiled->layout.row_order}};
     const int64_t warps = smm_max(RETILE_WARPS, block_warps(conversion, sweep.tasks, SMM_SWEEP_MAX_THREADS / WARP));
     const smm_cuda_launch launch = launch_of_warps(&smm_image_sweep_retile, sweep.tasks, warps, &sweep);
     return launch_sweep(launch, conversion->sm_limit, device, stream);

@@ -143,7 +143,7 @@ bool smm_sweeps_share_launch(const smm_conversion *first, const smm_conversion *
 
 static bool has_scales_in(const smm_side *side, smm_scale_layout layout, uintptr_t alignment) {
     const smm_scales *scales = &side->layout.scales;
-    return scales->layout == layout && side->layout.row_order == SMM_ROWS_IN_ORDER &&
+    return scales->layout == layout &&
            ((uintptr_t)side->scales | (uintptr_t)(scales->row_stride | scales->group_stride)) % alignment == 0;
 }
 
@@ -157,4 +157,11 @@ bool smm_sweep_retiles(const smm_conversion *conversion) {
            (int64_t)conversion->groups * smm_round_up(conversion->rows, 128) * conversion->k_blocks < MOST_TASKS &&
            (pairs_rows_with_tiles(&conversion->from, &conversion->to) ||
             pairs_rows_with_tiles(&conversion->to, &conversion->from));
+}
+
+int64_t smm_sweep_tiles_at_once(const smm_conversion *conversion) {
+    const int64_t bytes = (int64_t)SMM_RETILE_MOST_TILES * 4;
+    const bool has_aligned_rows = has_scales_in(&conversion->from, SMM_SCALES_STRIDED, (uintptr_t)bytes) ||
+                                  has_scales_in(&conversion->to, SMM_SCALES_STRIDED, (uintptr_t)bytes);
+    return has_aligned_rows && conversion->k_blocks % bytes == 0 ? SMM_RETILE_MOST_TILES : 1;
 }

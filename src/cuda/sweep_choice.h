@@ -21,4 +21,7 @@ int64_t smm_sweep_written_k(const smm_conversion *conversion);
 /// Whether a sweep can copy the scales of a SMM_CONVERSION_COPY, and zero their padding.
 bool smm_sweep_retiles(const smm_conversion *conversion);
 
+/// How many tiles along K each thread of that sweep can take.
+int64_t smm_sweep_tiles_at_once(const smm_conversion *conversion);
+
 #endif

@@ -139,6 +139,7 @@ enum { REPACK_GROUPS = 1, REPACK_ROWS, REPACK_K, SOURCE_DATA, SOURCE_SCALES, TAR
 
 static int describe_layout(const ffi_operand_form *form, const ffi_operand *operand, const ffi_matrix *extents,
                            bool grouped, smm_operand *desc) {
+    desc->row_order = (smm_row_order)form->row_order;  // Scales that move alone have one too.
     if (form->types.allowed != 0) {
         ffi_matrix found;
         FFI_TRY(ffi_describe_data(form, &operand->data, grouped, desc, &found));

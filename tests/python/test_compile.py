@@ -88,7 +88,8 @@ def masked_deep_gemm(x, o):
 def scale_layouts(x, o):
     _, scales = scalemm.mxfp4_quantize(x, sfLayout=scalemm.SfLayout.layout_linear)
     tiles = scalemm.block_scale_interleave(scales)
-    return tiles, scalemm.block_scale_deinterleave(tiles, scales.shape)
+    shuffled = scalemm.shuffle_matrix_sf_a(scales.repeat(32, 1), 128)
+    return tiles, scalemm.block_scale_deinterleave(tiles, scales.shape), shuffled
 
 
 CALLS = {

@@ -104,6 +104,16 @@ def test_interleaving(device, shape):
     assert_same_bits(scalemm.block_scale_deinterleave(tiled, shape), scales)
 
 
+@pytest.mark.parametrize("shape", [(160, 144), (32, 36), (64, 7), (0, 16), (32, 0)])
+def test_scales_are_shuffled_and_tiled_at_once(device, shape):
+    rows, blocks = shape
+    wide = torch.randint(256, (rows, blocks + 16), dtype=torch.uint8, device=device)
+    views = wide[:, :blocks], wide[:, 4 : blocks + 4], wide[:, 1 : blocks + 1], wide.T.contiguous().T[:, :blocks]
+    for scales, dtype, tile_m in itertools.product(views, (torch.uint8, E4M3, E8M0), (64, 128)):
+        expected = scalemm.block_scale_interleave(scalemm.shuffle_matrix_a(scales, tile_m))
+        assert_same_bits(scalemm.shuffle_matrix_sf_a(scales.view(dtype), tile_m), expected.view(dtype))
+
+
 def test_a_column_major_input_is_quantised_down_its_columns(device):
     x = normal(device, 24, 64)
     for found, expected in zip(scalemm.fp4_quantize(x.T), scalemm.fp4_quantize(x), strict=True):

@@ -72,6 +72,9 @@ def of_layouts(device):
         real, before, after = (random_layout(scheme, shape[1], chooser) for _ in range(3))
         calls += round_trip(scheme, shape, Type.BF16, device, real, counts=[7, 32])
         calls.append(repacking(scheme, shape, before, after))
+    for shape in [(2, 160, 2304), (2, 32, 576)]:
+        rows, tiles = Layout(), Layout(scales="128x4", shuffled=True)
+        calls += [repacking(SCHEMES["nvfp4"], shape, *layouts) for layouts in [(rows, tiles), (tiles, rows)]]
     return calls
 
 

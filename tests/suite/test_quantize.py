@@ -91,10 +91,15 @@ def test_repack(scheme, device):
         check_repack(scheme, shape, *(random_layout(scheme, shape[1], chooser) for _ in range(2)), device)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 64), (3, 200, 576), (1, 256, 1024)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 64), (3, 200, 576), (1, 256, 1024), (2, 200, 2304), (2, 160, 2304), (3, 32, 576)]
+)
 def test_scales_move_between_rows_and_tiles(shape, device):
-    for before, after in itertools.permutations([Layout(), Layout(scales="128x4")]):
-        check_repack(NVFP4, shape, before, after, device)
+    """Rows of scales are whole vectors where K is a multiple of 256, and only whole words elsewhere."""
+    orders = [False] if shape[1] % 32 else [False, True]
+    for plain, tiled in itertools.product(orders, repeat=2):
+        for before, after in itertools.permutations([Layout(shuffled=plain), Layout(scales="128x4", shuffled=tiled)]):
+            check_repack(NVFP4, shape, before, after, device)
 
 
 @pytest.mark.gpu

@@ -75,7 +75,9 @@ SMM_DEVICE void smm_load_vectors(const char *address, uint32_t (&words)[Words]) 
 
 template <int Words>
 SMM_DEVICE void smm_store_vectors(char *address, const uint32_t (&words)[Words]) {
-    if constexpr (Words == 2) {
+    if constexpr (Words == 1) {
+        __stwb(reinterpret_cast<uint32_t *>(address), words[0]);
+    } else if constexpr (Words == 2) {
         __stwb(reinterpret_cast<uint2 *>(address), make_uint2(words[0], words[1]));
     } else {
 #pragma unroll

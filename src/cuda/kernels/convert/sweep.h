@@ -14,7 +14,8 @@ enum {
     SMM_SWEEP_SPAN = 512,
     SMM_REALIGN_SPAN_BYTES = 1024,
     SMM_RETILE_VECTORS = 4,
-    SMM_RETILE_SPAN = 32,
+    SMM_RETILE_RUNS = 32 / SMM_RETILE_VECTORS,  ///< A task's threads along K.
+    SMM_RETILE_MOST_TILES = 4,
     SMM_FOLD_SPAN = 2048,
     SMM_SWEEP_TURN = 4,
     SMM_PATCH = 8,  ///< The side of the square that a thread transposes. A turn's squares make a tile.
@@ -84,6 +85,9 @@ typedef struct smm_sweep {
         } realign;
         struct {
             bool makes_tiles;  ///< The tiled side's "row" is a band of 128.
+            uint32_t tiles;    ///< A thread's: 1 or SMM_RETILE_MOST_TILES.
+            smm_row_order plain_order;
+            smm_row_order tiled_order;
         } retile;
     };
 } smm_sweep;
