@@ -13,7 +13,7 @@ static const struct {
     [SMM_SETTING_SPLIT] = {"split", 8},
     [SMM_SETTING_MULTICAST] = {"multicast", 2},
     [SMM_SETTING_PER_SM] = {"per_sm", 2},
-    [SMM_SETTING_BALANCE] = {"balance", 2},
+    [SMM_SETTING_BALANCE] = {"balance", 3},
 };
 
 // Reads one NAME=VALUE and moves `*text` past it.

@@ -81,6 +81,7 @@ SMM_INLINE uint32_t smm_tile_of_round(uint32_t worker, uint32_t workers, uint32_
 }
 
 enum { SMM_MOST_SHARED_GROUPS = 32, SMM_MOST_SHARED_ROUNDS = 6 };
+enum { SMM_MOST_SORTED_GROUPS = 16, SMM_MOST_SORTED_ROUNDS = 3 };
 
 /// Whether `length` parts for each worker beat `rounds` of whole tiles, which have `parts` for every `tiles` and at
 /// most `tallest`. A share that spans two columns is cut into shorter tiles, which costs about two parts, and many

@@ -160,6 +160,29 @@ def test_equal_shares(kernel):
     )
 
 
+def test_sorted_tiles(kernel):
+    # From one round with room for many more tiles to more rounds than are ever sorted.
+    m, n, k = kernel.m, kernel.n, kernel.k
+
+    def ragged(grouping, sizes, multicast=1, **options):
+        settings = f":balance=3,multicast={multicast}"
+        return lambda family: grouped(kernel.case(family, 0, 2 * n, 3 * k, settings, **options), grouping, sizes)
+
+    sizes = [3 * m + m // 2, 0, 5, 2 * m + m // 3]
+    kernel.check(
+        kernel.one_each(
+            *(ragged(Grouping.MASKED, sizes, sm_limit=limit, d_type=Type.BF16) for limit in (0, 21, 10, 7, 3)),
+            ragged(Grouping.OFFSETS, sizes, 2, sm_limit=10, zero_unused_rows=True),
+            ragged(Grouping.OFFSETS, [m + 1 - 11 * (group % 3) for group in range(16)], sm_limit=19, data="exact"),
+            ragged(Grouping.MASKED, [0, 0]),
+            kernel.shaped(2 * m - 9, 3 * n - 8, 2 * k, settings=":balance=3", sm_limit=5, d_type=Type.BF16),
+            kernel.shaped(m, n, k, settings=":balance=3", grouping=Grouping.BATCHED, groups=3),
+        )
+        if kernel.name.startswith("hopper")
+        else []
+    )
+
+
 @pytest.mark.parametrize("family", ["groupwise", "groupwise_mn_major"])
 def test_scales_that_start_anywhere(kernel, family):
     # Bulk copies start on 16 bytes. These scales do not: rows are odd in number, and groups and splits start between.

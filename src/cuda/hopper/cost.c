@@ -20,7 +20,7 @@ typedef struct loop_costs {
 
 // Fitted to timings of every launch over more than a hundred shapes on an H200; see docs/architecture.md.
 static const struct {
-    loop_costs loops[4];
+    loop_costs loops[5];
     float unscaled;    // The share of the FP8 loop's time that remains with no scales to apply.
     float b_scale;     // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
     float decode_fp8;  // How many times as long FP8 weights take to decode as FP4 ones.
@@ -45,7 +45,8 @@ static const struct {
     .loops = {[SMM_LOOP_FP8] = {26.3F, 19.7F, 115, 2.07F, 167, 435, 499, 1600},
               [SMM_LOOP_FP8_SWAPPED] = {48, 24, 49.1F, 14.4F, 250, 538, 664, 530},
               [SMM_LOOP_16BIT] = {65.6F, 16.6F, 22.1F, 65.6F, 164, 453, 899, 514},
-              [SMM_LOOP_DECODE] = {59.6F, 23.3F, 164, 62.3F, 64.6F, 250, 302, 789}},
+              [SMM_LOOP_DECODE] = {59.6F, 23.3F, 164, 62.3F, 64.6F, 250, 302, 789},
+              [SMM_LOOP_FOLD] = {30, 40, 250, 30, 130, 250, 302, 789}},
     .unscaled = 0.94F,
     .b_scale = 5,
     .decode_fp8 = 1.75F,
@@ -173,7 +174,7 @@ static float step_ns(const workload *load, const smm_hopper_launch *launch, floa
     const float chain = loop->chain + loop->chain_product * (float)kernel->tile_k / 64 * consumer_squares(kernel, rows);
     const int32_t room = smm_hopper_shared_bytes(kernel->residents) -
                          smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams);
-    const float stage_rows = kernel->loop == SMM_LOOP_DECODE ? rows : (float)kernel->tile_m;
+    const float stage_rows = smm_hopper_converts_b(kernel->loop) ? rows : (float)kernel->tile_m;
     const float stages = floorf(((float)room / 1024 - 4) / (stage_rows * a_row_kib + b_kib));
     const float latency = costs.memory_latency / fminf(stages, MOST_STAGES);
     const float l2 = costs.l2_kib * (float)launch->blocks * (a_kib / (float)launch->multicast + b_kib);
@@ -269,7 +270,9 @@ static bool is_allowed(const workload *load, const smm_forcing *forcing, const s
            smm_forcing_allows(forcing, SMM_SETTING_PER_SM, launch->per_sm) &&
            smm_forcing_allows(forcing, SMM_SETTING_BALANCE, launch->balance) &&
            (launch->per_sm == 1 || load->desc->sm_limit == 0) && (launch->multicast == 1 || kernel->tile_m >= 64) &&
-           (launch->balance == 1 || (launch->split == 1 && smm_hopper_may_deal_parts(kernel, load->desc))) &&
+           (launch->balance == 1 || launch->split == 1) &&
+           (launch->balance != 2 || smm_hopper_may_deal_parts(kernel, load->desc)) &&
+           (launch->balance != 3 || (forcing->settings[SMM_SETTING_BALANCE] == 3 && smm_hopper_may_sort_tiles(kernel, load->desc))) &&
            (launch->split * kernel->teams == 1 || (shares_fit && load->is_static && !load->desc->batch_invariant));
 }
 
@@ -278,7 +281,7 @@ bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_d
     const workload load = describe_workload(kernel, desc, device);
     bool improved = false;
     for (int32_t per_sm = 1; per_sm <= kernel->residents; per_sm++) {
-        for (int32_t balance = 1; balance <= 2; balance++) {
+        for (int32_t balance = 1; balance <= 3; balance++) {
             for (int32_t split = 0; split <= MOST_SPLIT; split++) {  // 0 stands for multicast, which excludes a split.
                 smm_hopper_launch launch = {.split = split == 0 ? 1 : split,
                                             .multicast = split == 0 ? 2 : 1,

@@ -36,26 +36,44 @@ static int32_t find_named_kernel(const smm_forcing *forcing) {
     return -1;
 }
 
+// Sets the choice's kernel and pre-passes if a kernel that meets these needs has a better launch than `best`.
+static void improve_choice(const smm_gemm_desc *desc, const smm_hopper_needs *needs, const smm_device *device,
+                           const smm_forcing *forcing, smm_hopper_launch *best, smm_cuda_choice *choice) {
+    smm_prepasses prepasses;
+    smm_prepasses_plan(desc, needs->a_prepass, needs->b_prepass, &prepasses);
+    const int32_t named = find_named_kernel(forcing);
+    int32_t better = -1;
+    for (int32_t i = 0; i < KERNEL_COUNT; i++) {
+        const smm_hopper_kernel *kernel = &smm_hopper_kernels[i];
+        smm_gemm_desc moved;
+        const smm_gemm_desc *product = smm_hopper_move_column_scales(kernel, &prepasses.rewritten, &moved);
+        if ((named < 0 || i == named) && smm_hopper_kernel_is_legal(kernel, needs, product) &&
+            smm_forcing_allows_kernel(forcing, kernel->image->name) &&
+            smm_hopper_improve_launch(kernel, product, device, forcing, best)) {
+            better = i;
+        }
+    }
+    if (better >= 0) {
+        choice->kernel = better;
+        choice->prepasses = prepasses;
+    }
+}
+
 static bool choose(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
                    smm_cuda_choice *choice) {
     smm_hopper_needs needs;
     if (device->capability != HOPPER_CAPABILITY || !smm_hopper_find_needs(desc, &needs)) {
         return false;
     }
-    smm_prepasses_plan(desc, needs.a_prepass, needs.b_prepass, &choice->prepasses);
-    const smm_gemm_desc *rewritten = &choice->prepasses.rewritten;
-    const int32_t named = find_named_kernel(forcing);
     smm_hopper_launch best = {0};
-    for (int32_t i = 0; i < KERNEL_COUNT; i++) {
-        const smm_hopper_kernel *kernel = &smm_hopper_kernels[i];
-        smm_gemm_desc moved;
-        const smm_gemm_desc *product = smm_hopper_move_column_scales(kernel, rewritten, &moved);
-        if ((named < 0 || i == named) && smm_hopper_kernel_is_legal(kernel, &needs, product) &&
-            smm_forcing_allows_kernel(forcing, kernel->image->name) &&
-            smm_hopper_improve_launch(kernel, product, device, forcing, &best)) {
-            choice->kernel = i;
-        }
+    improve_choice(desc, &needs, device, forcing, &best, choice);
+    if (smm_hopper_find_folded_needs(desc, &needs)) {
+        improve_choice(desc, &needs, device, forcing, &best, choice);
     }
+    if (best.blocks == 0) {
+        return false;
+    }
+    const smm_gemm_desc *rewritten = &choice->prepasses.rewritten;
     choice->blocks = best.blocks;
     choice->settings[SMM_SETTING_SPLIT] = best.split;
     choice->settings[SMM_SETTING_MULTICAST] = best.multicast;
@@ -67,7 +85,7 @@ static bool choose(const smm_gemm_desc *desc, const smm_device *device, const sm
         choice->workspace_bytes += 2 * (size_t)rewritten->groups * sizeof(smm_tensor_map);
         choice->launches++;
     }
-    return best.blocks > 0;
+    return true;
 }
 
 const smm_cuda_family smm_hopper_family = {KERNEL_COUNT, kernel_query, choose, smm_hopper_run};

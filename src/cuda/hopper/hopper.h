@@ -37,6 +37,9 @@ typedef struct smm_hopper_needs {
 /// False if no main loop takes these formats.
 bool smm_hopper_find_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs);
 
+/// Changes the needs of MX operands to those of the loop that folds their scales. False if that cannot take them.
+bool smm_hopper_find_folded_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs);
+
 /// `desc` is the rewritten one, as in all that follows.
 bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hopper_needs *needs,
                                 const smm_gemm_desc *desc);
@@ -57,11 +60,17 @@ const smm_gemm_desc *smm_hopper_move_column_scales(const smm_hopper_kernel *kern
 
 /// Whether the scheduler may deal out equal shares of parts in place of whole tiles.
 static inline bool smm_hopper_may_deal_parts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
-    const bool suits = kernel->loop == SMM_LOOP_DECODE
+    const bool suits = smm_hopper_converts_b(kernel->loop)
                            ? kernel->tile_m >= 128
                            : kernel->tile_m >= 192 && smm_grouping_is_static(desc->grouping);
     return suits && desc->groups <= SMM_MOST_SHARED_GROUPS && desc->grouping != SMM_GROUPING_ROW_INDEX &&
            !smm_groups_along_k(desc->grouping);
+}
+
+/// Whether it may cut more tiles than it must, and deal the tallest first.
+static inline bool smm_hopper_may_sort_tiles(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
+    return kernel->tile_m >= (smm_hopper_converts_b(kernel->loop) ? 128 : 192) && desc->groups <= SMM_MOST_SORTED_GROUPS &&
+           desc->grouping != SMM_GROUPING_ROW_INDEX && !smm_groups_along_k(desc->grouping);
 }
 
 static inline int32_t smm_hopper_consumers(const smm_hopper_kernel *kernel) {

@@ -42,7 +42,7 @@ static smm_status encode(const smm_cuda_tensor *tensor, smm_tensor_map *map) {
 }
 
 // A bit for each number of parts, less one, that a tile may have.
-static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, bool may_deal_parts) {
+static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, bool is_balanced) {
     const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
     const int32_t most = kernel->tile_m / part_rows;
     const int64_t parts = smm_ceil_div(desc->m, part_rows);
@@ -50,17 +50,22 @@ static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc
     if (smm_hopper_needs_group_maps(desc)) {
         return 1U << (most - 1);
     }
-    if (smm_grouping_is_static(desc->grouping) && !may_deal_parts) {
+    if (smm_grouping_is_static(desc->grouping) && !is_balanced) {
         return (1U << parts / tiles | 1U << smm_ceil_div(parts, tiles)) >> 1;
     }
     return (1U << smm_min(parts, most)) - 1;
+}
+
+// The pre-pass of a loop pads A's rows to a multiple of this, and may move elements into the padding.
+static int64_t k_padding(smm_hopper_loop loop) {
+    return loop == SMM_LOOP_FOLD ? SMM_HOPPER_SCALE_K : loop == SMM_LOOP_DECODE ? 64 : 1;
 }
 
 // A load takes a warp about a hundred clocks to start, so there is a map for each height, and a step takes one load.
 static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
                         smm_hopper_params *params) {
     const int32_t terms = kernel->loop == SMM_LOOP_DECODE && kernel->a_type == SMM_TYPE_F16 ? 2 : 1;
-    const int64_t k = kernel->loop == SMM_LOOP_DECODE ? smm_round_up(desc->k, 64) * terms : desc->k;  // As expanded.
+    const int64_t k = smm_round_up(desc->k, k_padding(kernel->loop)) * terms;
     const uint32_t boxes =
         (uint32_t)smm_type_bytes(desc->a.type, (int64_t)kernel->tile_k * terms) / SMM_HOPPER_BOX_BYTES;
     smm_cuda_tensor tensor =
@@ -75,7 +80,7 @@ static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
         tensor.box[2] = boxes;
         tensor.box[3] = 1;
     }
-    params->a_maps = part_counts(kernel, desc, params->may_deal_parts);
+    params->a_maps = part_counts(kernel, desc, params->may_deal_parts || params->may_sort_tiles);
     for (int32_t i = 0; i < SMM_HOPPER_MOST_PARTS; i++) {
         // TMA is slow to fill rows that do not exist, but boxes that lie side by side must be whole parts.
         const int64_t rows = (i + 1) * (int64_t)smm_hopper_part_rows(kernel->loop, kernel->tile_m);
@@ -226,7 +231,7 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     params->schedule.column_tiles = (int32_t)column_tiles;
     params->schedule.band = (int32_t)smm_ceil_div(band_rows(desc, device), smm_max(kernel->tile_m, 128));
     // A pre-pass that expands A is short, and deeper prefetching would hold up its loads.
-    const int64_t early_bytes = device->l2_bytes / (kernel->loop == SMM_LOOP_DECODE ? 16 : 4);
+    const int64_t early_bytes = device->l2_bytes / (smm_hopper_converts_b(kernel->loop) ? 16 : 4);
     const int64_t early_steps = early_bytes / smm_max(choice->blocks * b_step_bytes, 1);
     const bool can_guess = desc->grouping != SMM_GROUPING_ROW_INDEX && !smm_groups_along_k(desc->grouping);
     params->early_steps = can_guess ? (int32_t)early_steps : 0;
@@ -281,6 +286,11 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         smm_hopper_columns_share_scales(desc, scale_columns) ? __builtin_ctz(scale_columns) : 0;
     params.split_reciprocal = (uint32_t)smm_ceil_div(1 << 16, params.split);
     params.may_deal_parts = choice->settings[SMM_SETTING_BALANCE] == 2;
+    params.may_sort_tiles = choice->settings[SMM_SETTING_BALANCE] == 3;
+    if (kernel->loop == SMM_LOOP_FOLD) {
+        const unsigned char *codes = (const unsigned char *)args->a.data + smm_round_up(desc->k, k_padding(kernel->loop));
+        params.a_codes = (smm_row_codes){codes, desc->a.group_stride, desc->a.row_stride};
+    }
     params.rounds_in_registers = (uintptr_t)args->d % 16 == 0 && smm_hopper_rounds_in_registers(kernel, desc);
     params.tma_store = params.rounds_in_registers && !has_one_round(kernel, choice);
     if (desc->k > 0 && desc->groups > 0) {

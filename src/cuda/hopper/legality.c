@@ -139,6 +139,22 @@ bool smm_hopper_find_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs) {
     return !along_k && can_expand(a) && (b_is_plain_fp8 || has_byte_scales(b));
 }
 
+bool smm_hopper_find_folded_needs(const smm_gemm_desc *desc, smm_hopper_needs *needs) {
+    const smm_operand *a = &desc->a;
+    const smm_operand *b = &desc->b;
+    const bool takes_types =
+        b->type == SMM_TYPE_E2M1 || (a->type == SMM_TYPE_E4M3 && b->type == SMM_TYPE_E4M3 && b->scales.block_k == 32);
+    // One row that cannot be folded changes the route, and so the last bits, of all in its tile.
+    if (desc->batch_invariant || !takes_types || b->scales.type != SMM_TYPE_E8M0 ||
+        a->scales.block_k != b->scales.block_k || !smm_prepass_can_fold(desc)) {
+        return false;
+    }
+    needs->loop = SMM_LOOP_FOLD;
+    needs->a_prepass = b->type == SMM_TYPE_E2M1 ? SMM_PREPASS_FOLD_INTERLEAVED : SMM_PREPASS_FOLD;
+    needs->a_type = SMM_TYPE_E4M3;
+    return true;
+}
+
 bool smm_hopper_columns_share_scales(const smm_gemm_desc *desc, int32_t columns) {
     const smm_scales *scales = &desc->b.scales;
     return scales->type == SMM_TYPE_NONE || scales->row_stride == 0 ||
@@ -187,6 +203,7 @@ bool smm_hopper_kernel_is_legal(const smm_hopper_kernel *kernel, const smm_hoppe
         case SMM_LOOP_16BIT:
             return kernel->tile_n % 64 == 0 || !smm_hopper_b_is_n_major(desc);
         case SMM_LOOP_DECODE:
+        case SMM_LOOP_FOLD:
             return !has_byte_scales(&desc->b) || has_scale_words(&desc->b);
         default:
             return true;

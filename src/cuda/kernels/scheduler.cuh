@@ -100,6 +100,59 @@ class TileScheduler {
         return true;
     }
 
+    /// Where there are only a few rounds, this cuts groups into more and shorter tiles until the last round is full,
+    /// and puts the tallest first, so that no worker gets more of those than it must. find_sorted() then stands for
+    /// find(). Returns whether it did. It comes before any find(), and is for up to 16 groups of rows.
+    __device__ __forceinline__ bool sort_by_height(uint32_t workers) {
+        constexpr uint32_t kTileParts = kTileRows / kPartRows;
+        constexpr uint32_t kLeastHeight = (kTileParts + 1) / 2;
+        slide_window();
+        const uint32_t rounds = smm_quotient(window_tiles_end_ + workers - 1, workers);
+        const uint32_t room = smm_quotient(rounds * workers, schedule_.column_tiles);
+        const uint32_t parts = parts_of(size_);
+        uint32_t height = kTileParts;
+        uint32_t row_tiles = (parts + kTileParts - 1) / kTileParts;
+#pragma unroll
+        for (uint32_t lower = kTileParts - 1; lower >= kLeastHeight; lower--) {
+            if (height == lower + 1) {
+                const uint32_t wanted = (parts + lower - 1) / lower - row_tiles;
+                const uint32_t spare = room - __reduce_add_sync(kAllLanes, row_tiles);
+                const uint32_t wanted_so_far = smm_warp_scan_sum(wanted);
+                row_tiles += min(wanted, spare - min(spare, wanted_so_far - wanted));
+                height -= __all_sync(kAllLanes, wanted_so_far <= spare);
+            }
+        }
+        const uint32_t tall = parts - min(parts, row_tiles * (height - 1));
+        const uint32_t tall_tiles = __reduce_add_sync(kAllLanes, tall) * schedule_.column_tiles;
+        if (rounds > SMM_MOST_SORTED_ROUNDS || (height == kTileParts && tall_tiles + workers > rounds * workers)) {
+            return false;
+        }
+        // The lower half of the lanes has each group's tall tiles, and the upper half its others.
+        const uint32_t others = __shfl_up_sync(kAllLanes, row_tiles - tall, SMM_MOST_SORTED_GROUPS);
+        row_tiles_ = row_tiles;
+        sorted_row_tiles_ = smm_lane() < SMM_MOST_SORTED_GROUPS ? tall : others;
+        tiles_end_ = smm_warp_scan_sum(sorted_row_tiles_ * schedule_.column_tiles);
+        return true;
+    }
+
+    __device__ __forceinline__ bool find_sorted(uint32_t index, smm_tile &tile) const {
+        const int lane = __ffs(static_cast<int>(__ballot_sync(kAllLanes, index < tiles_end_))) - 1;
+        if (lane < 0) {
+            return false;
+        }
+        const int group = lane % SMM_MOST_SORTED_GROUPS;
+        const uint32_t count = __shfl_sync(kAllLanes, sorted_row_tiles_, lane);
+        const uint32_t row_tiles = __shfl_sync(kAllLanes, row_tiles_, group);
+        index -= __shfl_sync(kAllLanes, tiles_end_, lane) - count * schedule_.column_tiles;
+        const uint32_t column = smm_quotient(index, count);
+        tile = {.group = group,
+                .k_size = schedule_.k,
+                .group_row = static_cast<int32_t>(__shfl_sync(kAllLanes, first_, group))};
+        set_rows({index - column * count + (lane == group ? 0 : row_tiles - count), column}, row_tiles,
+                 __shfl_sync(kAllLanes, size_, group), tile);
+        return true;
+    }
+
     /// Once find() has returned false, calls `visit(begin, end)` for each range of rows that zero_unused_rows covers.
     template <typename Visit>
     __device__ __forceinline__ void for_each_unused_range(Visit visit) const {
@@ -146,7 +199,11 @@ class TileScheduler {
 
     __device__ __forceinline__ void place(uint32_t index, uint32_t rows, smm_tile &tile) const {
         const uint32_t row_tiles = (rows + kTileRows - 1) / kTileRows;
-        const smm_tile_place at = smm_place_tile(index, row_tiles, schedule_.column_tiles, schedule_.band);
+        set_rows(smm_place_tile(index, row_tiles, schedule_.column_tiles, schedule_.band), row_tiles, rows, tile);
+    }
+
+    static __device__ __forceinline__ void set_rows(smm_tile_place at, uint32_t row_tiles, uint32_t rows,
+                                                    smm_tile &tile) {
         uint32_t begin = at.row_tile;
         uint32_t end = begin + 1;
         if constexpr (kPartRows != kTileRows) {
@@ -212,4 +269,7 @@ class TileScheduler {
     uint32_t parts_end_ = 0;
     uint32_t share_next_ = 0;
     uint32_t share_end_ = 0;
+    // After sort_by_height(): the row tiles of this lane's group, and how many row tiles the lane stands for.
+    uint32_t row_tiles_ = 0;
+    uint32_t sorted_row_tiles_ = 0;
 };

@@ -5,6 +5,7 @@
 #include "cuda/kernels/hopper/epilogue_in_registers.cuh"
 #include "cuda/kernels/hopper/loop_16bit.cuh"
 #include "cuda/kernels/hopper/loop_decode.cuh"
+#include "cuda/kernels/hopper/loop_fold.cuh"
 #include "cuda/kernels/hopper/loop_fp8.cuh"
 #include "cuda/kernels/hopper/store_general.cuh"
 #include "cuda/kernels/hopper/store_rounded.cuh"
@@ -42,6 +43,8 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
     } else if constexpr (kWhich == SMM_LOOP_16BIT) {
         with_active_count(
             [&](auto count) { smm_main_loop_16bit<decltype(count)::value>(params, consumer, steps, sums); });
+    } else if constexpr (kWhich == SMM_LOOP_FOLD) {
+        smm_main_loop_fold(params, consumer, work, with_active_count, sums);
     } else {
         const WeightPlaces places(params, consumer, work.column);
         with_active_count(

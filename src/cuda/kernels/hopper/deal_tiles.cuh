@@ -8,6 +8,7 @@
 
 static __device__ __forceinline__ void smm_post_work(WorkRing &ring, const Work &work) {
     ring.wait_empty();
+    __syncwarp();  // A lane that was still waiting could miss the phase, once the slot has been filled and freed.
     if (smm_lane() == 0) {
         smm_shared().work[ring.slot] = work;
         smm_mbarrier_arrive(ring.full());
@@ -49,14 +50,19 @@ using Scheduler = TileScheduler<kTileM, kPartRows>;
 /// Calls `use` with a function from a round to this block's work in it.
 template <typename Use>
 static __device__ __forceinline__ void smm_with_works(const smm_hopper_params &params, Scheduler &scheduler, Use use) {
+    constexpr bool kHasTallTiles = kParts > 2 && kTileM >= 128;
+    const auto index_in = [](uint32_t round) { return smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round); };
     smm_tile tile;
-    if (kParts > 2 && kTileM >= 128 && params.may_deal_parts &&
+    if (kHasTallTiles && params.may_deal_parts &&
         scheduler.take_equal_share(smm_cluster_index(), smm_cluster_count())) {
         use([&](uint32_t) { return scheduler.find_in_share(tile) ? smm_share_of_tile(params, tile) : Work{}; });
+    } else if (kHasTallTiles && params.may_sort_tiles && scheduler.sort_by_height(smm_cluster_count())) {
+        use([&](uint32_t round) {
+            return scheduler.find_sorted(index_in(round), tile) ? smm_share_of_tile(params, tile) : Work{};
+        });
     } else {
         use([&](uint32_t round) {
-            const uint32_t index = smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round);
-            return scheduler.find(index, tile) ? smm_share_of_tile(params, tile) : Work{};
+            return scheduler.find(index_in(round), tile) ? smm_share_of_tile(params, tile) : Work{};
         });
     }
 }

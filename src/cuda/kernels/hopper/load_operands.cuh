@@ -55,7 +55,7 @@ class ABox {
     }
 
     __device__ __forceinline__ void prefetch(int k) const {
-        if constexpr (kLoop != SMM_LOOP_DECODE) {  // There the preceding kernel is the one that writes it.
+        if constexpr (!smm_hopper_converts_b(kLoop)) {  // There the preceding kernel is the one that writes it.
             smm_tma_prefetch_3d(map, k * kABytesPerK, row_, group_);
         }
     }
@@ -131,7 +131,7 @@ static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &pa
     const uint64_t b_policy = params.b_is_read_once ? kEvictFirst : kEvictNormal;
     const smm_tensor_map *b = &params.b;
     int first_k = work.k;
-    if (kLoop != SMM_LOOP_DECODE && params.group_maps != nullptr) {
+    if (!smm_hopper_converts_b(kLoop) && params.group_maps != nullptr) {
         a.map = params.group_maps + 2 * static_cast<size_t>(work.group);
         b = a.map + 1;
         first_k = 0;

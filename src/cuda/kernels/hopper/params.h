@@ -11,6 +11,7 @@ typedef enum smm_hopper_loop {
     SMM_LOOP_FP8_SWAPPED,  ///< FP8, with B on the 64-row side, so that A may have as few as 8 rows.
     SMM_LOOP_16BIT,        ///< f16 or bf16.
     SMM_LOOP_DECODE,       ///< Swapped, with B decoded to bf16 in registers.
+    SMM_LOOP_FOLD,         ///< Swapped, with B's e8m0 scales folded into e4m3 values in registers.
 } smm_hopper_loop;
 
 enum {
@@ -25,8 +26,13 @@ enum {
 #define SMM_VARIANT_FACT static inline
 #endif
 
+/// Whether B passes through registers. A then comes from a pre-pass.
+SMM_VARIANT_FACT bool smm_hopper_converts_b(smm_hopper_loop loop) {
+    return loop == SMM_LOOP_DECODE || loop == SMM_LOOP_FOLD;
+}
+
 SMM_VARIANT_FACT bool smm_hopper_is_swapped(smm_hopper_loop loop) {
-    return loop == SMM_LOOP_FP8_SWAPPED || loop == SMM_LOOP_DECODE;
+    return loop == SMM_LOOP_FP8_SWAPPED || smm_hopper_converts_b(loop);
 }
 
 /// The warpgroups among which a tile's sums are divided. A kernel has these once for each of its teams, which take
@@ -37,7 +43,7 @@ SMM_VARIANT_FACT int smm_hopper_team_size(smm_hopper_loop loop, int tile_m, int 
 
 /// A tile's rows are loaded, multiplied and stored in parts of this many; parts that hold no rows are skipped.
 SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m) {
-    if (loop == SMM_LOOP_DECODE) {
+    if (smm_hopper_converts_b(loop)) {
         return tile_m <= 64 ? 16 : tile_m <= 192 ? 32 : 64;
     }
     return tile_m < 64 ? tile_m : 64;
@@ -107,6 +113,13 @@ typedef enum smm_scale_route {
     SMM_SCALES_BY_CHUNKS,  ///< K is contiguous and rows start on 16 bytes: one box for four steps.
 } smm_scale_route;
 
+/// The e8m0 codes that SMM_PREPASS_FOLD leaves behind a row that it cannot fold.
+typedef struct smm_row_codes {
+    const unsigned char *data;
+    int64_t group_stride;
+    int64_t row_stride;
+} smm_row_codes;
+
 typedef struct smm_hopper_params {
     /// (bytes of K, row, group), for a tile of each number of parts. A box takes a whole step, so where that is wider
     /// than a box may be, K is cut into boxes along a further axis, after the rows.
@@ -134,12 +147,14 @@ typedef struct smm_hopper_params {
     int32_t multicast;          ///< Blocks of a cluster that share a tile's rows of A.
     int32_t early_steps;        ///< Steps fetched into L2 while the preceding kernel still runs.
     bool may_deal_parts;        ///< See TileScheduler::take_equal_share().
+    bool may_sort_tiles;        ///< See TileScheduler::sort_by_height().
     bool factors_vary;          ///< From one group to the next.
     bool b_n_major;
     bool b_is_read_once;
     bool rounds_in_registers;  ///< D is 16-bit, and its epilogue needs no other way out.
     bool tma_store;            ///< That, and whole parts of D are left to TMA.
     bool only_rounds;          ///< That, and nothing is applied to the sums.
+    smm_row_codes a_codes;
 } smm_hopper_params;
 
 typedef struct smm_packed_operand {

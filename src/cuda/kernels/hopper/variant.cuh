@@ -51,7 +51,7 @@ constexpr int kStripQuads = kSlabs * kSlabQuads;
 
 /// Vector stores take sum i ^ kPairSwap in place of sum i, which decides their registers. Where a loop adds wgmma's
 /// results to the sums, this puts the two in different register banks. That is worth 5% of the loop's time.
-constexpr int kPairSwap = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED || kBScaleType == SMM_TYPE_F32;
+constexpr int kPairSwap = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED || kLoop == SMM_LOOP_FOLD || kBScaleType == SMM_TYPE_F32;
 
 // ---- A stage: kTileK of both operands, as boxes of rows of up to 128 bytes ----
 
@@ -59,7 +59,7 @@ constexpr int kBoxBytes = SMM_HOPPER_BOX_BYTES;
 constexpr bool kIsFp8 = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED;
 /// f16 rows of A reach the decoding loop as two bf16 terms.
 constexpr int kATerms = kLoop == SMM_LOOP_DECODE && kAType == SMM_TYPE_F16 ? 2 : 1;
-constexpr int kABytesPerK = kIsFp8 ? 1 : 2 * kATerms;
+constexpr int kABytesPerK = kIsFp8 || kLoop == SMM_LOOP_FOLD ? 1 : 2 * kATerms;
 constexpr int kABoxes = kTileK * kABytesPerK / kBoxBytes;
 constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 ? 4 : 8;
 constexpr int kBRowBytes = kTileK * kBBits / 8;
@@ -67,7 +67,7 @@ constexpr int kBStageBytes = kTileN * kBRowBytes;
 
 /// Decoding takes as long for a few rows as for many, and needs as many weights in flight. So there a stage is only as
 /// large as its tile's rows need, and more of them fit.
-constexpr bool kStagesVary = kLoop == SMM_LOOP_DECODE && kParts > 2 && kTeams == 1;
+constexpr bool kStagesVary = smm_hopper_converts_b(kLoop) && kParts > 2 && kTeams == 1;
 
 static __host__ __device__ constexpr int smm_a_box_pitch(int parts) {
     return parts * kPartRows * kBoxBytes;
@@ -86,7 +86,7 @@ static_assert(kBRowBytes <= kBoxBytes && kPartRows % 8 == 0 && kParts <= SMM_HOP
 
 constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE;
 constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
-constexpr int kAScaleEntries = kIsFp8 && kHasScales ? kTileM : 0;
+constexpr int kAScaleEntries = (kIsFp8 && kHasScales) || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
 constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
 constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
 constexpr int kScaleUnitBytes = 512;

@@ -6,6 +6,7 @@
 
 #include <stdint.h>
 
+#include "cuda/kernels/ptx/shared.cuh"
 #include "scalemm.h"
 
 /// If `wanted`, starts copying the first `bytes` of an aligned 16, and zeros the rest. L2 fetches the bytes round them,
@@ -63,15 +64,6 @@ static __device__ __forceinline__ void smm_cp_async_commit_group() {
 template <int kPending>
 static __device__ __forceinline__ void smm_cp_async_wait_group() {
     asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
-}
-
-/// Loads four matrices of 8 rows of 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8, and receives word
-/// q of row g of each.
-static __device__ __forceinline__ void smm_ldmatrix_x4(uint32_t address, uint32_t (&words)[4]) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
 }
 
 /// Adds a 16 x 8 product to `sums`, over 16 of K, or over 8 for SMM_TYPE_F32, whose values must fit in tf32.

@@ -49,6 +49,16 @@ static __device__ __forceinline__ void smm_bar_sync(uint32_t id, uint32_t thread
     asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
 }
 
+/// The same, which also returns whether `condition` held in all of them.
+static __device__ __forceinline__ bool smm_bar_all(uint32_t id, uint32_t threads, bool condition) {
+    uint32_t all;
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\nbar.red.and.pred p, %1, %2, p;\nselp.b32 %0, 1, 0, p;\n}"
+                 : "=r"(all)
+                 : "r"(id), "r"(threads), "r"(int{condition})
+                 : "memory");
+    return all != 0;
+}
+
 /// Arrives at the barrier of all the cluster's threads that have not exited. By itself it publishes nothing.
 static __device__ __forceinline__ void smm_cluster_arrive_relaxed() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");

@@ -63,3 +63,20 @@ static __device__ __forceinline__ uint32_t smm_mul_bf16x2(uint32_t a, uint32_t b
     return smm_fma_bf16x2(a, b, kNegativeZeros);
 #endif
 }
+
+/// Rounds two pairs of f16. It needs sm_89.
+static __device__ __forceinline__ uint32_t smm_cvt_e4m3x4_f16x4(uint32_t first, uint32_t second) {
+    uint32_t codes;
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1; cvt.rn.satfinite.e4m3x2.f16x2 high, %2;"
+        "mov.b32 %0, {low, high};}"
+        : "=r"(codes)
+        : "r"(first), "r"(second));
+    return codes;
+}
+
+/// __byte_perm() without the instruction that clears the top bit of each selector.
+static __device__ __forceinline__ uint32_t smm_permute(uint32_t low, uint32_t high, uint32_t selectors) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
