@@ -12,6 +12,7 @@
 #include "cuda/portable.def"
 #undef SMM_KERNEL
 extern smm_cuda_image smm_image_portable_reduce;
+extern smm_cuda_image smm_image_portable_widen;
 
 typedef struct portable_kernel {
     smm_cuda_image *image;
@@ -34,6 +35,7 @@ enum {
     LONGEST_PIPELINED_K = 1 << 28,  // Keeps byte offsets along a row within 31 bits.
     MOST_SPLITS = 8,
     MOST_PARTIAL_BYTES = 64 << 20,
+    MOST_WIDENED_BYTES = 1 << 30,
     BAND_ROWS = 1024,
 };
 
@@ -72,6 +74,22 @@ static bool expands_exactly(const smm_operand *a) {
            (a->scales.type == SMM_TYPE_NONE || (smm_type_bits(a->scales.type) == 8 && smm_type_bits(a->type) <= 8));
 }
 
+// Whether a tile's rows of B are neighbours and share their scales.
+static bool suits_strips(const smm_gemm_desc *desc) {
+    const smm_scales *scales = &desc->b.scales;
+    return desc->b.row_order == SMM_ROWS_IN_ORDER && desc->activation != SMM_ACTIVATION_SWIGLU &&
+           scales->block_rows % TILE_N == 0 && (uint64_t)(scales->k_stride | desc->a.scales.k_stride) <= UINT32_MAX;
+}
+
+static int64_t widened_row_bytes(const smm_gemm_desc *desc) {
+    return 2 * smm_round_up(desc->k, SCALE_STEP);
+}
+
+static double widened_bytes(smm_portable_kind kind, const smm_gemm_desc *desc) {
+    const double rows = (double)desc->m * (smm_a_has_group_axis(desc->grouping) ? (double)desc->groups : 1);
+    return kind == SMM_PORTABLE_FP8_WIDENED ? rows * (double)widened_row_bytes(desc) : 0;
+}
+
 static bool takes(smm_portable_kind kind, const smm_gemm_desc *desc) {
     const smm_operand *a = &desc->a;
     const smm_operand *b = &desc->b;
@@ -85,6 +103,12 @@ static bool takes(smm_portable_kind kind, const smm_gemm_desc *desc) {
     switch (kind) {
         case SMM_PORTABLE_FP8:
             return is_fp8(a) && is_fp8(b) && has_step_scales(desc, a) && has_step_scales(desc, b);
+        case SMM_PORTABLE_FP8_STRIPS:
+            return takes(SMM_PORTABLE_FP8, desc) && suits_strips(desc);
+        case SMM_PORTABLE_FP8_WIDENED:
+            // The widening knows nothing of counts, so it would read the rows that a mask hides.
+            return takes(SMM_PORTABLE_FP8_STRIPS, desc) && !along_k && desc->grouping != SMM_GROUPING_MASKED &&
+                   widened_bytes(kind, desc) <= MOST_WIDENED_BYTES;
         case SMM_PORTABLE_16_BIT:
             return smm_multiplied_type(a) == smm_multiplied_type(b) && smm_type_bits(smm_multiplied_type(a)) == 16 &&
                    a->scales.type == SMM_TYPE_NONE && b->scales.type == SMM_TYPE_NONE;
@@ -145,35 +169,47 @@ static double likely_tiles(const smm_gemm_desc *desc, int32_t tile_m) {
 // share the SM, by latency.
 static double estimate_clocks(const portable_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device,
                               int32_t splits) {
-    static const double decode_clocks[] = {[SMM_PORTABLE_FP8] = 250,
-                                           [SMM_PORTABLE_16_BIT] = 0,
-                                           [SMM_PORTABLE_DECODE_FP4] = 450,
-                                           [SMM_PORTABLE_DECODE_FP8] = 600,
-                                           [SMM_PORTABLE_GENERAL] = 3000};
-    const double flops_per_clock = 1600;
+    static const double decode_clocks[] = {
+        [SMM_PORTABLE_FP8] = 250,     [SMM_PORTABLE_FP8_STRIPS] = 190, [SMM_PORTABLE_FP8_WIDENED] = 260,
+        [SMM_PORTABLE_16_BIT] = 0,    [SMM_PORTABLE_DECODE_FP4] = 450, [SMM_PORTABLE_DECODE_FP8] = 600,
+        [SMM_PORTABLE_GENERAL] = 3000};
+    const bool strips = smm_portable_has_strips(kernel->kind);
+    const double flops_per_clock = kernel->kind == SMM_PORTABLE_FP8_WIDENED ? 2050 : strips ? 1970 : 1600;
     const double copied_bytes_per_clock = 24;
     const double memory_latency = 1200;
     const double launch_clocks = 5000;
     const double reduced_bytes_per_clock = 6;
+    const double widened_bytes_per_clock = 8;
     const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
     const int32_t processors = smm_usable_sms(desc, device);
 
     const double multiplying = 2.0 * kernel->tile_m * TILE_N * geometry.step_k / flops_per_clock;
     const double computing = multiplying + decode_clocks[kernel->kind];
     const double step = fmax(computing, geometry.stage_bytes / copied_bytes_per_clock);
-    const double lone_step =
-        fmax(computing * (geometry.threads > TILE_N ? 1 : 1.3), memory_latency / fmax(geometry.stages - 1, 1));
+    const double lone_factor = geometry.threads > TILE_N ? 1 : strips ? 1.15 : 1.3;
+    const double lone_step = fmax(computing * lone_factor, memory_latency / fmax(geometry.stages - 1, 1));
     const int64_t k = smm_groups_along_k(desc->grouping) ? desc->k / smm_max(desc->groups, 1) : desc->k;
     const double steps = (double)smm_ceil_div(smm_ceil_div(k, geometry.step_k), splits);
     const double shares = likely_tiles(desc, kernel->tile_m) * splits;
-    const double storing = 12.0 * kernel->tile_m;
+    const double storing = (strips ? 8.0 : 12.0) * kernel->tile_m;
     const double rounds = smm_rounds(shares, processors * residents_of(desc, device, &geometry));
-    const double by_throughput = rounds * smm_rounds(ceil(shares / rounds), processors) * (steps * step + storing);
+    // Blocks of strips take an SM's shares in pairs, and one that is left over runs at the pace of a lone block.
+    const int64_t most = (int64_t)smm_rounds(shares, processors);
+    const double turns = strips ? (double)most + (double)(most % 2) * (lone_factor - 1)
+                                : rounds * smm_rounds(ceil(shares / rounds), processors);
+    const double by_throughput = turns * (steps * step + storing);
     const double by_latency = rounds * (steps * lone_step + storing + memory_latency);
     const double reducing =
         splits == 1 ? 0 : launch_clocks + partial_bytes(desc, splits) / (reduced_bytes_per_clock * processors);
+    const double widened = widened_bytes(kernel->kind, desc);
+    const double widening = widened == 0 ? 0 : launch_clocks + widened / (widened_bytes_per_clock * processors);
     // The two bounds never overlap perfectly.
-    return fmax(by_throughput, by_latency) + 0.1 * (by_throughput + by_latency) + reducing;
+    return fmax(by_throughput, by_latency) + 0.1 * (by_throughput + by_latency) + reducing + widening;
+}
+
+// The widened A follows the schedule or the partial sums, whose sizes keep it aligned.
+static size_t widened_offset(const smm_gemm_desc *desc, int32_t splits) {
+    return smm_schedule_workspace_bytes(desc) + (size_t)partial_bytes(desc, splits);
 }
 
 static void fill_choice(const smm_gemm_desc *desc, const smm_device *device, smm_cuda_choice *choice) {
@@ -185,8 +221,14 @@ static void fill_choice(const smm_gemm_desc *desc, const smm_device *device, smm
     smm_prepasses_plan(desc, prepass_of(kernel->kind, desc, &desc->a), prepass_of(kernel->kind, desc, &desc->b),
                        &choice->prepasses);
     choice->blocks = (int32_t)smm_max(smm_min(tiles * splits, slots), 1);
-    choice->workspace_bytes = smm_schedule_workspace_bytes(desc) + (size_t)partial_bytes(desc, splits);
-    choice->launches = splits == 1 ? 1 : 2;
+    const size_t widened = (size_t)widened_bytes(kernel->kind, desc);
+    choice->workspace_bytes = widened_offset(desc, splits) + widened;
+    choice->launches = 1 + (splits > 1) + (widened > 0);
+}
+
+// The first of the kinds that add their sums in this one's order.
+static smm_portable_kind order_of(smm_portable_kind kind) {
+    return smm_portable_has_strips(kind) ? SMM_PORTABLE_FP8 : kind;
 }
 
 static bool choose(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
@@ -195,9 +237,10 @@ static bool choose(const smm_gemm_desc *desc, const smm_device *device, const sm
     double least = INFINITY;
     for (int32_t i = 0; i < KERNEL_COUNT && smm_forcing_sets_only(forcing, SMM_SETTING_SPLIT); i++) {
         const portable_kernel *kernel = &kernels[i];
-        // Kinds differ in the order of their sums, so the first that fits is kept whatever the shape.
-        if ((best != NULL && kernel->kind != best->kind) || !smm_forcing_allows_kernel(forcing, kernel->image->name) ||
-            !takes(kernel->kind, desc) || smm_most_tiles(desc, kernel->tile_m, column_tiles_of(desc)) > INT32_MAX) {
+        // The first order of sums that fits is kept whatever the shape.
+        if ((best != NULL && order_of(kernel->kind) != order_of(best->kind)) ||
+            !smm_forcing_allows_kernel(forcing, kernel->image->name) || !takes(kernel->kind, desc) ||
+            smm_most_tiles(desc, kernel->tile_m, column_tiles_of(desc)) > INT32_MAX) {
             continue;
         }
         for (int32_t splits = 1; splits <= MOST_SPLITS; splits++) {
@@ -245,6 +288,32 @@ static smm_status queue_reduction(const smm_gemm_desc *desc, const smm_portable_
     return smm_cuda_run(device, &launch, stream);
 }
 
+// Queues the widening of A into `target`, and points `a` at the result.
+static smm_status queue_widening(const smm_gemm_desc *desc, void *target, const smm_device *device, void *stream,
+                                 smm_portable_operand *a) {
+    const smm_portable_widening params = {
+        .source = a->data,
+        .target = target,
+        .row_stride = a->layout.row_stride,
+        .group_stride = a->layout.group_stride,
+        .type = a->layout.type,
+        .k = (int32_t)desc->k,
+        .rows = (uint32_t)desc->m,
+        .row_vectors = (uint32_t)(widened_row_bytes(desc) / CHUNK_BYTES),
+        .vectors = (uint32_t)(widened_bytes(SMM_PORTABLE_FP8_WIDENED, desc) / CHUNK_BYTES)};
+    const int64_t needed = smm_ceil_div(params.vectors, (int64_t)SMM_PORTABLE_WIDEN_THREADS * SMM_PORTABLE_WIDEN_BATCH);
+    const smm_cuda_launch launch = {
+        .image = &smm_image_portable_widen,
+        .blocks = (uint32_t)(desc->sm_limit != 0 ? smm_min(needed, desc->sm_limit) : needed),
+        .threads = SMM_PORTABLE_WIDEN_THREADS,
+        .params = &params};
+    a->data = target;
+    a->layout.type = SMM_TYPE_F16;
+    a->layout.row_stride = widened_row_bytes(desc) / 2;
+    a->layout.group_stride = smm_a_has_group_axis(desc->grouping) ? desc->m * a->layout.row_stride : 0;
+    return smm_cuda_run(device, &launch, stream);
+}
+
 static smm_status run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args,
                       void *stream) {
     const smm_gemm_desc *desc = &choice->prepasses.rewritten;
@@ -261,6 +330,10 @@ static smm_status run(const smm_cuda_choice *choice, const smm_device *device, c
         .prefetches_b = desc->b_is_constant && choice->prepasses.b.kind == SMM_PREPASS_NONE,
     };
     SMM_TRY(smm_schedule_prepare(desc, args->counts, args->workspace, device, stream, &params.schedule));
+    if (widened_bytes(kernel->kind, desc) > 0) {
+        char *target = (char *)args->workspace + widened_offset(desc, params.splits);
+        SMM_TRY(queue_widening(desc, target, device, stream, &params.a));
+    }
     params.schedule.column_tiles = (int32_t)column_tiles_of(desc);
     params.schedule.band = BAND_ROWS / kernel->tile_m;
     smm_epilogue_prepare(desc, args, &params.epilogue);

@@ -1,4 +1,4 @@
-# One kernel for each row of portable.def, and the one that adds up the shares of a split K.
+# One kernel for each row of portable.def, the one that adds up the shares of a split K, and the one that widens A.
 
 set(table ${CMAKE_CURRENT_LIST_DIR}/portable.def)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
@@ -10,4 +10,5 @@ foreach(row IN LISTS rows)
                    DEFINES SMM_KIND=SMM_PORTABLE_${kind} SMM_TILE_M=${tile_m})
 endforeach()
 smm_add_kernel(portable_reduce SOURCE kernels/portable/reduce.cu ARCHS portable)
+smm_add_kernel(portable_widen SOURCE kernels/portable/widen.cu ARCHS portable)
 target_sources(scalemm_objects PRIVATE portable.c)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.binding import Type
 from support.families import case_of
+from support.kernels import KERNELS
 from support.problem import Problem, check
 
 each_family = pytest.mark.parametrize("family", ["groupwise", "fp8_row", "bf16", "nvfp4", "mxfp8", "bf16_by_mxfp4"])
@@ -39,6 +40,18 @@ def test_batch_invariance(device, family):
             problem.a.scale_codes[:, row] = alone.a.scale_codes[:, 0]
         problem.store()
         assert torch.equal(problem.run().d.codes[:, row], alone.d.codes[:, 0]), f"{problem}\nagainst\n{alone}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["groupwise", "groupwise_e5m2", "fp8_tensor"])
+def test_portable_fp8_kernels_agree_to_the_bit(family):
+    # Batch-invariant mode chooses among them by the number of rows.
+    prefixes = "portable_fp8", "portable_strips", "portable_widened"
+    kernels = [kernel for kernel in KERNELS if kernel.name.startswith(prefixes)]
+    cases = [kernel.case(family, 203, 328, 1200, batch_invariant=True, d_type=Type.F32) for kernel in kernels]
+    first, *others = (check(case, "cuda") for case in cases)
+    for other in others:
+        assert torch.equal(first.d.codes, other.d.codes), f"{other}\nagainst\n{first}"
 
 
 @each_family

@@ -17,6 +17,29 @@ class TileScheduler {
         groups_ = schedule.grouping == SMM_GROUPING_ROW_INDEX ? schedule.row_runs->count : schedule.groups;
     }
 
+    /// How far a lane has come with find(), for a kernel that cannot keep its scheduler in registers.
+    struct Bookmark {
+        uint32_t next_group;
+        uint32_t window_tiles_end;
+        uint32_t reached;
+        uint32_t first;
+        uint32_t size;
+        uint32_t tiles_end;
+    };
+
+    __device__ __forceinline__ Bookmark bookmark() const {
+        return {next_group_, window_tiles_end_, reached_, first_, size_, tiles_end_};
+    }
+
+    __device__ __forceinline__ void resume(const Bookmark &bookmark) {
+        next_group_ = smm_uniform(bookmark.next_group);
+        window_tiles_end_ = smm_uniform(bookmark.window_tiles_end);
+        reached_ = smm_uniform(bookmark.reached);
+        first_ = bookmark.first;
+        size_ = bookmark.size;
+        tiles_end_ = bookmark.tiles_end;
+    }
+
     /// Finds a tile, or returns false if `index` is past the last. All lanes pass the same index, never a falling one.
     __device__ __forceinline__ bool find(uint32_t index, smm_tile &tile) {
         tile.group_row = 0;

@@ -31,12 +31,6 @@ struct Part {
     }
 };
 
-template <smm_type kType>
-static __device__ __forceinline__ uint32_t widen(uint32_t codes, int half) {
-    return kType == SMM_TYPE_E4M3 ? smm_cvt_f16x2_e4m3x2(smm_half_of(codes, half))
-                                  : __byte_perm(codes, 0, half == 0 ? 0x1404 : 0x3424);
-}
-
 template <smm_type kA, smm_type kB>
 static __device__ __forceinline__ void multiply_part(const Part &part, Sums &partial) {
 #pragma unroll
@@ -44,12 +38,12 @@ static __device__ __forceinline__ void multiply_part(const Part &part, Sums &par
         uint32_t b[kFragmentsN][4];
 #pragma unroll
         for (int i = 0; i < 4 * kFragmentsN; i++) {
-            b[i / 4][i % 4] = widen<kB>(part.b[i / 4][2 * slice + i % 2], i / 2 % 2);
+            b[i / 4][i % 4] = smm_widen_fp8<kB>(part.b[i / 4][2 * slice + i % 2], i / 2 % 2);
         }
 #pragma unroll
         for (int m = 0; m < kFragmentsM; m++) {
             const uint32_t codes = part.a[m / 2][2 * slice + m % 2];
-            const uint32_t a[2] = {widen<kA>(codes, 0), widen<kA>(codes, 1)};
+            const uint32_t a[2] = {smm_widen_fp8<kA>(codes, 0), smm_widen_fp8<kA>(codes, 1)};
 #pragma unroll
             for (int n = 0; n < kFragmentsN; n++) {
                 smm_mma<SMM_TYPE_F16>(partial[m][n], b[n], a);

@@ -12,11 +12,13 @@
 
 /// The operands that a kernel takes.
 typedef enum smm_portable_kind {
-    SMM_PORTABLE_FP8,         ///< Both FP8, with an f32 scale for each 128 of K, or fewer.
-    SMM_PORTABLE_16_BIT,      ///< Both f16 or both bf16, with no block scales.
-    SMM_PORTABLE_DECODE_FP4,  ///< A from SMM_PREPASS_EXPAND; B e2m1 with one-byte scales.
-    SMM_PORTABLE_DECODE_FP8,  ///< A from SMM_PREPASS_EXPAND; B FP8 with e8m0 scales, or scales as for SMM_PORTABLE_FP8.
-    SMM_PORTABLE_GENERAL,     ///< Any, at any strides.
+    SMM_PORTABLE_FP8,          ///< Both FP8, with an f32 scale for each 128 of K, or fewer.
+    SMM_PORTABLE_FP8_STRIPS,   ///< The same, where the rows of B in a tile are neighbours and share their scales.
+    SMM_PORTABLE_FP8_WIDENED,  ///< The same again, with A widened to f16 by a launch of its own.
+    SMM_PORTABLE_16_BIT,       ///< Both f16 or both bf16, with no block scales.
+    SMM_PORTABLE_DECODE_FP4,   ///< A from SMM_PREPASS_EXPAND; B e2m1 with one-byte scales.
+    SMM_PORTABLE_DECODE_FP8,   ///< The same A; B FP8 with e8m0 scales, or scales as for SMM_PORTABLE_FP8.
+    SMM_PORTABLE_GENERAL,      ///< Any, at any strides.
 } smm_portable_kind;
 
 enum {
@@ -25,6 +27,9 @@ enum {
     /// Floats in a row of the sums, on their way through shared memory. The padding spreads a fragment over all banks.
     SMM_PORTABLE_SUMS_PITCH = SMM_PORTABLE_TILE_N + 4,
     SMM_PORTABLE_REDUCE_THREADS = 128,
+    SMM_PORTABLE_WIDEN_THREADS = 256,
+    SMM_PORTABLE_WIDEN_BATCH = 4,    ///< The 16-byte vectors that a thread writes at a time.
+    SMM_PORTABLE_WALK_BYTES = 1280,  ///< What a kernel of strips keeps in shared memory besides its stages.
 };
 
 typedef struct smm_portable_geometry {
@@ -41,18 +46,28 @@ typedef struct smm_portable_geometry {
     int32_t shared_bytes;
 } smm_portable_geometry;
 
+SMM_CONSTANT_FUNCTION bool smm_portable_has_strips(smm_portable_kind kind) {
+    return kind == SMM_PORTABLE_FP8_STRIPS || kind == SMM_PORTABLE_FP8_WIDENED;
+}
+
 SMM_CONSTANT_FUNCTION smm_portable_geometry smm_portable_geometry_of(smm_portable_kind kind, int32_t tile_m) {
     // Eight one-byte scales can straddle three words. The general kernel's rows are 16 floats and padding.
-    const int32_t steps[][5] = {
-        {128, 128, 128, 4, 4}, {64, 128, 128, 0, 0}, {128, 256, 64, 0, 12}, {128, 256, 128, 0, 12}, {16, 80, 80, 4, 4}};
+    const int32_t steps[][5] = {{128, 128, 128, 4, 4}, {128, 128, 128, 4, 0}, {128, 256, 128, 4, 0},
+                                {64, 128, 128, 0, 0},  {128, 256, 64, 0, 12}, {128, 256, 128, 0, 12},
+                                {16, 80, 80, 4, 4}};
     const int32_t *step = steps[kind];
-    const int32_t stage_bytes = tile_m * (step[1] + step[3]) + SMM_PORTABLE_TILE_N * (step[2] + step[4]);
+    const bool strips = smm_portable_has_strips(kind);
+    const int32_t row_bytes = tile_m * (step[1] + step[3]) + SMM_PORTABLE_TILE_N * (step[2] + step[4]);
+    // With strips, B has one scale to a stage. Padding follows it, so that the next stage starts on the first bank.
+    const int32_t stage_bytes = strips ? (row_bytes / 128 + 1) * 128 : row_bytes;
     const int32_t fitting = SMM_PORTABLE_SHARED_LIMIT / stage_bytes;
-    const int32_t stages = kind == SMM_PORTABLE_GENERAL ? 1 : fitting < 4 ? fitting : 4;
+    const int32_t stages = kind == SMM_PORTABLE_GENERAL ? 1 : strips ? 2 : fitting < 4 ? fitting : 4;
+    const int32_t ring_bytes = stages * stage_bytes + (strips ? SMM_PORTABLE_WALK_BYTES : 0);
     const int32_t sums_bytes = tile_m * SMM_PORTABLE_SUMS_PITCH * 4;
+    const int32_t threads = tile_m > 64 && !strips ? 256 : 128;
     const smm_portable_geometry geometry = {
-        .threads = tile_m > 64 ? 256 : 128,
-        .blocks_by_registers = tile_m > 64   ? 1
+        .threads = threads,
+        .blocks_by_registers = threads > 128 ? 1
                                : tile_m > 16 ? 2
                                              : 3,
         .step_k = step[0],
@@ -62,7 +77,7 @@ SMM_CONSTANT_FUNCTION smm_portable_geometry smm_portable_geometry_of(smm_portabl
         .b_scale_bytes = step[4],
         .stage_bytes = stage_bytes,
         .stages = stages,
-        .shared_bytes = stages * stage_bytes > sums_bytes ? stages * stage_bytes : sums_bytes,
+        .shared_bytes = ring_bytes > sums_bytes ? ring_bytes : sums_bytes,
     };
     return geometry;
 }
@@ -87,5 +102,18 @@ typedef struct smm_portable_params {
     bool prefetches_b;      ///< No earlier kernel writes B.
     bool shares_b_scale;    ///< Both operands are e4m3, and each 32 neighbouring rows of a tile have one scale of B.
 } smm_portable_params;
+
+/// The arguments of widen.cu. The target is packed, and counted in vectors of 16 bytes.
+typedef struct smm_portable_widening {
+    const char *source;
+    void *target;
+    int64_t row_stride;
+    int64_t group_stride;
+    smm_type type;
+    int32_t k;
+    uint32_t rows;  ///< In a group.
+    uint32_t row_vectors;
+    uint32_t vectors;
+} smm_portable_widening;
 
 #endif

@@ -164,6 +164,17 @@ static __device__ __forceinline__ void smm_finish_tile(const smm_portable_params
     __syncthreads();
 }
 
+/// Every thread calls it, once `scheduler` has run out of tiles.
+static __device__ __forceinline__ void smm_zero_unused_rows(const smm_portable_params &params,
+                                                            const TileScheduler<kTileM> &scheduler) {
+    if (params.epilogue.zero_unused_rows) {
+        const uint32_t warps = gridDim.x * (kThreads / 32);
+        const uint32_t warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
+        scheduler.for_each_unused_range(
+            [&](uint32_t begin, uint32_t end) { smm_zero_rows(params.epilogue, begin, end, warp, warps); });
+    }
+}
+
 /// A kernel's whole body. `multiply(work, sums)` calls smm_grid_dependency_wait() before it reads an operand, and
 /// leaves no copy to shared memory under way.
 template <typename Multiply>
@@ -185,10 +196,5 @@ static __device__ __forceinline__ void smm_for_each_tile(const smm_portable_para
         smm_finish_tile(params, work, smm_group_factor_product(params.epilogue, work.tile.group), sums);
     }
     smm_grid_dependency_wait();
-    if (params.epilogue.zero_unused_rows) {
-        const uint32_t warps = gridDim.x * (kThreads / 32);
-        const uint32_t warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
-        scheduler.for_each_unused_range(
-            [&](uint32_t begin, uint32_t end) { smm_zero_rows(params.epilogue, begin, end, warp, warps); });
-    }
+    smm_zero_unused_rows(params, scheduler);
 }
