@@ -68,13 +68,14 @@ def peer_quantizers(x: torch.Tensor) -> Iterator[tuple[str, Callable[[], object]
 def inverses_and_layouts(x: torch.Tensor) -> Iterator[tuple[str, Callable[..., object], tuple[object, ...]]]:
     global_scale = torch.full((1,), GLOBAL_SCALE, device=DEVICE)
     data, tiled = scalemm.nvfp4_quantize(x, global_scale)
-    linear = scalemm.nvfp4_quantize(x, global_scale, scalemm.SfLayout.layout_linear)[1]
+    # Every input has x's shape. The scales of x alone would fit in L2, and move in little more than a launch's time.
+    linear = torch.randint(0, 127, x.shape, dtype=torch.uint8, device=DEVICE)
     for function, arguments in (
         (scalemm.nvfp4_dequantize, (data, tiled, global_scale)),
         (scalemm.mxfp4_dequantize, scalemm.mxfp4_quantize(x)),
         (scalemm.mxfp8_dequantize, scalemm.mxfp8_quantize(x)),
         (scalemm.block_scale_interleave, (linear,)),
-        (scalemm.block_scale_deinterleave, (tiled, linear.shape)),
+        (scalemm.block_scale_deinterleave, (scalemm.block_scale_interleave(linear), linear.shape)),
         (scalemm.shuffle_matrix_a, (data, 128)),
         (scalemm.unshuffle_matrix_a, (data, 128)),
         (scalemm.shuffle_matrix_sf_a, (linear, 128)),

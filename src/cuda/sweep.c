@@ -212,9 +212,10 @@ smm_status smm_queue_retiling(const smm_conversion *conversion, const smm_device
     const smm_side *plain = makes_tiles ? &conversion->from : &conversion->to;
     const smm_side *tiled = makes_tiles ? &conversion->to : &conversion->from;
     const int64_t tiles = smm_sweep_tiles_at_once(conversion);
-    const int64_t spans = smm_ceil_div(conversion->k_blocks / 4, SMM_RETILE_RUNS * tiles);
+    const int64_t across = smm_retile_vectors(makes_tiles, (uint32_t)tiles);
+    const int64_t spans = smm_ceil_div(conversion->k_blocks / 4, WARP / across * tiles);
     const int64_t vectors = smm_round_up(conversion->rows, 128) / 4;
-    const smm_sweep sweep = {.tasks = (uint32_t)(spans * conversion->groups * vectors / SMM_RETILE_VECTORS),
+    const smm_sweep sweep = {.tasks = (uint32_t)(spans * conversion->groups * vectors / across),
                              .spans = smm_divisor_of(spans),
                              .groups = smm_divisor_of(conversion->groups),
                              .rows = (uint32_t)conversion->rows,

@@ -175,8 +175,6 @@ def test_sorted_tiles(kernel):
             ragged(Grouping.OFFSETS, sizes, 2, sm_limit=10, zero_unused_rows=True),
             ragged(Grouping.OFFSETS, [m + 1 - 11 * (group % 3) for group in range(16)], sm_limit=19, data="exact"),
             ragged(Grouping.MASKED, [0, 0]),
-            kernel.shaped(2 * m - 9, 3 * n - 8, 2 * k, settings=":balance=3", sm_limit=5, d_type=Type.BF16),
-            kernel.shaped(m, n, k, settings=":balance=3", grouping=Grouping.BATCHED, groups=3),
         )
         if kernel.name.startswith("hopper")
         else []

@@ -40,7 +40,11 @@ static const struct {
     float team_fixed;
     float crowded;        // If too few SMs are left for the next launch to set up on meanwhile.
     float ragged_rounds;  // What the last round adds to the average, where only the device knows the tiles,
-    float shared_rounds;  // and the same with equal shares of parts.
+    float shared_rounds;  // and the same with equal shares of parts,
+    float sorted_rounds;  // and with sorted tiles.
+    float balancing;      // For the scheduler to try either.
+    float fold_fp8;       // How many times as long FP8 weights take to fold as FP4 ones.
+    float fold_prepass;   // What folding A takes beyond expanding it.
 } costs = {
     .loops = {[SMM_LOOP_FP8] = {26.3F, 19.7F, 115, 2.07F, 167, 435, 499, 1600},
               [SMM_LOOP_FP8_SWAPPED] = {48, 24, 49.1F, 14.4F, 250, 538, 664, 530},
@@ -67,6 +71,10 @@ static const struct {
     .crowded = 767,
     .ragged_rounds = 0.5F,
     .shared_rounds = 0.35F,
+    .sorted_rounds = 0.3F,
+    .balancing = 400,
+    .fold_fp8 = 1.2F,
+    .fold_prepass = 2000,
 };
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
@@ -159,8 +167,9 @@ static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
     const loop_costs *loop = &costs.loops[kernel->loop];
     const float columns = (float)kernel->tile_n / 64;
     const float left_squares = smm_hopper_is_swapped(kernel->loop) ? columns : rows / 64;
-    const bool decodes_fp8 = kernel->loop == SMM_LOOP_DECODE && kernel->b_type != SMM_TYPE_E2M1;
-    const float weights = loop->weights * (decodes_fp8 ? costs.decode_fp8 : 1);
+    const bool converts_fp8 = smm_hopper_converts_b(kernel->loop) && kernel->b_type != SMM_TYPE_E2M1;
+    const float of_fp8 = kernel->loop == SMM_LOOP_FOLD ? costs.fold_fp8 : costs.decode_fp8;
+    const float weights = loop->weights * (converts_fp8 ? of_fp8 : 1);
     return (loop->product * columns * rows / 64 + weights * left_squares) * (float)kernel->tile_k / 64;
 }
 
@@ -207,19 +216,22 @@ static float overhead_ns(const workload *load, const smm_hopper_launch *launch) 
     return costs.fixed + costs.last_store * load->tile_rows * squares_in_a_row +
            (2 * launch->blocks > load->sms ? costs.crowded : 0) + (launch->multicast > 1 ? loop->multicast : 0) +
            (launch->split > 1 ? loop->split + loop->exchange * received : 0) +
-           (kernel->teams > 1 ? costs.team_fixed : 0);
+           (kernel->teams > 1 ? costs.team_fixed : 0) + (launch->balance != SMM_BALANCE_NONE ? costs.balancing : 0) +
+           (kernel->loop == SMM_LOOP_FOLD ? costs.fold_prepass : 0);
 }
 
 // How many tiles the busiest block takes, in units of one with `*rows`.
 static float count_rounds(const workload *load, const smm_hopper_launch *launch, float waves, float *rows) {
     const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
     if (!load->is_static) {
-        return fmaxf(waves + (launch->balance == 1 ? costs.ragged_rounds : costs.shared_rounds), 1);
+        const bool sorts = launch->balance == SMM_BALANCE_SORTED && waves < SMM_MOST_SORTED_ROUNDS;
+        const bool shares = launch->balance == SMM_BALANCE_SHARES && waves < SMM_MOST_SHARED_ROUNDS;
+        return fmaxf(waves + (sorts ? costs.sorted_rounds : shares ? costs.shared_rounds : costs.ragged_rounds), 1);
     }
     const int64_t parts = smm_ceil_div(load->desc->m, part_rows);
     const int64_t row_tiles = smm_max(smm_ceil_div(load->desc->m, load->kernel->tile_m), 1);
     const uint32_t length = (uint32_t)ceilf(waves * (float)parts / (float)row_tiles - 0.001F);
-    if (launch->balance == 1 || waves > SMM_MOST_SHARED_ROUNDS ||
+    if (launch->balance == SMM_BALANCE_NONE || waves > SMM_MOST_SHARED_ROUNDS ||
         !smm_equal_shares_pay(length, (uint32_t)ceilf(waves), (uint32_t)smm_ceil_div(parts, row_tiles), (uint32_t)parts,
                               (uint32_t)row_tiles)) {
         return ceilf(waves);
@@ -238,9 +250,9 @@ static bool predict(const workload *load, smm_hopper_launch *launch) {
         return false;
     }
     // Where the tiles are known, no more blocks are launched than finish in as few rounds.
-    const int64_t clusters = launch->balance > 1 ? room
-                             : load->is_static   ? smm_ceil_div(most_tiles, smm_ceil_div(most_tiles, room))
-                                                 : smm_min(most_tiles, room);
+    const int64_t clusters = launch->balance != SMM_BALANCE_NONE ? room
+                             : load->is_static ? smm_ceil_div(most_tiles, smm_ceil_div(most_tiles, room))
+                                               : smm_min(most_tiles, room);
     launch->blocks = (int32_t)clusters * cluster;
     const float at_once = fmaxf(fminf((float)clusters, floorf((float)room * cluster_reach[cluster])), 1);
     float rows = load->padded_rows;
@@ -270,9 +282,9 @@ static bool is_allowed(const workload *load, const smm_forcing *forcing, const s
            smm_forcing_allows(forcing, SMM_SETTING_PER_SM, launch->per_sm) &&
            smm_forcing_allows(forcing, SMM_SETTING_BALANCE, launch->balance) &&
            (launch->per_sm == 1 || load->desc->sm_limit == 0) && (launch->multicast == 1 || kernel->tile_m >= 64) &&
-           (launch->balance == 1 || launch->split == 1) &&
-           (launch->balance != 2 || smm_hopper_may_deal_parts(kernel, load->desc)) &&
-           (launch->balance != 3 || (forcing->settings[SMM_SETTING_BALANCE] == 3 && smm_hopper_may_sort_tiles(kernel, load->desc))) &&
+           (launch->balance == SMM_BALANCE_NONE || launch->split == 1) &&
+           (launch->balance != SMM_BALANCE_SHARES || smm_hopper_may_deal_parts(kernel, load->desc)) &&
+           (launch->balance != SMM_BALANCE_SORTED || smm_hopper_may_sort_tiles(kernel, load->desc)) &&
            (launch->split * kernel->teams == 1 || (shares_fit && load->is_static && !load->desc->batch_invariant));
 }
 
@@ -281,7 +293,7 @@ bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_d
     const workload load = describe_workload(kernel, desc, device);
     bool improved = false;
     for (int32_t per_sm = 1; per_sm <= kernel->residents; per_sm++) {
-        for (int32_t balance = 1; balance <= 3; balance++) {
+        for (int32_t balance = SMM_BALANCE_NONE; balance <= SMM_BALANCE_SORTED; balance++) {
             for (int32_t split = 0; split <= MOST_SPLIT; split++) {  // 0 stands for multicast, which excludes a split.
                 smm_hopper_launch launch = {.split = split == 0 ? 1 : split,
                                             .multicast = split == 0 ? 2 : 1,

@@ -58,6 +58,9 @@ bool smm_hopper_columns_share_scales(const smm_gemm_desc *desc, int32_t columns)
 const smm_gemm_desc *smm_hopper_move_column_scales(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
                                                    smm_gemm_desc *moved);
 
+/// The values of SMM_SETTING_BALANCE.
+enum { SMM_BALANCE_NONE = 1, SMM_BALANCE_SHARES, SMM_BALANCE_SORTED };
+
 /// Whether the scheduler may deal out equal shares of parts in place of whole tiles.
 static inline bool smm_hopper_may_deal_parts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
     const bool suits = smm_hopper_converts_b(kernel->loop)
@@ -67,9 +70,11 @@ static inline bool smm_hopper_may_deal_parts(const smm_hopper_kernel *kernel, co
            !smm_groups_along_k(desc->grouping);
 }
 
-/// Whether it may cut more tiles than it must, and deal the tallest first.
+/// Whether it may cut more tiles than it must, and deal the tallest first. Where the host knows the rows, its
+/// choice of kernel does that.
 static inline bool smm_hopper_may_sort_tiles(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
-    return kernel->tile_m >= (smm_hopper_converts_b(kernel->loop) ? 128 : 192) && desc->groups <= SMM_MOST_SORTED_GROUPS &&
+    return kernel->tile_m >= (smm_hopper_converts_b(kernel->loop) ? 128 : 192) &&
+           desc->groups <= SMM_MOST_SORTED_GROUPS && !smm_grouping_is_static(desc->grouping) &&
            desc->grouping != SMM_GROUPING_ROW_INDEX && !smm_groups_along_k(desc->grouping);
 }
 

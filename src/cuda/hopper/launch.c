@@ -5,6 +5,8 @@
 
 extern smm_cuda_image smm_image_group_maps;
 
+enum { FIRST_WAVE_STEPS = 4 };  // Later ones have time to arrive while these are taken in.
+
 // A matrix, or one for each group, as TMA walks it: `lines` of `length` neighbouring elements.
 typedef struct tma_matrix {
     const void *data;
@@ -42,7 +44,7 @@ static smm_status encode(const smm_cuda_tensor *tensor, smm_tensor_map *map) {
 }
 
 // A bit for each number of parts, less one, that a tile may have.
-static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, bool is_balanced) {
+static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, bool may_deal_parts) {
     const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
     const int32_t most = kernel->tile_m / part_rows;
     const int64_t parts = smm_ceil_div(desc->m, part_rows);
@@ -50,7 +52,7 @@ static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc
     if (smm_hopper_needs_group_maps(desc)) {
         return 1U << (most - 1);
     }
-    if (smm_grouping_is_static(desc->grouping) && !is_balanced) {
+    if (smm_grouping_is_static(desc->grouping) && !may_deal_parts) {
         return (1U << parts / tiles | 1U << smm_ceil_div(parts, tiles)) >> 1;
     }
     return (1U << smm_min(parts, most)) - 1;
@@ -80,7 +82,7 @@ static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
         tensor.box[2] = boxes;
         tensor.box[3] = 1;
     }
-    params->a_maps = part_counts(kernel, desc, params->may_deal_parts || params->may_sort_tiles);
+    params->a_maps = part_counts(kernel, desc, params->may_deal_parts);
     for (int32_t i = 0; i < SMM_HOPPER_MOST_PARTS; i++) {
         // TMA is slow to fill rows that do not exist, but boxes that lie side by side must be whole parts.
         const int64_t rows = (i + 1) * (int64_t)smm_hopper_part_rows(kernel->loop, kernel->tile_m);
@@ -206,7 +208,7 @@ static bool has_one_round(const smm_hopper_kernel *kernel, const smm_cuda_choice
     const int32_t multicast = choice->settings[SMM_SETTING_MULTICAST];
     const int64_t tiles =
         smm_most_tiles(desc, kernel->tile_m, smm_ceil_div(desc->n, (int64_t)kernel->tile_n * multicast));
-    return choice->settings[SMM_SETTING_BALANCE] == 1 &&
+    return choice->settings[SMM_SETTING_BALANCE] == SMM_BALANCE_NONE &&
            tiles * multicast * choice->settings[SMM_SETTING_SPLIT] <= choice->blocks;
 }
 
@@ -219,6 +221,28 @@ static int64_t band_rows(const smm_gemm_desc *desc, const smm_device *device) {
     }
     // A wave of tiles touches the fewest bytes when it is about square. But rows of A that stay in L2 cost nothing.
     return smm_min(smm_max(device->l2_bytes / 6 / row_bytes, 2048), 8192);
+}
+
+static smm_first_wave first_wave(const smm_hopper_kernel *kernel, const smm_cuda_choice *choice,
+                                 const smm_hopper_params *params) {
+    const smm_gemm_desc *desc = &choice->prepasses.rewritten;
+    if (desc->grouping != SMM_GROUPING_DENSE || smm_hopper_converts_b(kernel->loop) || params->a_maps == 0 ||
+        params->b_reorder_shift != 0 || !has_one_round(kernel, choice)) {
+        return (smm_first_wave){.row_tiles = 1};
+    }
+    const int64_t row_tiles = smm_ceil_div(desc->m, kernel->tile_m);
+    const int64_t rank_steps = smm_ceil_div(desc->k, (int64_t)kernel->tile_k * params->split);
+    return (smm_first_wave){
+        .steps = (int32_t)smm_min(rank_steps, FIRST_WAVE_STEPS),
+        .row_tiles = (int32_t)row_tiles,
+        .row_tiles_reciprocal = (uint32_t)smm_ceil_div(1 << 16, row_tiles),
+        .column_tiles = params->schedule.column_tiles,
+        .cluster_columns = kernel->tile_n * params->multicast,
+        .rank_columns = params->multicast > 1 ? kernel->tile_n : 0,
+        .rank_k = params->split > 1 ? (int32_t)rank_steps * kernel->tile_k : 0,
+        .a_map = 31 - __builtin_clz(params->a_maps),
+        .b_n_major = params->b_n_major,
+    };
 }
 
 // Sets the order of tiles and what is fetched into L2 when.
@@ -235,6 +259,7 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     const int64_t early_steps = early_bytes / smm_max(choice->blocks * b_step_bytes, 1);
     const bool can_guess = desc->grouping != SMM_GROUPING_ROW_INDEX && !smm_groups_along_k(desc->grouping);
     params->early_steps = can_guess ? (int32_t)early_steps : 0;
+    params->first_wave = first_wave(kernel, choice, params);
     params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
 }
 
@@ -285,10 +310,11 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
     params.b_scales.entry_shift =
         smm_hopper_columns_share_scales(desc, scale_columns) ? __builtin_ctz(scale_columns) : 0;
     params.split_reciprocal = (uint32_t)smm_ceil_div(1 << 16, params.split);
-    params.may_deal_parts = choice->settings[SMM_SETTING_BALANCE] == 2;
-    params.may_sort_tiles = choice->settings[SMM_SETTING_BALANCE] == 3;
+    params.may_deal_parts = choice->settings[SMM_SETTING_BALANCE] == SMM_BALANCE_SHARES;
+    params.may_sort_tiles = choice->settings[SMM_SETTING_BALANCE] == SMM_BALANCE_SORTED;
     if (kernel->loop == SMM_LOOP_FOLD) {
-        const unsigned char *codes = (const unsigned char *)args->a.data + smm_round_up(desc->k, k_padding(kernel->loop));
+        const unsigned char *codes =
+            (const unsigned char *)args->a.data + smm_round_up(desc->k, k_padding(kernel->loop));
         params.a_codes = (smm_row_codes){codes, desc->a.group_stride, desc->a.row_stride};
     }
     params.rounds_in_registers = (uintptr_t)args->d % 16 == 0 && smm_hopper_rounds_in_registers(kernel, desc);

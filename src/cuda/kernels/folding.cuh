@@ -20,12 +20,12 @@ static __device__ __forceinline__ void smm_e2m1_to_e4m3(uint32_t codes, uint32_t
     const uint32_t low = 0x6C686000 - shift * 0x08080800;
     const uint32_t high = 0x7C787470 - shift * 0x08080808;
     const uint32_t magnitudes = codes & 0x77777777;
-    first = smm_permute(low, high, magnitudes) | (smm_permute(codes << 4, codes, 0x5140) & 0x80808080);
-    second = smm_permute(low, high, magnitudes >> 16) | (smm_permute(codes << 4, codes, 0x7362) & 0x80808080);
+    first = smm_prmt(low, high, magnitudes) | (smm_prmt(codes << 4, codes, 0x5140) & 0x80808080);
+    second = smm_prmt(low, high, magnitudes >> 16) | (smm_prmt(codes << 4, codes, 0x7362) & 0x80808080);
 }
 
-/// Shifts four codes down. Returns the largest magnitude among the results before they are rounded, or NaN.
-static __device__ __forceinline__ __half smm_shift_e4m3(uint32_t &codes, uint32_t shift) {
+/// Shifts four codes down. Returns the larger magnitudes of two pairs of results before they are rounded, or NaN.
+static __device__ __forceinline__ __half2 smm_shift_e4m3(uint32_t &codes, uint32_t shift) {
     // f16 holds every product that does not round to zero in e4m3 anyway.
     const __half2 factor = __float2half2_rn(__uint_as_float((127 - min(shift, 24U)) << 23));
     __half2 values[2];
@@ -38,6 +38,5 @@ static __device__ __forceinline__ __half smm_shift_e4m3(uint32_t &codes, uint32_
         memcpy(&pairs[i], &values[i], sizeof pairs[i]);
     }
     codes = smm_cvt_e4m3x4_f16x4(pairs[0], pairs[1]);
-    const __half2 largest = __hmax2_nan(__habs2(values[0]), __habs2(values[1]));
-    return __hmax_nan(largest.x, largest.y);
+    return __hmax2_nan(__habs2(values[0]), __habs2(values[1]));
 }

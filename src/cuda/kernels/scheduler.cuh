@@ -1,6 +1,6 @@
 // The tile scheduler: the only device code that knows how a product is grouped.
 //
-// Tiles are numbered group after group. A whole warp looks them up together, in rising order. Where counts are on the
+// Tiles are numbered a group at a time. A whole warp looks them up together, in rising order. Where counts are on the
 // device it keeps a window of 32 groups, one to a lane, and slides it forward, so any number of groups needs no memory.
 // It makes bad counts safe by the rules in scalemm.h.
 #pragma once
@@ -61,7 +61,8 @@ class TileScheduler {
                 }
                 slide_window();
             }
-            const int lane = __ffs(static_cast<int>(__ballot_sync(kAllLanes, index < tiles_end_))) - 1;
+            const bool holds = index < tiles_end_ && (!kLargeGroupsFirst || index >= tiles_begin_);
+            const int lane = __ffs(static_cast<int>(__ballot_sync(kAllLanes, holds))) - 1;
             const uint32_t first = __shfl_sync(kAllLanes, first_, lane);
             const uint32_t size = __shfl_sync(kAllLanes, size_, lane);
             if (smm_groups_along_k(schedule_.grouping)) {
@@ -198,6 +199,10 @@ class TileScheduler {
     }
 
   private:
+    /// Where a tile's cost follows its rows, a window's groups of over the mean size come first. Every worker then gets
+    /// as many of their tiles, and the last round is a short one.
+    static constexpr bool kLargeGroupsFirst = kPartRows != kTileRows;
+
     /// Under SMM_GROUPING_OFFSETS, the first group's first row.
     __device__ __forceinline__ uint32_t rows_begin() const {
         return clamped(0, schedule_.m);
@@ -274,8 +279,18 @@ class TileScheduler {
                         offsets ? 1 : alignment);
         }
         const uint32_t rows = smm_groups_along_k(grouping) ? schedule_.m : size_;
-        tiles_end_ = window_tiles_end_ + smm_warp_scan_sum(exists ? tiles_of(rows) : 0);
-        window_tiles_end_ = __shfl_sync(kAllLanes, tiles_end_, 31);
+        const uint32_t tiles = exists ? tiles_of(rows) : 0;
+        const uint32_t so_far = smm_warp_scan_sum(tiles);
+        tiles_end_ = window_tiles_end_ + so_far;
+        if constexpr (kLargeGroupsFirst) {
+            const bool is_large =
+                size_ * __popc(__ballot_sync(kAllLanes, size_ != 0)) > __reduce_add_sync(kAllLanes, size_);
+            const uint32_t large_so_far = smm_warp_scan_sum(is_large ? tiles : 0);
+            const uint32_t large = __shfl_sync(kAllLanes, large_so_far, 31);
+            tiles_end_ = window_tiles_end_ + (is_large ? large_so_far : large + so_far - large_so_far);
+            tiles_begin_ = tiles_end_ - tiles;
+        }
+        window_tiles_end_ += __shfl_sync(kAllLanes, so_far, 31);
         next_group_ += 32;
     }
 
@@ -288,6 +303,7 @@ class TileScheduler {
     uint32_t first_ = 0;
     uint32_t size_ = 0;
     uint32_t tiles_end_ = 0;
+    uint32_t tiles_begin_ = 0;  // With kLargeGroupsFirst alone.
     // After take_equal_share(): the number of the first part after this lane's group, and what is left of the share.
     uint32_t parts_end_ = 0;
     uint32_t share_next_ = 0;

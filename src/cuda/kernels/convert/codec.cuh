@@ -115,23 +115,11 @@ SMM_DEVICE uint32_t smm_encode_fp8_word(const float *values) {
 
 SMM_DEVICE uint32_t smm_encode_e4m3_word(const __half2 (&values)[2]) {
 #if __CUDA_ARCH__ >= 890
-    uint32_t codes;
-    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1; cvt.rn.satfinite.e4m3x2.f16x2 high, %2;"
-        "mov.b32 %0, {low, high};}"
-        : "=r"(codes)
-        : "r"(smm_bit_cast<uint32_t>(values[0])), "r"(smm_bit_cast<uint32_t>(values[1])));
-    return codes;
+    return smm_cvt_e4m3x4_f16x4(smm_bit_cast<uint32_t>(values[0]), smm_bit_cast<uint32_t>(values[1]));
 #else
     const float wide[4] = {values[0].x, values[0].y, values[1].x, values[1].y};
     return smm_encode_fp8_word<SMM_TYPE_E4M3>(wide);
 #endif
-}
-
-/// As __byte_perm(), but bit 3 of a selector fills the byte with its top bit, and so need not be cleared first.
-SMM_DEVICE uint32_t smm_prmt(uint32_t low, uint32_t high, uint32_t selectors) {
-    uint32_t bytes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
-    return bytes;
 }
 
 /// The magnitudes of two bf16 values, cut from f32 but made odd if that lost anything: a tie stays a tie, and no other

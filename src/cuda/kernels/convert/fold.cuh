@@ -1,27 +1,16 @@
-// The arithmetic of SMM_PREPASS_FOLD (cuda/prepass.h): shifts a chunk down by powers of two, into e4m3.
+// SMM_PREPASS_FOLD (cuda/prepass.h) on a chunk: shifts it down by powers of two, into e4m3.
 #pragma once
 
 #include "cuda/kernels/convert/codec.cuh"
 #include "cuda/kernels/convert/sweep.h"
+#include "cuda/kernels/folding.cuh"
 
 using smm_folded = smm_chunk<8, SMM_FOLD_CHUNK>;
 
-/// e2m1 is lifted by 2^6 on its way to e4m3.
-constexpr int smm_e2m1_lift = 6;
-
-/// The most that smm_lift_e2m1() shifts by: 0.5 is then e4m3's least normal number.
-constexpr uint32_t smm_most_lookup_shift = 11;
-
-/// Looks up each code's e4m3 in a table of eight bytes.
 SMM_DEVICE void smm_lift_e2m1(const smm_chunk<4, SMM_FOLD_CHUNK> &chunk, uint32_t shift, smm_folded &result) {
-    const uint32_t low = 0x6C686000 - shift * 0x08080800;
-    const uint32_t high = 0x7C787470 - shift * 0x08080808;
 #pragma unroll
-    for (int w = 0; w < result.word_count; w++) {
-        const uint32_t codes = chunk.words[w / 2];
-        const uint32_t magnitudes = smm_prmt(low, high, (codes & 0x77777777) >> (w % 2 * 16));
-        const uint32_t signs = smm_prmt(codes << 4, codes, w % 2 ? 0xFBEA : 0xD9C8);
-        result.words[w] = magnitudes | (signs & 0x80808080);
+    for (int w = 0; w < chunk.word_count; w++) {
+        smm_e2m1_to_e4m3(chunk.words[w], shift, result.words[2 * w], result.words[2 * w + 1]);
     }
 }
 
@@ -29,7 +18,7 @@ SMM_DEVICE void smm_lift_e2m1(const smm_chunk<4, SMM_FOLD_CHUNK> &chunk, uint32_
 template <int Bits>
 SMM_DEVICE void smm_keep_values(const smm_chunk<Bits, SMM_FOLD_CHUNK> &chunk, smm_folded &result) {
     if constexpr (Bits == 4) {
-        smm_lift_e2m1(chunk, smm_e2m1_lift, result);
+        smm_lift_e2m1(chunk, kE2m1Lift, result);
     } else {
         result = chunk;
     }
@@ -52,19 +41,11 @@ SMM_DEVICE void smm_interleave(smm_folded &chunk) {
 
 /// Returns the largest magnitude among the results, before they are rounded, or NaN if there is one.
 SMM_DEVICE __half smm_shift_e4m3(const smm_folded &chunk, uint32_t shift, smm_folded &result) {
-    // f16 holds every product that does not round to zero in e4m3 anyway.
-    const __half2 factor = __float2half2_rn(__uint_as_float((127 - min(shift, 24U)) << 23));
     __half2 largest = {};
+    result = chunk;
 #pragma unroll
-    for (int w = 0; w < result.word_count; w++) {
-        __half2 values[2];
-        smm_decode_e4m3_word(chunk.words[w], values);
-#pragma unroll
-        for (__half2 &pair : values) {
-            pair = __hmul2_rn(pair, factor);
-            largest = __hmax2_nan(largest, __habs2(pair));
-        }
-        result.words[w] = smm_encode_e4m3_word(values);
+    for (uint32_t &word : result.words) {
+        largest = __hmax2_nan(largest, smm_shift_e4m3(word, shift));
     }
     return __hmax_nan(largest.x, largest.y);
 }
@@ -74,10 +55,9 @@ template <int Bits>
 SMM_DEVICE bool smm_fold_quickly(const smm_chunk<Bits, SMM_FOLD_CHUNK> &chunk, uint32_t shift, smm_folded &result) {
     if constexpr (Bits == 4) {
         smm_lift_e2m1(chunk, shift, result);
-        return shift <= smm_most_lookup_shift;
+        return shift <= kMostE2m1Shift;
     } else {
-        // Only subnormal results are rounded, by up to 2^-10, which is 2^-13 of 8.
-        return __hge(smm_shift_e4m3(chunk, shift, result), __float2half(8.0F));
+        return __hge(smm_shift_e4m3(chunk, shift, result), __float2half(kLeastRoundedE4m3Block));
     }
 }
 

@@ -13,8 +13,6 @@ enum {
     SMM_SWEEP_PIECE = 8,           ///< The elements that a thread decodes with one scale.
     SMM_SWEEP_SPAN = 512,
     SMM_REALIGN_SPAN_BYTES = 1024,
-    SMM_RETILE_VECTORS = 4,
-    SMM_RETILE_RUNS = 32 / SMM_RETILE_VECTORS,  ///< A task's threads along K.
     SMM_RETILE_MOST_TILES = 4,
     SMM_FOLD_SPAN = 2048,
     SMM_SWEEP_TURN = 4,
@@ -22,6 +20,11 @@ enum {
     SMM_PATCH_TILE_ROWS = 64,
     SMM_PATCH_TILE_K = 128,
 };
+
+/// The neighbouring vectors of a tile that a warp retiles at once. Half lines cost less to write than to read.
+SMM_INLINE uint32_t smm_retile_vectors(bool makes_tiles, uint32_t tiles_at_once) {
+    return makes_tiles || tiles_at_once == 1 ? 4 : 8;
+}
 
 /// One side of a sweep. Strides are in bytes.
 typedef struct smm_sweep_side {

@@ -167,7 +167,7 @@ SMM_DEVICE void store_unfolded(const smm_sweep &sweep, share &held, char *row, u
 }
 
 SMM_DEVICE float row_scale(int32_t reference) {
-    const int32_t exponent = reference == of_zeros ? 0 : reference - 127 - (bits == 4 ? smm_e2m1_lift : 0);
+    const int32_t exponent = reference == of_zeros ? 0 : reference - 127 - (bits == 4 ? int32_t{kE2m1Lift} : 0);
     return __uint_as_float(abs(exponent) <= most_exponent ? (exponent + 127) << 23 : SMM_F32_NAN);
 }
 
@@ -268,6 +268,7 @@ SMM_DEVICE void fold_task(const smm_sweep &sweep, const seat &at, const smm_task
         if (first_row < sweep.row_step) {
             prefetch_share(sweep, source);
             count = smm_wait_for_count(sweep, task);
+            smm_grid_launch_dependents();  // Only now, so that the next kernel may read the counts without waiting.
         }
         if (__builtin_expect(sweep.fold.offsets != nullptr, false)) {
             find_per_group_scales(sweep, row, at.k, source);
@@ -288,7 +289,6 @@ SMM_DEVICE void fold_task(const smm_sweep &sweep, const seat &at, const smm_task
 
 extern "C" __global__ void __launch_bounds__(SMM_SWEEP_WIDE_THREADS)
     SMM_KERNEL_NAME(const __grid_constant__ smm_sweep sweep) {
-    smm_grid_launch_dependents();
     seat at = {.warp = smm_uniform(threadIdx.x / 32)};
     at.row = smm_divide(at.warp, sweep.fold.row_warps);
     at.first_warp = at.row * sweep.fold.row_warps.value;

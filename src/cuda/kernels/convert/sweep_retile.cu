@@ -1,8 +1,8 @@
 // Moves one-byte scales between plain rows and the 128x4 layout, either way and in any row orders, as a sweep.
 //
 // A vector of a tile is a word from each of four rows that lie 32 apart. A thread takes one from each of `Tiles` tiles
-// that follow each other along K, and so `Tiles` words of each row. A task is eight threads along K by four
-// neighbouring vectors, so that both sides are whole sectors. Assumes (checked by the host): rows are whole aligned
+// that follow each other along K, and so `Tiles` words of each row. A task is some threads along K by
+// smm_retile_vectors(), so that both sides are whole sectors. Assumes (checked by the host): rows are whole aligned
 // runs of `Tiles` words, and tiles are aligned to 16 bytes.
 #include "cuda/kernels/convert/sweep.cuh"
 
@@ -22,8 +22,9 @@ template <bool MakesTiles, int Tiles>
 SMM_DEVICE void retile(const smm_sweep &sweep, const smm_task &task) {
     const smm_sweep_side &plain = MakesTiles ? sweep.source : sweep.target;
     const smm_sweep_side &tiled = MakesTiles ? sweep.target : sweep.source;
-    const uint32_t tile = (task.span * SMM_RETILE_RUNS + smm_lane() / SMM_RETILE_VECTORS) * Tiles;
-    const uint32_t vector = task.row * SMM_RETILE_VECTORS + smm_lane() % SMM_RETILE_VECTORS;
+    const uint32_t across = smm_retile_vectors(MakesTiles, Tiles);
+    const uint32_t tile = (task.span * (32 / across) + smm_lane() / across) * Tiles;
+    const uint32_t vector = task.row * across + smm_lane() % across;
     const uint32_t band = vector / tile_vectors;
     // A shuffle stays within 32 rows, so it moves the four rows of a vector alike.
     const uint32_t row = 128 * band + smm_stored_row(sweep.retile.plain_order,

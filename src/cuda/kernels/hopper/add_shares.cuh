@@ -11,7 +11,6 @@ static __device__ __forceinline__ bool smm_add_shares(const smm_hopper_params &p
                                                       int rows, Sums &sums) {
     constexpr int kQuadBytes = 32 * sizeof(float4);
     constexpr int kStripBytes = kStripQuads * kQuadBytes;
-    constexpr int kConsumersBarrier = 1;
     const auto sum = [&](int quad, int i) -> float & {
         return sums[quad / kSlabQuads][quad % kSlabQuads * 4 + (i ^ kPairSwap)];
     };

@@ -23,9 +23,9 @@ template <smm_hopper_loop kWhich>
 static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &params, Consumer &consumer,
                                                      const ScaleRows &rows, const Work &work, Sums &sums) {
     const int steps = consumer.own_steps(work.steps);
-    const auto with_active_count = [&](auto loop) {
+    const auto with_active_count = [&](auto loop) __attribute__((always_inline)) {
         smm_with_constant<Consumer::kLeastActive, Consumer::kMostActive>(
-            consumer.active_count(work.rows), [&](auto count) {
+            consumer.active_count(work.rows), [&](auto count) __attribute__((always_inline)) {
                 constexpr int kUsed = decltype(count)::value * (kSwapped ? kPartRows : kWidth) / 2;
                 smm_clear_sums<0, kUsed>(sums);
                 if constexpr (kUsed == 0) {
@@ -47,8 +47,14 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
         smm_main_loop_fold(params, consumer, work, with_active_count, sums);
     } else {
         const WeightPlaces places(params, consumer, work.column);
-        with_active_count(
-            [&](auto count) { smm_main_loop_decode<decltype(count)::value>(params, consumer, places, steps, sums); });
+        const int last_k_size = params.schedule.k - work.k - (steps - 1) * kTileK;
+        const bool ends_short = kHasShortSteps && steps > 0 && last_k_size <= kTileK / 2;
+        with_active_count([&](auto count) {
+            smm_main_loop_decode<decltype(count)::value>(params, consumer, places, steps - ends_short, sums);
+            if (ends_short) {
+                smm_decode_short_step<decltype(count)::value>(consumer, places, last_k_size, sums);
+            }
+        });
     }
 }
 
@@ -73,7 +79,6 @@ static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &
 static __device__ __forceinline__ void smm_consume(const smm_hopper_params &params, int warp) {
     Consumer consumer(params, warp);
     const ScaleRows scale_rows(params, consumer);
-    WorkRing works;
     float factor = Decoder::kFactor;
     // A tile of nothing, while there is nothing else to do, brings a long epilogue into the instruction cache.
     const bool rehearses = smm_hopper_activates_in_registers(kLoop, kTileM, kTileN) && params.rounds_in_registers &&
@@ -84,6 +89,8 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
             if (lap == 0) {
                 smm_grid_dependency_wait();
             }
+            const uint32_t taken = lap;
+            WorkRing works = {taken % kWorkSlots, taken / kWorkSlots % 2};
             work = smm_read_work(works);
             works.release();
             if (work.rows == 0) {

@@ -97,17 +97,16 @@ class Consumer {
 
     /// Waits for the other warps of the warpgroup.
     __device__ __forceinline__ void meet() const {
-        smm_bar_sync(kFirstOwnBarrier + index, 128);
+        smm_bar_sync(kFirstWarpgroupBarrier + index, 128);
     }
 
     /// The same, and returns whether `condition` held in all their threads.
     __device__ __forceinline__ bool all(bool condition) const {
-        return __all_sync(kAllLanes, smm_bar_all(kFirstOwnBarrier + index, 128, condition));  // So known to be uniform.
+        return __all_sync(kAllLanes,
+                          smm_bar_all(kFirstWarpgroupBarrier + index, 128, condition));  // So known to be uniform.
     }
 
   private:
-    static constexpr int kFirstOwnBarrier = 2;  // After the block's, and that of smm_add_shares().
-
     /// If the compiler knew its upper half, it would spend an instruction on that for each operand of each wgmma.
     static __device__ __forceinline__ uint64_t kept_descriptor(uint32_t offset) {
         const uint64_t descriptor =

@@ -51,7 +51,9 @@ using Scheduler = TileScheduler<kTileM, kPartRows>;
 template <typename Use>
 static __device__ __forceinline__ void smm_with_works(const smm_hopper_params &params, Scheduler &scheduler, Use use) {
     constexpr bool kHasTallTiles = kParts > 2 && kTileM >= 128;
-    const auto index_in = [](uint32_t round) { return smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round); };
+    const auto index_in = [](uint32_t round) {
+        return smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round);
+    };
     smm_tile tile;
     if (kHasTallTiles && params.may_deal_parts &&
         scheduler.take_equal_share(smm_cluster_index(), smm_cluster_count())) {
@@ -70,8 +72,11 @@ static __device__ __forceinline__ void smm_with_works(const smm_hopper_params &p
 static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &params) {
     const bool is_static = smm_grouping_is_static(params.schedule.grouping);
     if (!is_static) {
-        smm_wait_for_set_up(params);
-        smm_grid_dependency_wait();
+        smm_wait_for_set_up<kLoadersBarrier>(params);
+        // The fold pre-pass has waited for the counts before it lets this kernel start. Runs of rows come after it.
+        if (kLoop != SMM_LOOP_FOLD || params.schedule.grouping == SMM_GROUPING_ROW_INDEX) {
+            smm_grid_dependency_wait();
+        }
     }
     Scheduler scheduler(params.schedule);
     smm_with_works(params, scheduler, [&](auto work_of) {
@@ -79,7 +84,8 @@ static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &p
         for (uint32_t round = 0;; round++) {
             const Work work = work_of(round);
             if (round == 0 && is_static) {
-                smm_wait_for_set_up(params);  // Finding a tile takes longer than the set-up, so they run side by side.
+                smm_wait_for_set_up<kLoadersBarrier>(
+                    params);  // Finding a tile takes longer than the set-up, so they run side by side.
             }
             smm_post_work(ring, work);
             if (work.rows == 0) {

@@ -1,7 +1,8 @@
 // MXFP4 and MXFP8 weights as e4m3 operands of wgmma, with the scales of a step folded into them.
 //
 // A row's reference is the largest of its scales in the step, and each block is shifted down by its distance from that.
-// e2m1 starts from the top of e4m3's range, and so stays exact for a long way. e4m3 has no room to spare, and may round.
+// e2m1 starts from the top of e4m3's range, and so stays exact for a long way. e4m3 has no room to spare, and may
+// round.
 #pragma once
 
 #include "cuda/kernels/decoders.cuh"
@@ -24,15 +25,18 @@ class FoldPlaces {
 
     __device__ __forceinline__ FoldPlaces(const smm_hopper_params &params, const Consumer &consumer, int column)
         : second_word(smm_uniform(params.b_scales.k_shift == 0 ? kScaleUnitBytes : 0)),
-          own_scales(smm_kept(second_word == 0 ? 0x3210 : smm_lane() % 4 < 2 ? 0x6420 : 0x7531)) {
-        const uint32_t row = consumer.index * 64 + 16 * consumer.warp + smm_lane() % 16;
-        const uint32_t plain = row * kBRowBytes + smm_lane() / 16 * 16;
+          own_scales(smm_kept(second_word == 0     ? 0x3210
+                              : smm_lane() % 4 < 2 ? 0x6420
+                                                   : 0x7531)) {
+        const int lane = smm_kept(smm_lane());  // So that nothing here is held from tile to tile.
+        const int first_row = consumer.index * 64 + 16 * consumer.warp;
+        const uint32_t plain = (first_row + lane % 16) * kBRowBytes + lane / 16 * 16;
         weights_ = smm_kept(smm_shared_address(smm_shared().stages) + (plain ^ (plain / 128 % (kBRowBytes / 16) * 16)));
         // The scales of rows past N are padding, which must not decide the route.
         const int last_row = max(params.epilogue.n - 1 - column, 0);
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            scales_[i] = smm_kept(smm_unit_offset(min(consumer.index * 64 + consumer.slab_row + 8 * i, last_row)));
+            scales_[i] = smm_kept(smm_unit_offset(min(first_row + lane / 4 + 8 * i, last_row)));
         }
     }
 
@@ -55,6 +59,14 @@ class FoldPlaces {
 struct FoldedStep {
     uint32_t fragments[kSlices][4];
     float row_scales[2];
+
+    /// Without this the compiler may finish making the operands between the wgmmas, which stalls them.
+    __device__ __forceinline__ void pin() {
+#pragma unroll
+        for (int i = 0; i < 4 * kSlices; i++) {
+            asm volatile("" : "+r"(fragments[i / 4][i % 4]) : : "memory");
+        }
+    }
 };
 
 /// What a step's scales ask of a thread's two rows.
@@ -74,10 +86,11 @@ class StepShifts {
             if constexpr (kBBits == 4) {
                 const uint32_t more = *reinterpret_cast<const uint32_t *>(scales + places.second_word);
                 largest[row] = __vimax3_u16x2(largest[row], more, more << 8);
-                own[row] = smm_permute(own[row], more, places.own_scales);
+                own[row] = smm_prmt(own[row], more, places.own_scales);
             }
         }
-        references_ = __vmaxu2(__byte_perm(largest[0], largest[1], 0x5410), __byte_perm(largest[0], largest[1], 0x7632));
+        references_ =
+            __vmaxu2(__byte_perm(largest[0], largest[1], 0x5410), __byte_perm(largest[0], largest[1], 0x7632));
 #pragma unroll
         for (int row = 0; row < 2; row++) {
             of_row[row] = __byte_perm(references_, 0, row == 0 ? 0x1111 : 0x3333) - own[row];
@@ -115,98 +128,136 @@ class StepShifts {
     uint32_t references_;
 };
 
-/// Returns whether every one of this thread's weights is exact. They come out 2^kE2m1Lift too large.
-static __device__ __forceinline__ bool smm_fold_e2m1(const Consumer &consumer, const FoldPlaces &places,
-                                                     const StepShifts &shifts, uint32_t (&fragments)[kSlices][4]) {
-    uint32_t words[kSlices / 2][4];
+/// Folds the current stage's weights in two parts, to fit under two batches of wgmmas. The constructor is mostly waits,
+/// and finish() mostly arithmetic.
+template <smm_type kType>
+class StepFolder;
+
+/// The weights come out 2^kE2m1Lift too large.
+template <>
+class StepFolder<SMM_TYPE_E2M1> {
+  public:
+    __device__ __forceinline__ StepFolder(const Consumer &consumer, const FoldPlaces &places)
+        : shifts(consumer, places) {
 #pragma unroll
-    for (int i = 0; i < kSlices / 2; i++) {
-        places.load_words(consumer, i, words[i]);
+        for (int i = 0; i < kSlices / 2; i++) {
+            places.load_words(consumer, i, words_[i]);
+        }
+        bool is_exact = true;
+        if (__builtin_expect(__any_sync(kAllLanes, shifts.unusual() != 0), false)) {
+#pragma unroll
+            for (int i = 0; i < 2 * kSlices; i++) {
+                is_exact &= shifts.takes(i % 2, codes(i)) &
+                            (shifts.at(i % 2, i / 2) <= kMostE2m1Shift || (codes(i) & kMagnitudeBits) == 0);
+            }
+        }
+        is_exact_ = consumer.all(is_exact);
     }
-    const auto codes = [&](int row, int slice) { return words[slice / 2][slice % 2 * 2 + row]; };
-    bool is_exact = true;
-    if (__builtin_expect(__any_sync(kAllLanes, shifts.unusual() != 0), false)) {
+
+    /// Returns whether every weight of the warpgroup is exact.
+    __device__ __forceinline__ bool finish(const Consumer &, const FoldPlaces &, uint32_t (&fragments)[kSlices][4]) {
 #pragma unroll
         for (int i = 0; i < 2 * kSlices; i++) {
-            const uint32_t word = codes(i % 2, i / 2);
-            is_exact &= shifts.takes(i % 2, word) &
-                        (shifts.at(i % 2, i / 2) <= kMostE2m1Shift || (word & kMagnitudeBits) == 0);
+            smm_e2m1_to_e4m3(codes(i), shifts.at(i % 2, i / 2), fragments[i / 2][i % 2], fragments[i / 2][i % 2 + 2]);
         }
+        return is_exact_;
     }
-#pragma unroll
-    for (int i = 0; i < 2 * kSlices; i++) {
-        smm_e2m1_to_e4m3(codes(i % 2, i / 2), shifts.at(i % 2, i / 2), fragments[i / 2][i % 2],
-                         fragments[i / 2][i % 2 + 2]);
+
+    const StepShifts shifts;
+
+  private:
+    /// Of row i % 2 in slice i / 2.
+    __device__ __forceinline__ uint32_t codes(int i) const {
+        return words_[i / 4][i % 4];
     }
-    return is_exact;
-}
 
-/// Shifts a thread's eight codes of a block with rounding. Returns whether that moved none by more than 2^-13 of the
-/// block's largest. The whole warp calls it.
-static __device__ __forceinline__ bool smm_round_block(uint32_t shift, uint32_t &first, uint32_t &second) {
-    const bool is_exact = shift == 0 || ((first | second) & kMagnitudeBits) == 0;
-    const __half largest = __hmax_nan(smm_shift_e4m3(first, shift), smm_shift_e4m3(second, shift));
-    const uint32_t large_lanes = __ballot_sync(kAllLanes, __hgeu(largest, __float2half(kLeastRoundedE4m3Block)));
-    return is_exact || (large_lanes >> (smm_lane() & ~3) & 0xF) != 0;
-}
+    uint32_t words_[kSlices / 2][4];
+    bool is_exact_;
+};
 
-/// Returns whether this thread's weights are near enough.
-///
 /// A shift is a subtraction from the exponents, unless a result would be subnormal or a code is NaN. Either shows as a
 /// carry into a sign bit, and sends that slice through f16.
-static __device__ __forceinline__ bool smm_fold_e4m3(const Consumer &consumer, const FoldPlaces &places,
-                                                     const StepShifts &shifts, uint32_t (&fragments)[kSlices][4]) {
-    constexpr uint32_t kSigns = 0x80808080;
-    uint32_t lowered[2];
-    uint32_t least[2];  // The least magnitude that can be lowered.
-#pragma unroll
-    for (int row = 0; row < 2; row++) {
-        lowered[row] = shifts.of_row[row] * 8;
-        least[row] = lowered[row] + ((shifts.of_row[row] + 7 * kEachByte) & 8 * kEachByte);
-    }
-    const auto for_slice = [](uint32_t bytes, int slice) { return __byte_perm(bytes, 0, 0x1111 * slice); };
-    uint32_t carries[kSlices] = {};
-    uint32_t all_carries = 0;
-#pragma unroll
-    for (int slice = 0; slice < kSlices; slice++) {
-        places.load_words(consumer, slice, fragments[slice]);
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            uint32_t &word = fragments[slice][i];
-            carries[slice] |= (word + kEachByte) ^ (word - for_slice(least[i % 2], slice));
-            word -= for_slice(lowered[i % 2], slice);
-        }
-        all_carries |= carries[slice];
-    }
-    bool is_near = true;
-    if (__builtin_expect(__any_sync(kAllLanes, ((all_carries & kSigns) | shifts.unusual()) != 0), false)) {
+template <>
+class StepFolder<SMM_TYPE_E4M3> {
+  public:
+    __device__ __forceinline__ StepFolder(const Consumer &consumer, const FoldPlaces &places)
+        : shifts(consumer, places) {
 #pragma unroll
         for (int slice = 0; slice < kSlices; slice++) {
-            if (__any_sync(kAllLanes, ((carries[slice] & kSigns) | shifts.unusual()) != 0)) {
+            places.load_words(consumer, slice, words_[slice]);
+        }
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            // The least magnitude that can be lowered.
+            const uint32_t least = shifts.of_row[row] * 8 + ((shifts.of_row[row] + 7 * kEachByte) & 8 * kEachByte);
+#pragma unroll
+            for (int i = 0; i < 2 * kSlices; i++) {
+                const uint32_t word = words_[i / 2][i % 2 * 2 + row];
+                carries_[i / 2] |= (word + kEachByte) ^ (word - for_slice(least, i / 2));
+            }
+        }
+        all_carries_ = carries_[0] | carries_[1] | carries_[2] | carries_[3];
+        asm volatile("" : "+r"(all_carries_) : : "memory");
+    }
+
+    /// Returns whether every weight of the warpgroup is near enough.
+    __device__ __forceinline__ bool finish(const Consumer &consumer, const FoldPlaces &places,
+                                           uint32_t (&fragments)[kSlices][4]) {
+#pragma unroll
+        for (int i = 0; i < 4 * kSlices; i++) {
+            fragments[i / 4][i % 4] = words_[i / 4][i % 4] - for_slice(shifts.of_row[i % 2] * 8, i / 4);
+        }
+        bool is_near = true;
+        if (__builtin_expect(__any_sync(kAllLanes, ((all_carries_ & kSigns) | shifts.unusual()) != 0), false)) {
+#pragma unroll
+            for (int slice = 0; slice < kSlices; slice++) {
+                if (!__any_sync(kAllLanes, ((carries_[slice] & kSigns) | shifts.unusual()) != 0)) {
+                    continue;
+                }
                 uint32_t(&words)[4] = fragments[slice];
                 places.load_words(consumer, slice, words);
 #pragma unroll
                 for (int row = 0; row < 2; row++) {
                     is_near &= shifts.takes(row, words[row] | words[row + 2]);
-                    is_near &= smm_round_block(shifts.at(row, slice), words[row], words[row + 2]);
+                    is_near &= round_block(shifts.at(row, slice), words[row], words[row + 2]);
                 }
             }
         }
+        return consumer.all(is_near);
     }
-    return is_near;
-}
 
-/// Folds the current stage's weights. Returns false if any of this thread's would lose too much.
-static __device__ __forceinline__ bool smm_fold_weights(const Consumer &consumer,
-                                                        const FoldPlaces &places, FoldedStep &step) {
-    const StepShifts shifts(consumer, places);
-    const bool is_allowed = kBBits == 4 ? smm_fold_e2m1(consumer, places, shifts, step.fragments)
-                                        : smm_fold_e4m3(consumer, places, shifts, step.fragments);
-#pragma unroll
-    for (int i = 0; i < 4 * kSlices; i++) {  // Without this the compiler may finish them between the wgmmas.
-        asm volatile("" : "+r"(step.fragments[i / 4][i % 4]) : : "memory");
+    const StepShifts shifts;
+
+  private:
+    static constexpr uint32_t kSigns = 0x80808080;
+
+    static __device__ __forceinline__ uint32_t for_slice(uint32_t bytes, int slice) {
+        return __byte_perm(bytes, 0, 0x1111 * slice);
     }
-    step.row_scales[0] = shifts.row_scale(0);
-    step.row_scales[1] = shifts.row_scale(1);
+
+    /// Shifts a thread's eight codes of a block with rounding. Returns whether that moved none by more than 2^-13 of
+    /// the block's largest. The whole warp calls it.
+    static __device__ __forceinline__ bool round_block(uint32_t shift, uint32_t &first, uint32_t &second) {
+        const bool is_exact = shift == 0 || ((first | second) & kMagnitudeBits) == 0;
+        const __half2 larger = __hmax2_nan(smm_shift_e4m3(first, shift), smm_shift_e4m3(second, shift));
+        const __half largest = __hmax_nan(larger.x, larger.y);
+        const uint32_t large_lanes = __ballot_sync(kAllLanes, __hgeu(largest, __float2half(kLeastRoundedE4m3Block)));
+        return is_exact | ((large_lanes >> (smm_lane() & ~3) & 0xF) != 0);
+    }
+
+    uint32_t words_[kSlices][4];
+    uint32_t carries_[kSlices] = {};
+    uint32_t all_carries_;
+};
+
+using Folder = StepFolder<kBBits == 4 ? SMM_TYPE_E2M1 : SMM_TYPE_E4M3>;
+
+/// Returns false, in the whole warpgroup, if any weight would lose too much.
+static __device__ __forceinline__ bool smm_finish_folding(Folder &folder, const Consumer &consumer,
+                                                          const FoldPlaces &places, FoldedStep &step) {
+    const bool is_allowed = folder.finish(consumer, places, step.fragments);
+    step.pin();
+    step.row_scales[0] = folder.shifts.row_scale(0);
+    step.row_scales[1] = folder.shifts.row_scale(1);
     return is_allowed;
 }

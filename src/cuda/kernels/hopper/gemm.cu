@@ -29,7 +29,10 @@ static __device__ __forceinline__ void smm_warm_params(const smm_hopper_params &
     for (int line = 0; line < kLines; line += 2) {
         all |= words[(kLines - 1 - line - half + kLines) % kLines * kLineWords];
     }
-    smm_shared().sink = all;
+    if (smm_elect_one()) {
+        smm_shared().sinks[half] = all;
+    }
+    __syncwarp();
 }
 
 static __device__ __forceinline__ void smm_prefetch_maps(const smm_hopper_params &params) {
@@ -70,14 +73,17 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
     } else if (warp == kOperandWarp) {
         if (smm_elect_one()) {
             smm_prefetch_maps(params);
-            smm_shared().loading = false;
         }
         __syncwarp();
-        smm_wait_for_set_up(params);
+        smm_wait_for_set_up<kLoadersBarrier>(params);
         smm_load_operands(params);
     } else {
+        if (!smm_hopper_converts_b(kLoop) && warp == kScaleWarp && smm_elect_one()) {
+            smm_prefetch_first_wave(params);
+        }
+        __syncwarp();
         smm_warm_params(params, warp - kScaleWarp);
-        smm_wait_for_set_up(params);
+        smm_wait_for_set_up<kHelpersBarrier>(params);
         if (warp == kStoreWarp) {
             smm_prefetch_first_tile(params);
             if (smm_elect_one()) {
@@ -100,6 +106,9 @@ static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &param
             smm_mbarrier_init(smm_shared_address(&smm_shared().inbox_full[warp]), kTeams);
         }
         smm_fence_mbarrier_init();
+        if (warp == 0) {
+            smm_shared().loading = 0;
+        }
     }
     if constexpr (kHasScales && !kByteScales) {
         smm_fill_unit_scales(params);
@@ -121,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidents)
         if constexpr (kMovesRegisters) {
             smm_setmaxnreg_inc<kConsumerRegisters>();
         }
-        smm_wait_for_set_up(params);
+        smm_wait_for_set_up<kConsumersBarrier>(params);
         smm_consume(params, warp);
     }
 }

@@ -65,6 +65,33 @@ class ABox {
     const int group_;
 };
 
+/// Fetches this block's share of what all blocks will load first. Finding a block's own tile takes about as long as
+/// memory takes to answer, so this does without. One thread calls it.
+static __device__ __forceinline__ void smm_prefetch_first_wave(const smm_hopper_params &params) {
+    const smm_first_wave wave = params.first_wave;
+    const int column_tile = static_cast<int>(smm_cluster_index() * wave.row_tiles_reciprocal >> 16);
+    const int row_tile = static_cast<int>(smm_cluster_index()) - column_tile * wave.row_tiles;
+    const int rank = static_cast<int>(smm_cluster_rank());
+    const int column = column_tile * wave.cluster_columns + rank * wave.rank_columns;
+#pragma unroll 1
+    for (int step = row_tile; step < wave.steps; step += wave.row_tiles) {
+        const int k = rank * wave.rank_k + step * kTileK;
+        if (kLoop == SMM_LOOP_16BIT && wave.b_n_major) {
+#pragma unroll
+            for (int box = 0; box < kTileN / 64; box++) {
+                smm_tma_prefetch_3d(&params.b, column + box * 64, k, 0);
+            }
+        } else {
+            smm_tma_prefetch_3d(&params.b, k * (kBBits / 8), column, 0);
+        }
+    }
+#pragma unroll 1
+    for (int step = column_tile; step < wave.steps; step += wave.column_tiles) {
+        const int k = rank * wave.rank_k + step * kTileK;
+        smm_tma_prefetch_3d(&params.a[wave.a_map], k * kABytesPerK, row_tile * kTileM, 0);
+    }
+}
+
 /// Fetches a block's first steps into L2 while the preceding kernel ends, which keeps memory busy between the two. This
 /// is safe even if that kernel is still writing them: its writes pass through L2, and nothing is read from there yet.
 /// It stops when the loads begin, which would queue behind it. One thread calls it.
@@ -72,7 +99,7 @@ static __device__ __forceinline__ void smm_prefetch_early(const smm_hopper_param
     constexpr uint32_t kTurns = 8;  // The tiles of a row all want the same A, so they take turns.
     const int steps = params.b_reorder_shift != 0 ? 0 : min(params.early_steps, work.steps);
 #pragma unroll 1
-    for (int step = 0; step < steps && !smm_shared().loading; step++) {
+    for (int step = params.first_wave.steps; step < steps && atomicOr(&smm_shared().loading, 0) == 0; step++) {
         const int k = work.k + step * kTileK;
         const auto prefetch_b = [&](int, int x, int y, int z) { smm_tma_prefetch_3d(&params.b, x, y, z); };
         if (kLoop == SMM_LOOP_16BIT && params.b_n_major) {
@@ -166,7 +193,7 @@ static __device__ __forceinline__ void smm_load_tiles(const smm_hopper_params &p
         if (work.rows == 0) {
             break;
         }
-        smm_shared().loading = true;
+        atomicOr(&smm_shared().loading, 1);
         smm_load_tile<kPath, kMulticast>(params, work, stages);
     }
     // The other block signals this one's barriers, so this one must outlive its last signals.

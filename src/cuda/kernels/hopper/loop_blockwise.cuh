@@ -40,7 +40,8 @@ class FoldedRows {
         for (int i = 0; i < 2; i++) {
             if (!is_folded(i)) {
                 const int64_t row = work.row + own_row(i);
-                scales[i] = smm_e8m0_value(codes.data[work.group * codes.group_stride + row * codes.row_stride + k / 16]);
+                scales[i] =
+                    smm_e8m0_value(codes.data[work.group * codes.group_stride + row * codes.row_stride + k / 16]);
             }
         }
         share(consumer, buffer, {scales[0], scales[1]});

@@ -162,3 +162,33 @@ static __device__ __forceinline__ void smm_main_loop_decode(const smm_hopper_par
         }
     }
 }
+
+/// Where steps are long, the last is worth cutting short if K ends in its first half.
+constexpr bool kHasShortSteps = kTileK > 128 && kTeams == 1;
+
+/// Takes such a step, whose `k_size` is at most half. It runs once in a tile, so it spares registers and not waits.
+template <int kActiveParts>
+static __device__ __forceinline__ void smm_decode_short_step(Consumer &consumer, const WeightPlaces &places, int k_size,
+                                                             Sums &sums) {
+    constexpr int kColumns = kActiveParts * kPartRows;
+    consumer.wait_for_stage(smm_stage_bytes(kActiveParts));
+    const StepWeights weights(places, consumer, 0);
+#pragma unroll
+    for (int run = 0; run < kRuns / 2; run++) {
+        if (run == 0 || run * kRunK < k_size) {
+            uint32_t fragments[4][4];
+            weights.decode(4 * run, fragments);
+            smm_wgmma_fence();
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int a = kBStageBytes + run * smm_a_box_pitch(kActiveParts) + i * kWgmmaBytes;
+                Wgmma<kColumns>::template from_registers<WgmmaForm<SMM_TYPE_BF16, SMM_TYPE_BF16>>(
+                    sums[0], fragments[i], consumer.descriptor(a), true);
+            }
+            smm_wgmma_commit();
+            smm_wgmma_wait<0>();
+        }
+    }
+    smm_pin_registers<kColumns / 2>(sums[0]);
+    consumer.release_stage(consumer.next_stage());
+}

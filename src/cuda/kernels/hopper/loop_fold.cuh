@@ -7,84 +7,101 @@
 
 #include "cuda/kernels/hopper/loop_blockwise.cuh"
 
-#define SMM_STR2(x) #x
-#define SMM_STR(x) SMM_STR2(x)
-constexpr char kName[] = SMM_STR(SMM_KERNEL_NAME);
-constexpr char kExperiment = kName[sizeof kName - 2];
-
 /// A batch is the four wgmmas of one step for one piece of the columns.
 template <int kActiveParts>
 class FoldLoop {
   public:
-    __device__ __forceinline__ FoldLoop(Consumer &consumer, const FoldPlaces &places,
-                                        Sums &sums)
+    __device__ __forceinline__ FoldLoop(Consumer &consumer, const FoldPlaces &places, Sums &sums)
         : consumer_(consumer), places_(places), sums_(sums) {}
 
     /// Takes steps for as long as they fold, given the first. Returns how many are left.
-    __device__ __forceinline__ int run(FoldedStep &first, int steps) {
+    __device__ __forceinline__ int run(FoldedStep &first, int steps) const {
         FoldedStep second = {};  // Left undefined, it would hold its registers throughout the kernel.
-        if constexpr (kFoldsAhead) {
 #pragma unroll 1
-            while (take_step(first, second, --steps) && take_step(second, first, --steps)) {
-            }
-        } else {
-#pragma unroll 1
-            while (take_step(first, first, --steps)) {
-            }
+        while (kFoldsAhead ? take(first, second, --steps) && take(second, first, --steps)
+                           : take(first, first, --steps)) {
         }
         return steps;
     }
 
   private:
     static constexpr int kColumns = kActiveParts * kPartRows;
-    /// Where registers allow, the next step is folded while this one's last batch runs.
-    static constexpr bool kFoldsAhead = kExperiment == 'a' ? kColumns <= 128 : kExperiment == 'b' || kColumns <= 192;
-    static constexpr int kPieces = kColumns <= 128 ? 1 : kColumns == 256 ? (kFoldsAhead ? 4 : 2) : kFoldsAhead ? 2 : 1;
+    /// Where registers allow, the next step is folded while this one's batches run.
+    static constexpr bool kFoldsAhead = kColumns <= 192;
+    /// As few as registers allow, since each wgmma from registers takes many issue slots.
+    static constexpr int kPieces = kColumns <= 160 ? 1 : 2;
     static constexpr int kPieceColumns = kColumns / kPieces;
-    static constexpr int kCount = kPieceColumns / 2;
+    using Batch = float[kPieceColumns / 2];
 
-    __device__ __forceinline__ void start(const FoldedStep &step, int piece, float (&batch)[kCount]) const {
+    struct Stage {
+        uint64_t a;  ///< Its descriptor.
+        uint32_t slot;
+    };
+
+    template <int kPiece>
+    __device__ __forceinline__ void start(const FoldedStep &step, const Stage &stage, Batch &batch) const {
         using Form = WgmmaForm<SMM_TYPE_E4M3, SMM_TYPE_E4M3>;
-        const uint32_t a = kBStageBytes + piece * kPieceColumns * kBoxBytes;
         smm_wgmma_fence();
 #pragma unroll
         for (int slice = 0; slice < kSlices; slice++) {
-            Wgmma<kPieceColumns>::template from_registers<Form>(
-                batch, step.fragments[slice], consumer_.descriptor(a + slice * kWgmmaBytes), slice > 0);
+            const uint32_t offset = kPiece * kPieceColumns * kBoxBytes + slice * kWgmmaBytes;
+            Wgmma<kPieceColumns>::template from_registers<Form>(batch, step.fragments[slice], stage.a + offset / 16,
+                                                                slice > 0);
         }
         smm_wgmma_commit();
     }
 
-    __device__ __forceinline__ bool fold_next(FoldedStep &next) const {
-        consumer_.wait_for_stage(smm_stage_bytes(kActiveParts));
-        return consumer_.all(smm_fold_weights(consumer_, places_, next));
+    /// Waits for a batch and adds it to the total. The last frees the stage.
+    template <int kPiece>
+    __device__ __forceinline__ void add(const FoldedStep &step, const Stage &stage, Batch &batch) const {
+        constexpr int kCount = kPieceColumns / 2;
+        smm_wgmma_wait<0>();
+        smm_pin_registers<kCount>(batch);
+        if (kPiece == kPieces - 1) {
+            consumer_.release_stage(stage.slot);
+        }
+        float *sums = sums_[0] + kPiece * kPieceColumns / 2;
+#pragma unroll
+        for (int i = 0; i < kCount; i++) {  // A row at a time, so that its scale is read once.
+            const int row = i / (kCount / 2);
+            const int index = i % (kCount / 2) / 2 * 4 + 2 * row + i % 2;
+            sums[index] = fmaf(step.row_scales[row], batch[index], sums[index]);
+        }
+        smm_pin_registers<kCount>(sums);
     }
 
-    /// Returns whether there is a next step, and it has been folded.
-    __device__ __forceinline__ bool take_step(const FoldedStep &step, FoldedStep &next, int steps_after) const {
-        bool goes_on = false;
-#pragma unroll
-        for (int piece = 0; piece < kPieces; piece++) {
-            const bool is_last = piece == kPieces - 1;
-            float batch[kCount];
-            start(step, piece, batch);
-            const uint32_t slot = is_last ? consumer_.next_stage() : 0;
-            if (kFoldsAhead && is_last && steps_after > 0) {
-                goes_on = fold_next(next);
-            }
-            smm_wgmma_wait<0>();
-            smm_pin_registers<kCount>(batch);
-            if (is_last) {
-                consumer_.release_stage(slot);
-            }
-            float *sums = sums_[0] + piece * kCount;
-#pragma unroll
-            for (int i = 0; i < kCount; i++) {
-                sums[i] = fmaf(step.row_scales[i / 2 % 2], batch[i], sums[i]);
-            }
-            smm_pin_registers<kCount>(sums);
+    /// Ends the batch that runs, if another follows it, and starts that.
+    __device__ __forceinline__ void start_last(const FoldedStep &step, const Stage &stage, Batch &batch) const {
+        if constexpr (kPieces == 2) {
+            add<0>(step, stage, batch);
+            start<1>(step, stage, batch);
         }
-        return kFoldsAhead ? goes_on : steps_after > 0 && fold_next(next);
+    }
+
+    /// Multiplies a step. Returns whether there is another, and it has been folded into `next`.
+    __device__ __forceinline__ bool take(const FoldedStep &step, FoldedStep &next, int steps_after) const {
+        const Stage stage = {consumer_.descriptor(kBStageBytes), consumer_.next_stage()};
+        Batch batch;
+        if (!kFoldsAhead || steps_after == 0) {
+            start<0>(step, stage, batch);
+            start_last(step, stage, batch);
+            add<kPieces - 1>(step, stage, batch);
+            if (steps_after == 0) {
+                return false;
+            }
+        } else {
+            start<0>(step, stage, batch);
+        }
+        consumer_.wait_for_stage(smm_stage_bytes(kActiveParts));
+        Folder folder(consumer_, places_);
+        if constexpr (kFoldsAhead) {
+            start_last(step, stage, batch);
+        }
+        const bool is_folded = smm_finish_folding(folder, consumer_, places_, next);
+        if constexpr (kFoldsAhead) {
+            add<kPieces - 1>(step, stage, batch);
+        }
+        return is_folded;
     }
 
     Consumer &consumer_;
@@ -104,11 +121,12 @@ static __device__ __forceinline__ void smm_main_loop_fold(const smm_hopper_param
     if (steps_left > 0) {
         const FoldedRows rows(params, work);
         consumer.wait_for_stage(smm_stage_bytes(smm_parts_of(work.rows)));
-        folds = smm_fold_weights(consumer, places, first);
+        Folder folder(consumer, places);
+        folds = smm_finish_folding(folder, consumer, places, first);
         folds = consumer.all(folds && rows.are_folded());
         rows.share_references(consumer);
     }
-    with_active_count([&](auto count) {
+    with_active_count([&](auto count) __attribute__((always_inline)) {
         if (folds) {
             steps_left = FoldLoop<decltype(count)::value>(consumer, places, sums).run(first, steps_left);
             consumer.meet();

@@ -120,6 +120,19 @@ typedef struct smm_row_codes {
     int64_t row_stride;
 } smm_row_codes;
 
+/// Roughly where the tiles lie, in a dense product with a block for each. It fits one line of the constant cache.
+typedef struct smm_first_wave {
+    int32_t steps;  ///< To fetch ahead of the set-up, or 0.
+    int32_t row_tiles;
+    uint32_t row_tiles_reciprocal;  ///< 2^16 over that, rounded up.
+    int32_t column_tiles;
+    int32_t cluster_columns;
+    int32_t rank_columns;  ///< From one block of a cluster to the next,
+    int32_t rank_k;        ///< and the same along K.
+    int32_t a_map;
+    bool b_n_major;
+} smm_first_wave;
+
 typedef struct smm_hopper_params {
     /// (bytes of K, row, group), for a tile of each number of parts. A box takes a whole step, so where that is wider
     /// than a box may be, K is cut into boxes along a further axis, after the rows.
@@ -128,6 +141,7 @@ typedef struct smm_hopper_params {
     smm_tensor_map b;
     smm_tensor_map d;            ///< (column, row, group), if `tma_store`.
     smm_tensor_map a_scale_map;  ///< (bytes of K, row, group), for SMM_SCALES_BY_CHUNKS.
+    smm_first_wave first_wave;
     smm_schedule schedule;
     smm_epilogue epilogue;
     smm_scale_words a_scales;

@@ -74,8 +74,8 @@ struct SharedLayout {
     RingBarriers<kTeamSize> staged;  // A slot for each consumer's share of the staging buffer.
     uint64_t inbox_full[kTeamWarps];
     uint32_t stage_starts[kStages];  // See StageSpace.
-    volatile uint32_t sink;          // For values that are loaded only to warm a cache.
-    volatile bool loading;           // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
+    volatile uint32_t sinks[2];      // For values that are loaded only to warm a cache.
+    uint32_t loading;                // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
 };
 
 template <int kKib = smm_hopper_shared_bytes(kResidents) / 1024 - kStagingBytes / 1024>
@@ -144,10 +144,24 @@ static __device__ __forceinline__ uint32_t smm_next_stage_start(uint32_t end, ui
     return end + bytes > sizeof Shared::stages ? 0 : end;
 }
 
+/// The named barriers. Each kind of warp waits for the set-up at its own, so that none holds up another.
+enum NamedBarrier : uint32_t {
+    kLoadersBarrier,  ///< The dealer and the operand warp.
+    kHelpersBarrier,  ///< The scale warp and the store warp.
+    kConsumersBarrier,
+    kFirstWarpgroupBarrier,
+};
+
 /// Waits until the barriers are set up, in the other block too if it shares this one's stages. Blocks that split K
 /// meet later, in smm_add_shares(). Every warp calls it once.
+template <NamedBarrier kOwn>
 static __device__ __forceinline__ void smm_wait_for_set_up(const smm_hopper_params &params) {
-    smm_bar_sync(0, kThreads);
+    constexpr uint32_t kWithTwoWarps = kConsumerThreads + 64;
+    if constexpr (kOwn == kConsumersBarrier) {
+        smm_barrier_arrive(kLoadersBarrier, kWithTwoWarps);
+        smm_barrier_arrive(kHelpersBarrier, kWithTwoWarps);
+    }
+    smm_barrier_sync(kOwn, kOwn == kConsumersBarrier ? kConsumerThreads : kWithTwoWarps);
     if (params.multicast * params.split > 1) {
         smm_cluster_arrive_relaxed();
     }

@@ -59,9 +59,10 @@ static __device__ __forceinline__ void smm_copy_strip(const smm_epilogue &epilog
     constexpr int kRowLanes = kSwapped ? 2 : 8;
     constexpr int kRowsAtOnce = 32 / kRowLanes;
     const smm_matrix &d = epilogue.d_layout;
-    const uint32_t lane = smm_kept(smm_lane());
-    const int piece_row = lane / kRowLanes + (kSwapped ? 0 : 16 * consumer.warp);
-    const int first_eight = lane % kRowLanes + (kSwapped ? 2 * consumer.warp : 0);
+    const uint32_t thread = smm_kept(threadIdx.x % 128);
+    const uint32_t lane = thread % 32;
+    const int piece_row = lane / kRowLanes + (kSwapped ? 0 : thread / 32 * 16);
+    const int first_eight = lane % kRowLanes + (kSwapped ? thread / 32 * 2 : 0);
     const int first_column = work.column + (kSwapped ? consumer.index * kPieceColumns : 0) + 8 * first_eight;
     const int first_row = smm_piece_row(consumer.index, 0) + piece_row;
     uint16_t *corner = static_cast<uint16_t *>(epilogue.d) + work.group * d.group_stride +

@@ -51,7 +51,8 @@ constexpr int kStripQuads = kSlabs * kSlabQuads;
 
 /// Vector stores take sum i ^ kPairSwap in place of sum i, which decides their registers. Where a loop adds wgmma's
 /// results to the sums, this puts the two in different register banks. That is worth 5% of the loop's time.
-constexpr int kPairSwap = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED || kLoop == SMM_LOOP_FOLD || kBScaleType == SMM_TYPE_F32;
+constexpr int kPairSwap =
+    kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED || kLoop == SMM_LOOP_FOLD || kBScaleType == SMM_TYPE_F32;
 
 // ---- A stage: kTileK of both operands, as boxes of rows of up to 128 bytes ----
 

@@ -44,7 +44,17 @@ static __device__ __forceinline__ void smm_mbarrier_wait(uint32_t barrier, uint3
         : "memory");
 }
 
-/// A barrier for `threads` of the block. `id` 0 is that of __syncthreads().
+/// A barrier for `threads` of the block, which may reach it by different instructions.
+static __device__ __forceinline__ void smm_barrier_sync(uint32_t id, uint32_t threads) {
+    asm volatile("barrier.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
+}
+
+/// Counts towards such a barrier without waiting there.
+static __device__ __forceinline__ void smm_barrier_arrive(uint32_t id, uint32_t threads) {
+    asm volatile("barrier.arrive %0, %1;" : : "r"(id), "r"(threads) : "memory");
+}
+
+/// A barrier for `threads` that all reach it by this one instruction.
 static __device__ __forceinline__ void smm_bar_sync(uint32_t id, uint32_t threads) {
     asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
 }

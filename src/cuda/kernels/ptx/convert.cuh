@@ -74,8 +74,8 @@ static __device__ __forceinline__ uint32_t smm_cvt_e4m3x4_f16x4(uint32_t first, 
     return codes;
 }
 
-/// __byte_perm() without the instruction that clears the top bit of each selector.
-static __device__ __forceinline__ uint32_t smm_permute(uint32_t low, uint32_t high, uint32_t selectors) {
+/// As __byte_perm(), but bit 3 of a selector fills the byte with its top bit, and so need not be cleared first.
+static __device__ __forceinline__ uint32_t smm_prmt(uint32_t low, uint32_t high, uint32_t selectors) {
     uint32_t bytes;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
     return bytes;
