@@ -1,4 +1,5 @@
 // The index arithmetic that the GPU's tile scheduler is built on.
+#include "cuda/kernels/portable/shares.h"
 #include "cuda/problem.h"
 #include "support.h"
 
@@ -48,6 +49,58 @@ TEST(rounds_deal_each_tile_once_and_in_rising_order) {
     }
 }
 
+enum { GROUPS = 2, TILE_M = 48, STACKED = 2, MOST_COLUMNS = 4 };
+
+static void cover(const smm_schedule *schedule, smm_tile tile, int seen[GROUPS][MOST_COLUMNS][MOST]) {
+    assert_true(tile.group < GROUPS && tile.column_tile < schedule->column_tiles && tile.row % 16 == 0);
+    assert_true(tile.rows > 0 && tile.rows <= TILE_M && tile.row + tile.rows <= schedule->m);
+    assert_true(tile.rows % 16 == 0 || tile.row + tile.rows == schedule->m);
+    for (int32_t row = tile.row; row < tile.row + tile.rows; row += 16) {
+        seen[tile.group][tile.column_tile][row / 16]++;
+    }
+}
+
+static void check_equal_shares(const smm_schedule *schedule, uint32_t blocks, uint32_t whole_rounds) {
+    const uint32_t columns = (uint32_t)schedule->column_tiles;
+    const uint32_t row_tiles = (uint32_t)(schedule->m + TILE_M - 1) / TILE_M;
+    int seen[GROUPS][MOST_COLUMNS][MOST] = {{{0}}};
+    for (uint32_t index = 0; index < whole_rounds * blocks; index++) {
+        const smm_tile_place at = smm_place_tile(index % (row_tiles * columns), row_tiles, columns, STACKED);
+        const int32_t row = (int32_t)at.row_tile * TILE_M;
+        const smm_tile tile = {.group = (int32_t)(index / (row_tiles * columns)),
+                               .row = row,
+                               .rows = schedule->m - row < TILE_M ? schedule->m - row : TILE_M,
+                               .column_tile = (int32_t)at.column_tile};
+        cover(schedule, tile, seen);
+    }
+    const smm_shares shares = smm_shares_after(schedule, TILE_M, blocks, whole_rounds);
+    for (uint32_t block = 0; block < blocks; block++) {
+        smm_share share = smm_share_of(&shares, blocks, block);
+        for (smm_tile tile; smm_share_take(schedule, &shares, TILE_M, &share, &tile);) {
+            cover(schedule, tile, seen);
+        }
+    }
+    for (uint32_t line = 0; line < GROUPS * columns; line++) {
+        for (int32_t row = 0; row < schedule->m; row += 16) {
+            assert_int_equal(seen[line / columns][line % columns][row / 16], 1);
+        }
+    }
+}
+
+TEST(whole_rounds_and_equal_shares_cover_every_band_once) {
+    for (int32_t m = 1; m <= 16 * MOST; m += 5) {
+        for (int32_t columns = 1; columns <= MOST_COLUMNS; columns++) {
+            const smm_schedule schedule = {.groups = GROUPS, .m = m, .column_tiles = columns, .band = STACKED};
+            const uint32_t tiles = (uint32_t)(GROUPS * columns * ((m + TILE_M - 1) / TILE_M));
+            for (uint32_t blocks = 1; blocks < MOST; blocks++) {
+                for (uint32_t whole_rounds = 0; whole_rounds * blocks < tiles; whole_rounds++) {
+                    check_equal_shares(&schedule, blocks, whole_rounds);
+                }
+            }
+        }
+    }
+}
+
 TEST(interleaved_halves_put_each_gate_beside_its_partner) {
     for (int32_t j = 0; j < MOST; j++) {
         assert_int_equal(smm_true_column(MOST, 2 * j), j);
@@ -61,6 +114,7 @@ int main(void) {
         cmocka_unit_test(bands_visit_every_tile_once),
         cmocka_unit_test(shares_cover_the_total_and_differ_by_one_at_most),
         cmocka_unit_test(rounds_deal_each_tile_once_and_in_rising_order),
+        cmocka_unit_test(whole_rounds_and_equal_shares_cover_every_band_once),
         cmocka_unit_test(interleaved_halves_put_each_gate_beside_its_partner),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -160,6 +160,21 @@ def test_equal_shares(kernel):
     )
 
 
+def test_equal_shares_of_bands(kernel):
+    # From fewer bands than blocks to shares that follow whole rounds and run over columns, stacks and groups.
+    m, n, k = kernel.m, kernel.n, kernel.k
+    kernel.check(
+        kernel.one_each(
+            kernel.shaped(m + 1, n + 3, 2 * k, settings=":balance=2", data="exact"),
+            kernel.shaped(3 * m - 5, 6 * n - 8, 3 * k + 16, settings=":balance=2", sm_limit=7, d_type=Type.BF16),
+            kernel.shaped(1024 + m + 9, 2 * n, k, settings=":balance=3", sm_limit=9, data="exact"),
+            kernel.shaped(m + 20, 2 * n, 2 * k, settings=":balance=3", grouping=Grouping.BATCHED, groups=3, sm_limit=5),
+        )
+        if kernel.name.startswith(("portable_strips", "portable_widened"))
+        else []
+    )
+
+
 def test_sorted_tiles(kernel):
     # From one round with room for many more tiles to more rounds than are ever sorted.
     m, n, k = kernel.m, kernel.n, kernel.k

@@ -40,6 +40,34 @@ static __device__ __forceinline__ void smm_cp_async_word_if(uint32_t target, con
                  : "memory");
 }
 
+/// If `wanted`, loads `value`. It stays where it is written, however much later the value is used.
+static __device__ __forceinline__ void smm_load_global_if(bool wanted, const void *source, float &value) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.f32 %0, [%1];}"
+                 : "+f"(value)
+                 : "l"(source), "r"(static_cast<uint32_t>(wanted))
+                 : "memory");
+}
+
+static __device__ __forceinline__ float2 smm_load_shared_pair(uint32_t address) {
+    float2 pair;
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+    return pair;
+}
+
+/// threadIdx.x for a loop's rare branch. Nothing that follows from it is worked out ahead and held in a register.
+static __device__ __forceinline__ int smm_fresh_thread_index() {
+    int index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+}
+
+/// The compiler would set a plain zero again after each branch that leads to its use.
+static __device__ __forceinline__ float smm_fresh_zero() {
+    float zero;
+    asm volatile("mov.f32 %0, 0f00000000;" : "=f"(zero));
+    return zero;
+}
+
 /// Unlike a shift, this costs nothing: a conversion can read either half of a register.
 static __device__ __forceinline__ uint16_t smm_half_of(uint32_t word, int half) {
     uint16_t halves[2];

@@ -2,6 +2,7 @@
 #ifndef SMM_CUDA_KERNELS_PORTABLE_PARAMS_H
 #define SMM_CUDA_KERNELS_PORTABLE_PARAMS_H
 
+#include "cuda/kernels/portable/shares.h"
 #include "cuda/problem.h"
 
 #ifdef __cplusplus
@@ -28,7 +29,6 @@ enum {
     SMM_PORTABLE_SUMS_PITCH = SMM_PORTABLE_TILE_N + 4,
     SMM_PORTABLE_REDUCE_THREADS = 128,
     SMM_PORTABLE_WIDEN_THREADS = 256,
-    SMM_PORTABLE_WIDEN_BATCH = 4,    ///< The 16-byte vectors that a thread writes at a time.
     SMM_PORTABLE_WALK_BYTES = 1280,  ///< What a kernel of strips keeps in shared memory besides its stages.
 };
 
@@ -96,14 +96,16 @@ typedef struct smm_portable_params {
     smm_portable_operand a;
     smm_portable_operand b;
     /// With K split, the sums of each share, as (splits, groups * m, column tiles * SMM_PORTABLE_TILE_N).
+    /// partials.cuh has the order within a row.
     float *partials;
     int32_t splits;
+    smm_shares shares;      ///< For kernels of strips, and never with K split.
     bool a_has_remainders;  ///< A was expanded from f16, so each run of 64 is followed by its remainders.
     bool prefetches_b;      ///< No earlier kernel writes B.
     bool shares_b_scale;    ///< Both operands are e4m3, and each 32 neighbouring rows of a tile have one scale of B.
 } smm_portable_params;
 
-/// The arguments of widen.cu. The target is packed, and counted in vectors of 16 bytes.
+/// The arguments of widen.cu.
 typedef struct smm_portable_widening {
     const char *source;
     void *target;
@@ -111,9 +113,10 @@ typedef struct smm_portable_widening {
     int64_t group_stride;
     smm_type type;
     int32_t k;
-    uint32_t rows;  ///< In a group.
-    uint32_t row_vectors;
-    uint32_t vectors;
+    uint32_t steps;
+    uint32_t rows;   ///< In a group.
+    uint32_t lines;  ///< The rows of all groups.
+    uint32_t pitch;  ///< The rows of the target, in whole bands.
 } smm_portable_widening;
 
 #endif

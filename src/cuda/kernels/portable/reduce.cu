@@ -2,6 +2,7 @@
 
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/portable/params.h"
+#include "cuda/kernels/portable/partials.cuh"
 #include "cuda/kernels/ptx/grid.cuh"
 
 extern "C" __global__ void __launch_bounds__(SMM_PORTABLE_REDUCE_THREADS, 1)
@@ -19,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(SMM_PORTABLE_REDUCE_THREADS, 1)
         }
         const int group = line / schedule.m;
         const float factor = smm_group_factor_product(params.epilogue, group);
-        const float4 *share = reinterpret_cast<const float4 *>(params.partials) + 2 * run;
+        const float4 *share = smm_partial_run(params.partials, run * kRunColumns);
         float x[kRunColumns] = {};
         // Loading several shares before adding any overlaps their latency.
         constexpr int kBatch = 8;
@@ -29,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(SMM_PORTABLE_REDUCE_THREADS, 1)
             for (int i = 0; i < kBatch; i++, share += 2 * runs) {
                 if (first + i < params.splits) {
                     parts[i][0] = share[0];
-                    parts[i][1] = share[1];
+                    parts[i][1] = share[kPartialHalves];
                 }
             }
 #pragma unroll

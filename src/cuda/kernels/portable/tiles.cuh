@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/portable/params.h"
+#include "cuda/kernels/portable/partials.cuh"
 #include "cuda/kernels/ptx/grid.cuh"
 #include "cuda/kernels/scheduler.cuh"
 
@@ -147,11 +148,11 @@ static __device__ __forceinline__ void smm_finish_tile(const smm_portable_params
     if (params.splits > 1) {
         const int64_t pitch = int64_t{params.schedule.column_tiles} * kTileN;
         const int64_t line = (int64_t{work.share} * params.schedule.groups + tile.group) * params.schedule.m + tile.row;
-        float *corner = params.partials + line * pitch + column;
+        float4 *corner = smm_partial_run(params.partials + line * pitch, column);
         for_runs.template operator()<kTileM>([&](int row, float(&x)[kRunColumns]) {
-            float4 *target = reinterpret_cast<float4 *>(corner + row * pitch);
+            float4 *target = corner + row * (pitch / 4);
             target[0] = {x[0], x[1], x[2], x[3]};
-            target[1] = {x[4], x[5], x[6], x[7]};
+            target[kPartialHalves] = {x[4], x[5], x[6], x[7]};
         });
     } else if (epilogue.is_simple && epilogue.only_factors) {
         const SimpleEpilogue simple(epilogue, tile.group, tile.row, column, factor);

@@ -1,7 +1,8 @@
-// Widens an FP8 operand to f16 for strips.cu, exactly, and pads its rows with zeros to whole steps.
+// Widens an FP8 operand to f16 for widened.cu, exactly, and pads it with zeros to whole steps and to `pitch` rows.
 //
-// Of each 16 elements, 4q + 2h + i (q < 4; h, i < 2) moves to 8h + 2q + i. ldmatrix then gives a lane the elements that
-// it would have had from the packed bytes.
+// The target is a column of 16-byte vectors, one to a row, for each 8 of K. A thread's copies from it then differ by
+// constants. Of each 16 elements, 4q + 2h + i (q < 4; h, i < 2) moves to place 2q + i in column h. ldmatrix then gives
+// a lane the elements that it would have had from the packed bytes.
 
 #include "cuda/kernels/portable/instructions.cuh"
 #include "cuda/kernels/portable/params.h"
@@ -23,42 +24,38 @@ static __device__ __forceinline__ uint4 load_chunk(const char *source, int count
 }
 
 template <smm_type kType>
-static __device__ __forceinline__ uint4 widen_low_halves(uint4 codes) {
-    return {smm_widen_fp8<kType>(codes.x, 0), smm_widen_fp8<kType>(codes.y, 0), smm_widen_fp8<kType>(codes.z, 0),
-            smm_widen_fp8<kType>(codes.w, 0)};
+static __device__ __forceinline__ uint4 widen_halves(uint4 codes, int half) {
+    return {smm_widen_fp8<kType>(codes.x, half), smm_widen_fp8<kType>(codes.y, half),
+            smm_widen_fp8<kType>(codes.z, half), smm_widen_fp8<kType>(codes.w, half)};
 }
 
+// A warp takes one step of a band at a time. A lane has one of its rows, and every other chunk of that.
 extern "C" __global__ void __launch_bounds__(SMM_PORTABLE_WIDEN_THREADS)
     SMM_KERNEL_NAME(const __grid_constant__ smm_portable_widening params) {
-    constexpr int kBatch = SMM_PORTABLE_WIDEN_BATCH;
+    constexpr uint32_t kWarps = SMM_PORTABLE_WIDEN_THREADS / 32;
+    constexpr int kChunks = 4;
     smm_grid_dependency_wait();
     smm_grid_launch_dependents();
-    // Two neighbouring threads read the same chunk and write a half each, so that a warp's stores leave no gaps.
-    const int half = static_cast<int>(threadIdx.x) % 2;
-    const uint32_t block_vectors = kBatch * blockDim.x;
-    for (uint32_t first = blockIdx.x * block_vectors + threadIdx.x; first < params.vectors;
-         first += gridDim.x * block_vectors) {
-        // Loading several chunks before storing any overlaps their latency.
-        uint4 codes[kBatch];
+    const uint32_t parts = params.pitch / SMM_PORTABLE_BAND_ROWS * params.steps;
+    for (uint32_t part = blockIdx.x * kWarps + threadIdx.x / 32; part < parts; part += gridDim.x * kWarps) {
+        const uint32_t band = part / params.steps;
+        const uint32_t line = band * SMM_PORTABLE_BAND_ROWS + threadIdx.x % 16;
+        const uint32_t group = smm_quotient(line, params.rows);
+        const int64_t row = group * params.group_stride + (line - group * params.rows) * params.row_stride;
+        const int first_k = static_cast<int>((part - band * params.steps) * 128 + threadIdx.x % 32 / 16 * 16);
+        // Loading all chunks before storing any overlaps their latency.
+        uint4 codes[kChunks];
 #pragma unroll
-        for (int i = 0; i < kBatch; i++) {
-            const uint32_t vector = first + i * blockDim.x;
-            const uint32_t line = vector / params.row_vectors;
-            const uint32_t group = smm_quotient(line, params.rows);
-            const int k = static_cast<int>(vector - line * params.row_vectors) / 2 * 16;
-            const int64_t row = group * params.group_stride + (line - group * params.rows) * params.row_stride;
-            codes[i] = load_chunk(params.source + row + k, vector < params.vectors ? params.k - k : 0);
+        for (int i = 0; i < kChunks; i++) {
+            const int k = first_k + 32 * i;
+            codes[i] = load_chunk(params.source + row + k, line < params.lines ? params.k - k : 0);
         }
 #pragma unroll
-        for (int i = 0; i < kBatch; i++) {
-            const uint32_t vector = first + i * blockDim.x;
-            const int shift = 16 * half;
-            const uint4 own = {codes[i].x >> shift, codes[i].y >> shift, codes[i].z >> shift, codes[i].w >> shift};
-            if (vector < params.vectors) {
-                static_cast<uint4 *>(params.target)[vector] = params.type == SMM_TYPE_E4M3
-                                                                  ? widen_low_halves<SMM_TYPE_E4M3>(own)
-                                                                  : widen_low_halves<SMM_TYPE_E5M2>(own);
-            }
+        for (int i = 0; i < 2 * kChunks; i++) {
+            const uint32_t column = (first_k + i / 2 * 32) / 8 + i % 2;
+            static_cast<uint4 *>(params.target)[column * params.pitch + line] =
+                params.type == SMM_TYPE_E4M3 ? widen_halves<SMM_TYPE_E4M3>(codes[i / 2], i % 2)
+                                             : widen_halves<SMM_TYPE_E5M2>(codes[i / 2], i % 2);
         }
     }
 }
