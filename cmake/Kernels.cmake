@@ -5,6 +5,8 @@
 
 set(SCALEMM_PORTABLE_ARCHS "80;90;100;120" CACHE STRING "GPU architectures that get machine code of the portable kernels")
 
+set(SCALEMM_FOR_TOOL "" CACHE STRING "racecheck or synccheck: slower barriers in the Hopper kernels, which it can follow")
+
 function(smm_add_kernel name)
     cmake_parse_arguments(PARSE_ARGV 1 kernel "" "SOURCE;ARCHS" "DEFINES")
     if(kernel_ARCHS STREQUAL "hopper")
@@ -16,6 +18,10 @@ function(smm_add_kernel name)
         endforeach()
         # PTX from 9.0, so that later chips get the waits that dependent launch relies on.
         list(APPEND flags -gencode=arch=compute_90,code=compute_90)
+    endif()
+    if(SCALEMM_FOR_TOOL AND kernel_ARCHS STREQUAL "hopper")
+        string(TOUPPER ${SCALEMM_FOR_TOOL} tool)
+        list(APPEND kernel_DEFINES SMM_FOR_${tool})
     endif()
     list(TRANSFORM kernel_DEFINES PREPEND -D)
     list(APPEND flags -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_BINARY_DIR}/kernels

@@ -1,5 +1,4 @@
-// What a launch of a portable kernel costs, in SM clocks. The figures for two FP8 operands are fitted to an H200, but
-// for those of a widened A's loop and of equal shares, which come from instruction counts.
+// What a launch of a portable kernel costs, in SM clocks. The figures for two FP8 operands are fitted to Hopper cards.
 #include <math.h>
 
 #include "cuda/portable.h"
@@ -65,7 +64,7 @@ static const double lone_strips = 1.34;
 
 // The time that an SM gives to `tiles` that have `bands` between them.
 static double strip_work(const smm_portable_launch *launch, const smm_gemm_desc *desc, double tiles, double bands) {
-    const double band_step = launch->kind == SMM_PORTABLE_FP8_WIDENED ? 230 : 268;
+    const double band_step = launch->kind == SMM_PORTABLE_FP8_WIDENED ? 240 : 268;
     const double tile_step = 267;
     const double band_storing = launch->splits == 1 ? 232 : 350;
     return steps_of(launch, desc) * (tiles * tile_step + bands * band_step) + bands * band_storing;
@@ -96,14 +95,14 @@ static double strips_clocks(const smm_portable_launch *launch, const smm_gemm_de
     const double tiles = ceil(length / tile_bands);
     // Two of the longer shares may meet on an SM, or not.
     const double places = (smm_rounds(shares.places, processors) + residents * length) / 2;
-    const double by_throughput = strip_work(launch, desc, residents * tiles, places);
+    const double by_throughput = strip_work(launch, desc, residents * (tiles + 1), places);
     // However short a tile is, each step waits for its copies. A share that runs into the next column has one more.
     const double by_latency = (tiles + (length > 2)) * steps_of(launch, desc) * 1.5 * memory_latency;
     return starting + shares.whole_rounds * residents * tile + fmax(by_throughput, by_latency);
 }
 
 double smm_portable_estimate(const smm_portable_launch *launch, const smm_gemm_desc *desc, const smm_device *device) {
-    const double widening_launch = 2000;
+    const double widening_launch = 6500;
     const double widened_bytes_per_clock = 11;
     const bool strips = smm_portable_has_strips(launch->kind);
     const tiled_costs *costs = &tiled[strips ? SMM_PORTABLE_FP8 : launch->kind];

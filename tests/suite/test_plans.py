@@ -69,6 +69,14 @@ def test_few_rows_never_expand_the_weights(h200, family):
         assert plan.info.workspace_bytes < plan.info.b_bytes // 4, str(plan)
 
 
+@pytest.mark.parametrize(("family", "by_default"), [("mxfp4", True), ("mxfp8", False), ("mxfp8_by_mxfp4", False)])
+def test_scales_are_folded_by_default_only_where_outliers_do_not_stop_that(h200, family, by_default):
+    case = case_of(family, 4096, 4096, 8192, d_type=Type.BF16)
+    assert case.plan(h200).kernel.startswith("hopper_fp8_from") == by_default
+    assert str(case.but(kernel="hopper_fp8_from").plan(h200)).startswith("fold a")
+    assert str(case.but(batch_invariant=True).plan(h200)).startswith("expand a")
+
+
 @pytest.mark.parametrize("name", CARDS)
 @pytest.mark.parametrize("family", ["nvfp4", "mxfp4", "bf16_by_nvfp4", "bf16_by_mxfp4", "bf16_by_fp8_128x128"])
 def test_a_few_rows_are_streamed_in_one_launch(name, family):

@@ -40,8 +40,8 @@ static const struct {
     float team_fixed;
     float crowded;        // If too few SMs are left for the next launch to set up on meanwhile.
     float ragged_rounds;  // What the last round adds to the average, where only the device knows the tiles,
-    float shared_rounds;  // and the same with equal shares of parts,
-    float sorted_rounds;  // and with sorted tiles.
+    float sorted_rounds;  // and the same if it sorts them.
+    float shared_rounds;  // What equal shares of parts lose to their shorter tiles.
     float balancing;      // For the scheduler to try either.
     float fold_fp8;       // How many times as long FP8 weights take to fold as FP4 ones.
     float fold_prepass;   // What folding A takes beyond expanding it.
@@ -49,8 +49,8 @@ static const struct {
     .loops = {[SMM_LOOP_FP8] = {26.3F, 19.7F, 115, 2.07F, 167, 435, 499, 1600},
               [SMM_LOOP_FP8_SWAPPED] = {48, 24, 49.1F, 14.4F, 250, 538, 664, 530},
               [SMM_LOOP_16BIT] = {65.6F, 16.6F, 22.1F, 65.6F, 164, 453, 899, 514},
-              [SMM_LOOP_DECODE] = {59.6F, 23.3F, 164, 62.3F, 64.6F, 250, 302, 789},
-              [SMM_LOOP_FOLD] = {30, 40, 250, 30, 130, 250, 302, 789}},
+              [SMM_LOOP_DECODE] = {58.3F, 26, 164, 62.3F, 64.6F, 250, 302, 789},
+              [SMM_LOOP_FOLD] = {27.4F, 57.9F, 372, 60.7F, 700, 250, 302, 789}},
     .unscaled = 0.94F,
     .b_scale = 5,
     .decode_fp8 = 1.75F,
@@ -71,10 +71,10 @@ static const struct {
     .crowded = 767,
     .ragged_rounds = 0.5F,
     .shared_rounds = 0.35F,
-    .sorted_rounds = 0.3F,
-    .balancing = 400,
-    .fold_fp8 = 1.2F,
-    .fold_prepass = 2000,
+    .sorted_rounds = 0.39F,
+    .balancing = 140,
+    .fold_fp8 = 1.3F,
+    .fold_prepass = 700,
 };
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
@@ -87,6 +87,7 @@ typedef struct workload {
     int32_t sms;
     bool is_static;
     bool rounds_in_registers;
+    bool b_stays_in_l2;
     float row_tiles;    // In all groups; an average where only the device knows.
     float tile_rows;    // That exist, in the typical tile,
     float padded_rows;  // and with its last part filled.
@@ -144,6 +145,7 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
         .sms = smm_usable_sms(desc, device),
         .is_static = is_static,
         .rounds_in_registers = smm_hopper_rounds_in_registers(kernel, desc),
+        .b_stays_in_l2 = b_bytes < 0.75F * (float)device->l2_bytes,
         .row_tiles = groups * row_tiles,
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && row_tiles < 8 ? ceilf(parts) : parts) * (float)part_rows,
@@ -224,9 +226,10 @@ static float overhead_ns(const workload *load, const smm_hopper_launch *launch) 
 static float count_rounds(const workload *load, const smm_hopper_launch *launch, float waves, float *rows) {
     const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
     if (!load->is_static) {
-        const bool sorts = launch->balance == SMM_BALANCE_SORTED && waves < SMM_MOST_SORTED_ROUNDS;
-        const bool shares = launch->balance == SMM_BALANCE_SHARES && waves < SMM_MOST_SHARED_ROUNDS;
-        return fmaxf(waves + (sorts ? costs.sorted_rounds : shares ? costs.shared_rounds : costs.ragged_rounds), 1);
+        // Sorting puts tiles that share weights in different rounds.
+        const bool sorts =
+            launch->balance == SMM_BALANCE_SORTED && waves < (load->b_stays_in_l2 ? SMM_MOST_SORTED_ROUNDS : 1);
+        return fmaxf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), 1);
     }
     const int64_t parts = smm_ceil_div(load->desc->m, part_rows);
     const int64_t row_tiles = smm_max(smm_ceil_div(load->desc->m, load->kernel->tile_m), 1);

@@ -67,7 +67,10 @@ static bool choose(const smm_gemm_desc *desc, const smm_device *device, const sm
     }
     smm_hopper_launch best = {0};
     improve_choice(desc, &needs, device, forcing, &best, choice);
-    if (smm_hopper_find_folded_needs(desc, &needs)) {
+    // An outlier of 30 times keeps a row of e4m3 from folding, and the exact route is then slower than decoding.
+    // So that is folded only where a forced name leaves no other kernel.
+    const bool wants_folding = desc->a.type == SMM_TYPE_E2M1 || best.blocks == 0;
+    if (wants_folding && smm_hopper_find_folded_needs(desc, &needs)) {
         improve_choice(desc, &needs, device, forcing, &best, choice);
     }
     if (best.blocks == 0) {

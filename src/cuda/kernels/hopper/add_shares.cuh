@@ -41,7 +41,10 @@ static __device__ __forceinline__ bool smm_add_shares(const smm_hopper_params &p
         for (int quad = 0; quad < kStripQuads; quad++) {
             *reinterpret_cast<float4 *>(place + quad * kQuadBytes) = quad_of(quad);
         }
-        smm_arrive_for_warp(full);
+        __syncwarp();
+        if (smm_lane() < kArrivingLanes) {
+            smm_mbarrier_arrive(full);
+        }
     } else if (holds_rows) {
         if (smm_lane() == 0) {
             smm_mbarrier_arrive_expect_tx(full, (params.split - 1) * kTeams * kStripBytes);

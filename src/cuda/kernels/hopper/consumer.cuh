@@ -4,6 +4,13 @@
 #include "cuda/kernels/hopper/scale_ring.cuh"
 #include "cuda/kernels/ptx/wgmma.cuh"
 
+/// One lane arrives at a barrier for its whole warp. racecheck does not see that this covers what the others did.
+#ifdef SMM_FOR_RACECHECK
+constexpr int kArrivingLanes = 32;
+#else
+constexpr int kArrivingLanes = 1;
+#endif
+
 class Consumer {
   public:
     const int warp;   ///< In its warpgroup. It holds 16 rows of each slab.
@@ -70,7 +77,12 @@ class Consumer {
 
     /// Frees a stage whose wgmmas have ended and whose scales have been read, in every block that loads into it.
     __device__ __forceinline__ void release_stage(uint32_t slot) const {
-        if (signals_) {
+        if constexpr (kArrivingLanes > 1) {
+            const uint32_t signals = __ballot_sync(kAllLanes, signals_);
+            for (int block = 0; block < __popc(signals); block++) {
+                smm_mbarrier_arrive_cluster(__shfl_sync(kAllLanes, first_empty_, block) + slot * sizeof(uint64_t));
+            }
+        } else if (signals_) {
             smm_mbarrier_arrive_cluster(first_empty_ + slot * sizeof(uint64_t));
         }
     }

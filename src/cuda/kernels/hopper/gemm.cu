@@ -99,11 +99,11 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
 static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &params, int warp) {
     if (smm_elect_one()) {
         smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + kHasScales);
-        smm_shared().stage_ring.init(warp, 1 + kHasScales, kTeamWarps * params.multicast);
+        smm_shared().stage_ring.init(warp, 1 + kHasScales, kTeamWarps * kArrivingLanes * params.multicast);
         if (params.tma_store) {
             smm_shared().staged.init(kConsumerWarps - 1 - warp, 4, 1);
         } else if (warp < kTeamWarps) {
-            smm_mbarrier_init(smm_shared_address(&smm_shared().inbox_full[warp]), kTeams);
+            smm_mbarrier_init(smm_shared_address(&smm_shared().inbox_full[warp]), 1 + (kTeams - 1) * kArrivingLanes);
         }
         smm_fence_mbarrier_init();
         if (warp == 0) {

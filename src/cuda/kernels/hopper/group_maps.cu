@@ -18,13 +18,15 @@ extern "C" __global__ void __launch_bounds__(32) SMM_KERNEL_NAME(const __grid_co
         for (int i = 0; i < 2 && tile.k_size > 0; i++) {
             const smm_packed_operand &operand = params.operands[i];
             const uint32_t map = smm_shared_address(&maps[i]);
+            smm_tensor_map *result = params.result + 2 * size_t{group} + i;
+            reinterpret_cast<uint32_t *>(result)[smm_lane()] = 0;  // It is published by exchanges, which read it too.
             __syncwarp();
             if (smm_lane() == 0) {
                 smm_tensormap_replace_rows(map, operand.data + tile.k_begin * operand.rows * params.element_bytes,
                                            tile.k_size * params.element_bytes);
             }
             __syncwarp();
-            smm_tensormap_publish(params.result + 2 * size_t{group} + i, map);
+            smm_tensormap_publish(result, map);
         }
     }
 }

@@ -73,14 +73,18 @@ static __device__ __forceinline__ void smm_cp_async_word_if(bool wanted, uint32_
                  : "memory");
 }
 
-/// Keeps the barrier's phase from ending until this thread's cp.async copies so far have landed. It is not one of the
-/// counted arrivals, and must come before the last of them.
-static __device__ __forceinline__ void smm_cp_async_hold_mbarrier(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(barrier) : "memory");
-}
-
 static __device__ __forceinline__ void smm_cp_async_wait_all() {
     asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/// Keeps the barrier's phase from ending until this thread's cp.async copies so far have landed. It is not one of the
+/// counted arrivals, and must come before the last of them.
+static __device__ __forceinline__ void smm_cp_async_hold_mbarrier([[maybe_unused]] uint32_t barrier) {
+#ifdef SMM_FOR_SYNCCHECK
+    smm_cp_async_wait_all();  // Under synccheck the instruction below never lets the phase end.
+#else
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(barrier) : "memory");
+#endif
 }
 
 static __device__ __forceinline__ void smm_prefetch_l2(const void *address) {
