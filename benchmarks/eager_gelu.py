@@ -23,6 +23,7 @@ def main() -> int:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run every Nth of the 96 shapes only")
     parser.add_argument("--warmup", type=int, default=25, metavar="MS", help="do_bench's warm-up for each timing")
     parser.add_argument("--rep", type=int, default=100, metavar="MS", help="the time that it then spends on calls")
+    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="how often each takes its turn")
     options = parser.parse_args()
     shapes = benchmark.SHAPES[:: options.every]
     testing = import_module("triton.testing")
@@ -33,18 +34,22 @@ def main() -> int:
         "torch._addmm_activation": lambda a, b: torch._addmm_activation(zero_biases[b.shape[1]], a, b, use_gelu=True),
     }
     with mock.patch.object(benchmark, "SHAPES", shapes), mock.patch.object(testing, "do_bench", do_bench):
-        ours, theirs = results = [benchmark.run_benchmark(answer) for answer in answers.values()]
+        rounds = [[benchmark.run_benchmark(answer) for answer in answers.values()] for _ in range(options.rounds)]
 
     print(f"{torch.cuda.get_device_name()}, {len(shapes)} shapes")
-    for name, result in zip(answers, results, strict=True):
-        speedup = result["geometric_mean_speedup"]
-        print(f"{name:24} {speedup:.2f}x the unfused formula; all passed: {result['pass_all']}")
-    pairs = zip(ours["rows"], theirs["rows"], strict=True)
-    ratios = [their_row["answer_ms"] / our_row["answer_ms"] for our_row, their_row in pairs]
+    # A host that stalls starves the GPU for whole timings, so each shape keeps its best.
+    ours, theirs = (
+        [min(row["answer_ms"] for row in rows) for rows in zip(*(run["rows"] for run in runs), strict=True)]
+        for runs in zip(*rounds, strict=True)
+    )
+    passed = all(our_run["pass_all"] for our_run, _ in rounds)
+    print(f"all of scalemm's results passed: {passed}")
+    ratios = [their_ms / our_ms for our_ms, their_ms in zip(ours, theirs, strict=True)]
     mean = statistics.geometric_mean(ratios)
     worst, shape = min(zip(ratios, shapes, strict=True))
-    print(f"scalemm over torch: {mean:.2f}x, best {max(ratios):.2f}x, worst {worst:.2f}x at M, N, K = {shape}")
-    return int(not ours["pass_all"] or mean <= 1)
+    print(f"scalemm over torch: mean {mean:.3f}x, median {statistics.median(ratios):.3f}x, best {max(ratios):.2f}x")
+    print(f"worst {worst:.2f}x, at M, N, K = {shape}")
+    return int(not passed or mean <= 1)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ typedef enum smm_prepass_kind {
     /// element 16q + 8w + 4h + i (q, i < 4; w, h < 2) moves to 32w + 8i + 2q + h. An f16 run becomes two, 128 in all:
     /// the values cut to bf16, then the remainders (0 for one that is not finite).
     SMM_PREPASS_EXPAND,
-    /// For main loops at the FP8 rate, on Hopper alone; an A that smm_prepass_can_fold(). With K128 for K rounded up to
-    /// 128, a row is K128 e4m3 elements (zeros past K), then room for K128 / 16 code bytes. Each row has a packed f32
-    /// scale. The global scale stays, and nothing is written for rows past a mask.
+    /// For the main loop that folds B in registers, on Hopper alone; an A that smm_prepass_can_fold(). With K128 for K
+    /// rounded up to 128, a row is K128 e4m3 elements (zeros past K), then room for K128 / 16 code bytes. Each row has
+    /// a packed f32 scale. The global scale stays, and nothing is written for rows past a mask.
     ///
     /// A folded row's scale is the largest e8m0 scale among its blocks that hold a non-zero, over 2^6 for e2m1, or 1 if
     /// none does. Its elements are shifted to that scale, and its code bytes are not written.

@@ -272,6 +272,7 @@ static smm_status run(const smm_cuda_choice *choice, const smm_device *device, c
         .spread_shift = (uint32_t)spread_shift_of(kernel, desc),
         .steps = (uint32_t)k_tiles,
         .end_step = (uint32_t)smm_round_up(k_tiles, warps),
+        .short_step = (uint32_t)((desc->k + kernel->step_k - SMM_STREAM_SPAN - 1) / kernel->step_k),
         .stage_bytes = (uint32_t)launch.stage_bytes,
         .stage_rows = (uint32_t)launch.stage_rows,
     };

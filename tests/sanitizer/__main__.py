@@ -1,6 +1,7 @@
-"""Runs small cases of every kernel under compute-sanitizer's four tools, side by side, and checks their results too.
+"""Runs small cases of every kernel under compute-sanitizer's tools, side by side, and checks their results too.
 
-The exit status is 0 only if every call ended in time, was right, and drew no report.
+The exit status is 0 only if every call ended in time, was right, and drew no report. On Hopper, racecheck and synccheck
+each need the library built with SCALEMM_FOR_TOOL.
 """
 
 import argparse
@@ -29,7 +30,7 @@ FAULTS_SHOWN = 3
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="PYTHONPATH=tests python -m sanitizer", description=__doc__)
-    parser.add_argument("--tools", nargs="+", choices=TOOL_FLAGS, default=list(TOOL_FLAGS))
+    parser.add_argument("--tools", nargs="+", choices=TOOL_FLAGS, default=["memcheck", "initcheck"])
     parser.add_argument("--kernel", default="", help="only the product kernels whose names start so")
     parser.add_argument("--processes", type=int, default=4, help="for each tool")
     parser.add_argument("--seconds", type=float, default=600, help="when to stop the tools")

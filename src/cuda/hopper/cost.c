@@ -87,7 +87,6 @@ typedef struct workload {
     int32_t sms;
     bool is_static;
     bool rounds_in_registers;
-    bool b_stays_in_l2;
     float row_tiles;    // In all groups; an average where only the device knows.
     float tile_rows;    // That exist, in the typical tile,
     float padded_rows;  // and with its last part filled.
@@ -145,7 +144,6 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
         .sms = smm_usable_sms(desc, device),
         .is_static = is_static,
         .rounds_in_registers = smm_hopper_rounds_in_registers(kernel, desc),
-        .b_stays_in_l2 = b_bytes < 0.75F * (float)device->l2_bytes,
         .row_tiles = groups * row_tiles,
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && row_tiles < 8 ? ceilf(parts) : parts) * (float)part_rows,
@@ -226,9 +224,7 @@ static float overhead_ns(const workload *load, const smm_hopper_launch *launch) 
 static float count_rounds(const workload *load, const smm_hopper_launch *launch, float waves, float *rows) {
     const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
     if (!load->is_static) {
-        // Sorting puts tiles that share weights in different rounds.
-        const bool sorts =
-            launch->balance == SMM_BALANCE_SORTED && waves < (load->b_stays_in_l2 ? SMM_MOST_SORTED_ROUNDS : 1);
+        const bool sorts = launch->balance == SMM_BALANCE_SORTED && waves < SMM_MOST_SORTED_ROUNDS;
         return fmaxf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), 1);
     }
     const int64_t parts = smm_ceil_div(load->desc->m, part_rows);

@@ -141,7 +141,11 @@ class TileScheduler {
             if (height == lower + 1) {
                 const uint32_t wanted = (parts + lower - 1) / lower - row_tiles;
                 const uint32_t spare = room - __reduce_add_sync(kAllLanes, row_tiles);
-                const uint32_t wanted_so_far = smm_warp_scan_sum(wanted);
+                // Groups that one cut leaves with no tall tile go first, since a group's tiles then stay together.
+                const uint32_t singles = __ballot_sync(kAllLanes, wanted == 1);
+                const uint32_t of_others = smm_warp_scan_sum(wanted == 1 ? 0 : wanted);
+                const uint32_t wanted_so_far =
+                    wanted == 1 ? __popc(singles << (31 - smm_lane())) : __popc(singles) + of_others;
                 row_tiles += min(wanted, spare - min(spare, wanted_so_far - wanted));
                 height -= __all_sync(kAllLanes, wanted_so_far <= spare);
             }

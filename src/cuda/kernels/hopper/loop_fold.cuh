@@ -1,5 +1,5 @@
-// The main loop for MXFP4 and MXFP8 at the FP8 rate. A comes from SMM_PREPASS_FOLD, as e4m3 with one scale to a row.
-// B takes the 64-row side of wgmma, and is folded on its way there, with one scale to a row and step.
+// The main loop for MXFP4 and MXFP8 on the FP8 tensor cores. A comes from SMM_PREPASS_FOLD, as e4m3 with one scale to a
+// row. B takes the 64-row side of wgmma, and is folded on its way there, with one scale to a row and step.
 //
 // As for FP8, each step starts from zero and joins the total in ordinary registers. A's scales wait for the last one.
 // From the first step that either operand cannot be folded for, a warpgroup takes the rest of its tile block by block.
