@@ -92,14 +92,15 @@ static bool takes(smm_portable_kind kind, const smm_gemm_desc *desc) {
     if (desc->k > LONGEST_PIPELINED_K || (along_k && desc->group_alignment % SCALE_STEP != 0)) {
         return false;
     }
+    const bool are_fp8 = is_fp8(a) && is_fp8(b) && has_step_scales(desc, a) && has_step_scales(desc, b);
     switch (kind) {
         case SMM_PORTABLE_FP8:
-            return is_fp8(a) && is_fp8(b) && has_step_scales(desc, a) && has_step_scales(desc, b);
+            return are_fp8;
         case SMM_PORTABLE_FP8_STRIPS:
-            return takes(SMM_PORTABLE_FP8, desc) && suits_strips(desc);
+            return are_fp8 && suits_strips(desc);
         case SMM_PORTABLE_FP8_WIDENED:
             // The widening knows nothing of counts, so it would read the rows that a mask hides.
-            return takes(SMM_PORTABLE_FP8_STRIPS, desc) && !along_k && desc->grouping != SMM_GROUPING_MASKED &&
+            return are_fp8 && suits_strips(desc) && !along_k && desc->grouping != SMM_GROUPING_MASKED &&
                    smm_portable_widened_bytes(kind, desc) <= MOST_WIDENED_BYTES;
         case SMM_PORTABLE_16_BIT:
             return smm_multiplied_type(a) == smm_multiplied_type(b) && smm_type_bits(smm_multiplied_type(a)) == 16 &&

@@ -130,11 +130,14 @@ static stream_launch launch_of(const stream_kernel *kernel, const smm_gemm_desc 
     if (slots == 0) {
         return (stream_launch){0};
     }
+    // Blocks start wherever the kernel before has left room, and would crowd onto the SMs that it leaves first.
+    const int64_t tiles = smm_max(smm_most_tiles(desc, kernel->tile_m, column_tiles_of(kernel, desc)), 1);
+    const int64_t share = smm_min(slots, smm_ceil_div(tiles, device->processors));
     return (stream_launch){
         .stage_rows = (int32_t)rows,
         .stage_bytes = (int32_t)stage_bytes,
-        // A whole share of the memory fixes how many blocks an SM holds, which keeps the next kernel's evenly spread.
-        .shared_bytes = (int32_t)(sm_bytes / slots / SHARED_GRANULE * SHARED_GRANULE - SMM_RESERVED_SHARED_BYTES),
+        // Asking for a whole share of the memory fixes how many blocks an SM holds.
+        .shared_bytes = (int32_t)(sm_bytes / share / SHARED_GRANULE * SHARED_GRANULE - SMM_RESERVED_SHARED_BYTES),
         // Under an SM limit, only one block to an SM is sure to keep to it.
         .blocks_on_sm = desc->sm_limit != 0 ? 1 : (int32_t)slots,
     };
@@ -143,7 +146,8 @@ static stream_launch launch_of(const stream_kernel *kernel, const smm_gemm_desc 
 // ---- The choice ----
 
 // Whether these kernels come before the other families'. They decode B afresh for each tile of rows, and Hopper's own
-// are as quick where neither operand needs decoding, or where A has more rows than one mma takes.
+// are as quick where neither operand needs decoding, or where A has more rows than one mma takes. With 4-bit weights,
+// whose bytes are few beside A's, that holds from half as many rows.
 static bool has_few_rows(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing) {
     // Groups differ in size, so some must be expected to have half as many rows again.
     const int64_t typical = smm_likely_rows(desc);
@@ -151,7 +155,8 @@ static bool has_few_rows(const smm_gemm_desc *desc, const smm_device *device, co
     if (device->capability != HOPPER_CAPABILITY || forcing->prefix_length > 0) {
         return rows <= MOST_ROWS;
     }
-    return rows <= MMA_ROWS && !(desc->a.scales.type == SMM_TYPE_F32 && desc->b.scales.type == SMM_TYPE_F32);
+    const int64_t most = desc->b.type == SMM_TYPE_E2M1 ? MMA_ROWS / 2 : MMA_ROWS;
+    return rows <= most && !(desc->a.scales.type == SMM_TYPE_F32 && desc->b.scales.type == SMM_TYPE_F32);
 }
 
 // A rough time in SM clocks, good only for ranking. An SM's four schedulers bound it, or else the chain of turns that
@@ -272,7 +277,6 @@ static smm_status run(const smm_cuda_choice *choice, const smm_device *device, c
         .spread_shift = (uint32_t)spread_shift_of(kernel, desc),
         .steps = (uint32_t)k_tiles,
         .end_step = (uint32_t)smm_round_up(k_tiles, warps),
-        .short_step = (uint32_t)((desc->k + kernel->step_k - SMM_STREAM_SPAN - 1) / kernel->step_k),
         .stage_bytes = (uint32_t)launch.stage_bytes,
         .stage_rows = (uint32_t)launch.stage_rows,
     };

@@ -47,7 +47,7 @@ def test_tiles_of_every_height(device, family, data):
 @OPERANDS
 @pytest.mark.parametrize("step", [0, 1, 2, 4])
 def test_one_block_far_above_the_rest(device, family, operand, step):
-    """It meets zeros, so the result is made of the blocks that folding would lose. Other tiles follow on the same SM."""
+    """It meets zeros, so the result is made of the blocks that folding would lose. More tiles follow on that SM."""
     problem = folding(case_of(family, 400, 264, 5 * STEP, sm_limit=1), device)
     large, other = (problem.a, problem.b) if operand == "a" else (problem.b, problem.a)
     k = step * STEP + 64

@@ -81,7 +81,7 @@ def test_scales_are_folded_by_default_only_where_outliers_do_not_stop_that(h200,
 @pytest.mark.parametrize("family", ["nvfp4", "mxfp4", "bf16_by_nvfp4", "bf16_by_mxfp4", "bf16_by_fp8_128x128"])
 def test_a_few_rows_are_streamed_in_one_launch(name, family):
     device = card(name, *CARDS[name])
-    for m, n, k in [(1, 1000, 2944), (8, 28672, 8192)]:
+    for m, n, k in [(1, 1000, 2944), (4, 28672, 8192)]:
         case = case_of(family, m, n, k)
         plan = case.plan(device)
         assert plan.kernel.startswith("portable_stream"), str(plan)

@@ -37,13 +37,14 @@ SMM_INLINE smm_shares smm_shares_after(const smm_schedule *schedule, uint32_t ti
 
     const uint32_t group = whole_rounds * blocks / (row_tiles * columns);
     const uint32_t in_group = whole_rounds * blocks % (row_tiles * columns);
-    const smm_tile_place at = smm_place_tile(in_group, row_tiles, columns, stacked);
-    const uint32_t stack = at.row_tile / stacked;
+    const uint32_t stack = in_group / (stacked * columns);
+    const uint32_t in_stack = in_group % (stacked * columns);
+    const uint32_t tiles_high = row_tiles - stack * stacked < stacked ? row_tiles - stack * stacked : stacked;
+    const uint32_t passed = tiles_high > 1 ? in_stack / tiles_high : in_stack;
     const uint32_t above = stack * column_places;
     const uint32_t height = row_places - above < column_places ? row_places - above : column_places;
-    const uint32_t passed = (stack & 1) != 0 ? columns - 1 - at.column_tile : at.column_tile;
     const uint32_t first =
-        (group * row_places + above) * columns + passed * height + 1 + at.row_tile % stacked * tile_bands;
+        (group * row_places + above) * columns + passed * height + 1 + (in_stack - passed * tiles_high) * tile_bands;
     const smm_shares shares = {whole_rounds, first, (uint32_t)schedule->groups * row_places * columns - first,
                                column_places, row_places};
     return shares;

@@ -105,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(32 * SMM_STREAM_MOST_WARPS, SMM_STR
         smm_cp_async_wait_group<kStages - 1>();
         __syncwarp();
         if (step < steps) {
-            smm_multiply_stage(ring + stage, places, step + warp == params.short_step, sums);
+            smm_multiply_stage(ring + stage, places, sums);
         }
         __syncwarp();
         step += warps;

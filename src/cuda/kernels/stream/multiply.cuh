@@ -36,13 +36,13 @@ static __device__ __forceinline__ void smm_promote(uint32_t stage, int n, float 
     }
 }
 
-template <bool kSmallScales, int kUsedSpans>
+template <bool kSmallScales>
 static __device__ __forceinline__ void smm_multiply_pieces(uint32_t stage, const LanePlaces &places, Sums &sums) {
     using PieceOfA = Piece<kA, kStepK, kMultiplied, kInterleaved, kSmallScales>;
     using PieceOfB = Piece<kB, kStepK, kMultiplied, kInterleaved, kSmallScales>;
     Sums partial = {};
 #pragma unroll
-    for (int span = 0; span < kUsedSpans; span++) {
+    for (int span = 0; span < kSpans; span++) {
         uint32_t a[kFragmentsM][4][4];
 #pragma unroll
         for (int m = 0; m < kFragmentsM; m++) {
@@ -70,7 +70,7 @@ static __device__ __forceinline__ void smm_multiply_pieces(uint32_t stage, const
                                          {a[m][eight][pair], a[m][eight][pair + 1]});
                 }
             }
-            if (span == kUsedSpans - 1) {
+            if (span == kSpans - 1) {
                 smm_promote(stage, n, PieceOfA::kFactor * PieceOfB::kFactor, partial[n], sums);
             }
         }
@@ -88,19 +88,14 @@ static __device__ __forceinline__ bool smm_sees_large_scale(uint32_t first) {
     return (codes & 0x80808080) != 0;
 }
 
-/// `stage` is a shared-memory address. With `is_short`, K ends in its first span.
-static __device__ __forceinline__ void smm_multiply_stage(uint32_t stage, const LanePlaces &places, bool is_short,
-                                                          Sums &sums) {
-    if (kSpans > 1 && __builtin_expect(is_short, false)) {
-        smm_multiply_pieces<false, 1>(stage, places, sums);
-        return;
-    }
+/// `stage` is a shared-memory address.
+static __device__ __forceinline__ void smm_multiply_stage(uint32_t stage, const LanePlaces &places, Sums &sums) {
     if constexpr (kB == SMM_STREAM_MXFP4) {
         constexpr int kRows = kTileN + (kA == SMM_STREAM_MXFP4 ? kTileM : 0);
         if (!__any_sync(kAllLanes, smm_sees_large_scale<kRows * kSpans * 4>(stage + kStage.b_scales))) {
-            smm_multiply_pieces<true, kSpans>(stage, places, sums);
+            smm_multiply_pieces<true>(stage, places, sums);
             return;
         }
     }
-    smm_multiply_pieces<false, kSpans>(stage, places, sums);
+    smm_multiply_pieces<false>(stage, places, sums);
 }

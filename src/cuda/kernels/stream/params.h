@@ -93,7 +93,6 @@ typedef struct smm_stream_params {
     uint32_t spread_shift;  ///< See smm_stream_column().
     uint32_t steps;         ///< In all of K.
     uint32_t end_step;      ///< The same, rounded up to a whole turn of all warps.
-    uint32_t short_step;    ///< The last, if K ends in its first span; otherwise one past it.
     uint32_t stage_bytes;
     uint32_t stage_rows;  ///< The rows of A that a stage has room for.
     smm_schedule schedule;
