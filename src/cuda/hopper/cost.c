@@ -16,6 +16,7 @@ typedef struct loop_costs {
     float split;          // For blocks that split K to meet,
     float exchange;       // and for each 64 x 64 that one receives.
     float multicast;      // For two blocks that multicast to meet at the start and the end.
+    float crowded;        // If too few SMs are left for the next launch to set up on meanwhile.
 } loop_costs;
 
 // Fitted to timings of every launch over more than a hundred shapes on an H200; see docs/architecture.md.
@@ -38,7 +39,6 @@ static const struct {
     float activation_in_registers;  // The same where sums are finished in registers.
     float lockstep;  // The share of a step that two blocks lose in waiting for each other, if they multicast.
     float team_fixed;
-    float crowded;        // If too few SMs are left for the next launch to set up on meanwhile.
     float ragged_rounds;  // What the last round adds to the average, where only the device knows the tiles,
     float sorted_rounds;  // and the same if it sorts them.
     float shared_rounds;  // What equal shares of parts lose to their shorter tiles.
@@ -46,11 +46,11 @@ static const struct {
     float fold_fp8;       // How many times as long FP8 weights take to fold as FP4 ones.
     float fold_prepass;   // What folding A takes beyond expanding it.
 } costs = {
-    .loops = {[SMM_LOOP_FP8] = {26.3F, 19.7F, 115, 2.07F, 167, 435, 499, 1600},
-              [SMM_LOOP_FP8_SWAPPED] = {48, 24, 49.1F, 14.4F, 250, 538, 664, 530},
-              [SMM_LOOP_16BIT] = {65.6F, 16.6F, 22.1F, 65.6F, 164, 453, 899, 514},
-              [SMM_LOOP_DECODE] = {58.3F, 26, 164, 62.3F, 64.6F, 250, 302, 789},
-              [SMM_LOOP_FOLD] = {27.4F, 57.9F, 372, 60.7F, 700, 250, 302, 789}},
+    .loops = {[SMM_LOOP_FP8] = {26.3F, 19.7F, 115, 2.07F, 167, 435, 499, 1600, 767},
+              [SMM_LOOP_FP8_SWAPPED] = {48, 24, 49.1F, 14.4F, 250, 538, 664, 530, 767},
+              [SMM_LOOP_16BIT] = {65.6F, 16.6F, 22.1F, 65.6F, 164, 453, 899, 514, 400},
+              [SMM_LOOP_DECODE] = {58.3F, 26, 164, 62.3F, 64.6F, 250, 302, 789, 767},
+              [SMM_LOOP_FOLD] = {27.4F, 57.9F, 372, 60.7F, 700, 250, 302, 789, 767}},
     .unscaled = 0.94F,
     .b_scale = 5,
     .decode_fp8 = 1.75F,
@@ -65,10 +65,9 @@ static const struct {
     .last_store = 99.7F,
     .staged = 300,
     .activation = 690,
-    .activation_in_registers = 75.4F,
+    .activation_in_registers = 150,
     .lockstep = 0.0378F,
     .team_fixed = 152,
-    .crowded = 767,
     .ragged_rounds = 0.5F,
     .shared_rounds = 0.35F,
     .sorted_rounds = 0.39F,
@@ -200,7 +199,9 @@ static float step_ns(const workload *load, const smm_hopper_launch *launch, floa
 // From the end of a tile's main loop to the start of the next.
 static float finish_ns(const workload *load, float rows) {
     const bool activates = load->desc->activation != SMM_ACTIVATION_NONE;
-    const float epilogue = load->rounds_in_registers ? (activates ? costs.activation_in_registers : 0)
+    // In registers an activation keeps the schedulers busy, so more consumers do not speed it up.
+    const float sharing = (float)smm_hopper_consumers(load->kernel);
+    const float epilogue = load->rounds_in_registers ? (activates ? sharing * costs.activation_in_registers : 0)
                                                      : costs.staged + (activates ? costs.activation : 0);
     return costs.tile_fixed + (costs.loops[load->kernel->loop].tile + epilogue) * consumer_squares(load->kernel, rows);
 }
@@ -214,7 +215,7 @@ static float overhead_ns(const workload *load, const smm_hopper_launch *launch) 
     const float sent_rows = smm_hopper_is_swapped(kernel->loop) ? (float)kernel->tile_m : load->tile_rows;
     const float received = sent_rows * squares_in_a_row * (split - 1) * (float)kernel->teams;
     return costs.fixed + costs.last_store * load->tile_rows * squares_in_a_row +
-           (2 * launch->blocks > load->sms ? costs.crowded : 0) + (launch->multicast > 1 ? loop->multicast : 0) +
+           (2 * launch->blocks > load->sms ? loop->crowded : 0) + (launch->multicast > 1 ? loop->multicast : 0) +
            (launch->split > 1 ? loop->split + loop->exchange * received : 0) +
            (kernel->teams > 1 ? costs.team_fixed : 0) + (launch->balance != SMM_BALANCE_NONE ? costs.balancing : 0) +
            (kernel->loop == SMM_LOOP_FOLD ? costs.fold_prepass : 0);
