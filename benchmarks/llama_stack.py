@@ -11,6 +11,7 @@ The stack is far larger than L2, so every weight comes from memory. It needs abo
 import argparse
 import statistics
 import sys
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -30,6 +31,7 @@ RECIPES = [
     ("nvfp4", None),
     ("mxfp4", None),
 ]
+REST_S = 1.0  # A prefill leaves the clock at the power limit, for longer than the next timing takes.
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 Stack = Sequence[tuple[str, Layer]]
@@ -46,6 +48,8 @@ def milliseconds(stack: Stack, tokens: int) -> float:
         for name, layer in stack:
             layer(inputs[name])
 
+    torch.cuda.synchronize()
+    time.sleep(REST_S)
     times = bench_gpu_time_with_cudagraph(
         step, dry_run_iters=2, repeat_iters=9, num_iters_within_graph=1, cold_l2_cache=False
     )
