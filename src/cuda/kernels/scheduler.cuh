@@ -17,7 +17,7 @@ class TileScheduler {
         groups_ = schedule.grouping == SMM_GROUPING_ROW_INDEX ? schedule.row_runs->count : schedule.groups;
     }
 
-    /// How far a lane has come with find(), for a kernel that cannot keep its scheduler in registers.
+    /// How far a lane has come with find(), for a kernel of uncut tiles that cannot keep its scheduler in registers.
     struct Bookmark {
         uint32_t next_group;
         uint32_t window_tiles_end;

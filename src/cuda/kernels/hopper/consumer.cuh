@@ -114,8 +114,8 @@ class Consumer {
 
     /// The same, and returns whether `condition` held in all their threads.
     __device__ __forceinline__ bool all(bool condition) const {
-        return __all_sync(kAllLanes,
-                          smm_bar_all(kFirstWarpgroupBarrier + index, 128, condition));  // So known to be uniform.
+        // The vote changes nothing, but tells the compiler that the lanes agree.
+        return __all_sync(kAllLanes, smm_bar_all(kFirstWarpgroupBarrier + index, 128, condition));
     }
 
   private:

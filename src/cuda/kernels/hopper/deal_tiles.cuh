@@ -84,8 +84,8 @@ static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &p
         for (uint32_t round = 0;; round++) {
             const Work work = work_of(round);
             if (round == 0 && is_static) {
-                smm_wait_for_set_up<kLoadersBarrier>(
-                    params);  // Finding a tile takes longer than the set-up, so they run side by side.
+                // Finding a tile takes longer than the set-up, so they run side by side.
+                smm_wait_for_set_up<kLoadersBarrier>(params);
             }
             smm_post_work(ring, work);
             if (work.rows == 0) {
