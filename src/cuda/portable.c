@@ -12,7 +12,6 @@
 #include "cuda/portable.def"
 #undef SMM_KERNEL
 extern smm_cuda_image smm_image_portable_reduce;
-extern smm_cuda_image smm_image_portable_widen;
 
 typedef struct portable_kernel {
     smm_cuda_image *image;
@@ -35,7 +34,6 @@ enum {
     LONGEST_PIPELINED_K = 1 << 28,  // Keeps byte offsets along a row within 31 bits.
     MOST_SPLITS = 8,
     MOST_PARTIAL_BYTES = 64 << 20,
-    MOST_WIDENED_BYTES = 1 << 30,
     MOST_SHARED_ROUNDS = 2,
     MOST_SHARED_TILES = 1 << 27,  // Keeps the places of their bands within 31 bits.
 };
@@ -98,10 +96,6 @@ static bool takes(smm_portable_kind kind, const smm_gemm_desc *desc) {
             return are_fp8;
         case SMM_PORTABLE_FP8_STRIPS:
             return are_fp8 && suits_strips(desc);
-        case SMM_PORTABLE_FP8_WIDENED:
-            // The widening knows nothing of counts, so it would read the rows that a mask hides.
-            return are_fp8 && suits_strips(desc) && !along_k && desc->grouping != SMM_GROUPING_MASKED &&
-                   smm_portable_widened_bytes(kind, desc) <= MOST_WIDENED_BYTES;
         case SMM_PORTABLE_16_BIT:
             return smm_multiplied_type(a) == smm_multiplied_type(b) && smm_type_bits(smm_multiplied_type(a)) == 16 &&
                    a->scales.type == SMM_TYPE_NONE && b->scales.type == SMM_TYPE_NONE;
@@ -163,11 +157,6 @@ static bool is_allowed(const smm_cuda_choice *choice, const smm_forcing *forcing
     return true;
 }
 
-// The widened A follows the schedule or the partial sums, whose sizes keep it aligned.
-static size_t widened_offset(const smm_gemm_desc *desc, int32_t splits) {
-    return smm_schedule_workspace_bytes(desc) + (size_t)smm_portable_partial_bytes(desc, splits);
-}
-
 static void fill_choice(const smm_gemm_desc *desc, const smm_device *device, smm_cuda_choice *choice) {
     const portable_kernel *kernel = &kernels[choice->kernel];
     const smm_portable_launch launch = launch_of(choice);
@@ -177,9 +166,8 @@ static void fill_choice(const smm_gemm_desc *desc, const smm_device *device, smm
     smm_prepasses_plan(desc, prepass_of(kernel->kind, desc, &desc->a), prepass_of(kernel->kind, desc, &desc->b),
                        &choice->prepasses);
     choice->blocks = (int32_t)smm_max(smm_min(tiles * splits, slots), 1);
-    const size_t widened = (size_t)smm_portable_widened_bytes(kernel->kind, desc);
-    choice->workspace_bytes = widened_offset(desc, splits) + widened;
-    choice->launches = 1 + (splits > 1) + (widened > 0);
+    choice->workspace_bytes = smm_schedule_workspace_bytes(desc) + (size_t)smm_portable_partial_bytes(desc, splits);
+    choice->launches = 1 + (splits > 1);
 }
 
 // The first of the kinds that add their sums in this one's order.
@@ -250,34 +238,6 @@ static smm_status queue_reduction(const smm_gemm_desc *desc, const smm_portable_
     return smm_cuda_run(device, &launch, stream);
 }
 
-// Queues the widening of A into `target`, and points `a` at the result.
-static smm_status queue_widening(const smm_gemm_desc *desc, void *target, const smm_device *device, void *stream,
-                                 smm_portable_operand *a) {
-    const smm_portable_widening params = {.source = a->data,
-                                          .target = target,
-                                          .row_stride = a->layout.row_stride,
-                                          .group_stride = a->layout.group_stride,
-                                          .type = a->layout.type,
-                                          .k = (int32_t)desc->k,
-                                          .steps = (uint32_t)smm_ceil_div(desc->k, SCALE_STEP),
-                                          .rows = (uint32_t)desc->m,
-                                          .lines = (uint32_t)smm_portable_a_rows(desc),
-                                          .pitch = (uint32_t)smm_portable_widened_pitch(desc)};
-    const int64_t warps = (int64_t)(params.pitch / SMM_PORTABLE_BAND_ROWS) * params.steps;
-    const int64_t needed = smm_ceil_div(warps, SMM_PORTABLE_WIDEN_THREADS / 32);
-    const smm_cuda_launch launch = {
-        .image = &smm_image_portable_widen,
-        .blocks = (uint32_t)(desc->sm_limit != 0 ? smm_min(needed, desc->sm_limit) : needed),
-        .threads = SMM_PORTABLE_WIDEN_THREADS,
-        .params = &params};
-    a->data = target;
-    a->layout.type = SMM_TYPE_F16;
-    a->layout.row_stride = CHUNK_BYTES / 2;
-    a->layout.k_stride = params.pitch;  // True from one column of chunks to the next.
-    a->layout.group_stride = smm_a_has_group_axis(desc->grouping) ? desc->m * a->layout.row_stride : 0;
-    return smm_cuda_run(device, &launch, stream);
-}
-
 static smm_status run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args,
                       void *stream) {
     const smm_gemm_desc *desc = &choice->prepasses.rewritten;
@@ -294,10 +254,6 @@ static smm_status run(const smm_cuda_choice *choice, const smm_device *device, c
         .prefetches_b = desc->b_is_constant && choice->prepasses.b.kind == SMM_PREPASS_NONE,
     };
     SMM_TRY(smm_schedule_prepare(desc, args->counts, args->workspace, device, stream, &params.schedule));
-    if (smm_portable_widened_bytes(kernel->kind, desc) > 0) {
-        char *target = (char *)args->workspace + widened_offset(desc, params.splits);
-        SMM_TRY(queue_widening(desc, target, device, stream, &params.a));
-    }
     params.schedule.column_tiles = (int32_t)smm_portable_column_tiles(desc);
     params.schedule.band = smm_portable_stacked_tiles(kernel->tile_m);
     const smm_portable_launch chosen = launch_of(choice);

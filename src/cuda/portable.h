@@ -27,20 +27,6 @@ static inline double smm_portable_partial_bytes(const smm_gemm_desc *desc, int32
                        : rows * (double)smm_portable_column_tiles(desc) * SMM_PORTABLE_TILE_N * splits * sizeof(float);
 }
 
-static inline int64_t smm_portable_a_rows(const smm_gemm_desc *desc) {
-    return desc->m * (smm_a_has_group_axis(desc->grouping) ? desc->groups : 1);
-}
-
-/// The rows of a widened A. It is copied in pairs of bands, and a tile may start at the last row.
-static inline int64_t smm_portable_widened_pitch(const smm_gemm_desc *desc) {
-    return smm_round_up(smm_portable_a_rows(desc), SMM_PORTABLE_BAND_ROWS) + 2 * SMM_PORTABLE_BAND_ROWS;
-}
-
-static inline double smm_portable_widened_bytes(smm_portable_kind kind, const smm_gemm_desc *desc) {
-    const double row_bytes = 2.0 * (double)smm_round_up(desc->k, 128);
-    return kind == SMM_PORTABLE_FP8_WIDENED ? (double)smm_portable_widened_pitch(desc) * row_bytes : 0;
-}
-
 /// The blocks on an SM. Under an SM limit, only one is sure to keep to it.
 static inline int32_t smm_portable_residents(const smm_portable_launch *launch, const smm_gemm_desc *desc,
                                              const smm_device *device) {

@@ -64,19 +64,16 @@ static const double lone_strips = 1.34;
 
 // The time that an SM gives to `tiles` that have `bands` between them.
 static double strip_work(const smm_portable_launch *launch, const smm_gemm_desc *desc, double tiles, double bands) {
-    const double band_step = launch->kind == SMM_PORTABLE_FP8_WIDENED ? 240 : 268;
+    const double band_step = 268;
     const double tile_step = 267;
     const double band_storing = launch->splits == 1 ? 232 : 350;
     return steps_of(launch, desc) * (tiles * tile_step + bands * band_step) + bands * band_storing;
 }
 
 // An SM's blocks take its tiles in pairs, and one that is left over runs alone.
-static double turns_of_whole_tiles(const smm_portable_launch *launch, double pieces, int32_t processors) {
+static double turns_of_whole_tiles(double pieces, int32_t processors) {
     const int64_t most = (int64_t)smm_rounds(pieces, processors);
     // Blocks go wherever there is room. While the kernel before still runs, some meet on one SM and leave others idle.
-    if (most == 1 && launch->kind == SMM_PORTABLE_FP8_WIDENED) {
-        return 2;
-    }
     return most == 1 && pieces > 0.75 * processors ? 1.45 : (double)most + (double)(most % 2) * (lone_strips - 1);
 }
 
@@ -87,7 +84,7 @@ static double strips_clocks(const smm_portable_launch *launch, const smm_gemm_de
     const double bands = (double)smm_min(tile_bands, smm_ceil_div(smm_likely_rows(desc), SMM_PORTABLE_BAND_ROWS));
     const double tile = strip_work(launch, desc, 1, bands);
     if (launch->shared_rounds == 0) {
-        return starting + turns_of_whole_tiles(launch, tiles_of(launch, desc) * launch->splits, processors) * tile;
+        return starting + turns_of_whole_tiles(tiles_of(launch, desc) * launch->splits, processors) * tile;
     }
     const smm_shares shares = smm_portable_shares(launch, desc, device);
     const double residents = smm_portable_residents(launch, desc, device);
@@ -102,14 +99,10 @@ static double strips_clocks(const smm_portable_launch *launch, const smm_gemm_de
 }
 
 double smm_portable_estimate(const smm_portable_launch *launch, const smm_gemm_desc *desc, const smm_device *device) {
-    const double widening_launch = 6500;
-    const double widened_bytes_per_clock = 11;
     const bool strips = smm_portable_has_strips(launch->kind);
     const tiled_costs *costs = &tiled[strips ? SMM_PORTABLE_FP8 : launch->kind];
     const int32_t processors = smm_usable_sms(desc, device);
     const double partial = smm_portable_partial_bytes(desc, launch->splits);
-    const double widened = smm_portable_widened_bytes(launch->kind, desc);
     return (strips ? strips_clocks(launch, desc, device) : tiled_clocks(launch, desc, device)) +
-           (launch->splits == 1 ? 0 : costs->reducing + partial / (costs->reduced_bytes_per_clock * processors)) +
-           (widened == 0 ? 0 : widening_launch + widened / (widened_bytes_per_clock * processors));
+           (launch->splits == 1 ? 0 : costs->reducing + partial / (costs->reduced_bytes_per_clock * processors));
 }

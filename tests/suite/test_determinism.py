@@ -46,7 +46,7 @@ def test_batch_invariance(device, family):
 @pytest.mark.parametrize("family", ["groupwise", "groupwise_e5m2", "fp8_tensor"])
 def test_portable_fp8_kernels_agree_to_the_bit(family):
     # Batch-invariant mode chooses among them by the number of rows.
-    prefixes = "portable_fp8", "portable_strips", "portable_widened"
+    prefixes = "portable_fp8", "portable_strips"
     kernels = [kernel for kernel in KERNELS if kernel.name.startswith(prefixes)]
     cases = [kernel.case(family, 203, 328, 1200, batch_invariant=True, d_type=Type.F32) for kernel in kernels]
     first, *others = (check(case, "cuda") for case in cases)

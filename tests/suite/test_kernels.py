@@ -170,7 +170,7 @@ def test_equal_shares_of_bands(kernel):
             kernel.shaped(1024 + m + 9, 2 * n, k, settings=":balance=3", sm_limit=9, data="exact"),
             kernel.shaped(m + 20, 2 * n, 2 * k, settings=":balance=3", grouping=Grouping.BATCHED, groups=3, sm_limit=5),
         )
-        if kernel.name.startswith(("portable_strips", "portable_widened"))
+        if kernel.name.startswith("portable_strips")
         else []
     )
 

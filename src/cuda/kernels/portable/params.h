@@ -13,13 +13,12 @@
 
 /// The operands that a kernel takes.
 typedef enum smm_portable_kind {
-    SMM_PORTABLE_FP8,          ///< Both FP8, with an f32 scale for each 128 of K, or fewer.
-    SMM_PORTABLE_FP8_STRIPS,   ///< The same, where the rows of B in a tile are neighbours and share their scales.
-    SMM_PORTABLE_FP8_WIDENED,  ///< The same again, with A widened to f16 by a launch of its own.
-    SMM_PORTABLE_16_BIT,       ///< Both f16 or both bf16, with no block scales.
-    SMM_PORTABLE_DECODE_FP4,   ///< A from SMM_PREPASS_EXPAND; B e2m1 with one-byte scales.
-    SMM_PORTABLE_DECODE_FP8,   ///< The same A; B FP8 with e8m0 scales, or scales as for SMM_PORTABLE_FP8.
-    SMM_PORTABLE_GENERAL,      ///< Any, at any strides.
+    SMM_PORTABLE_FP8,         ///< Both FP8, with an f32 scale for each 128 of K, or fewer.
+    SMM_PORTABLE_FP8_STRIPS,  ///< The same, where the rows of B in a tile are neighbours and share their scales.
+    SMM_PORTABLE_16_BIT,      ///< Both f16 or both bf16, with no block scales.
+    SMM_PORTABLE_DECODE_FP4,  ///< A from SMM_PREPASS_EXPAND; B e2m1 with one-byte scales.
+    SMM_PORTABLE_DECODE_FP8,  ///< The same A; B FP8 with e8m0 scales, or scales as for SMM_PORTABLE_FP8.
+    SMM_PORTABLE_GENERAL,     ///< Any, at any strides.
 } smm_portable_kind;
 
 enum {
@@ -28,7 +27,6 @@ enum {
     /// Floats in a row of the sums, on their way through shared memory. The padding spreads a fragment over all banks.
     SMM_PORTABLE_SUMS_PITCH = SMM_PORTABLE_TILE_N + 4,
     SMM_PORTABLE_REDUCE_THREADS = 128,
-    SMM_PORTABLE_WIDEN_THREADS = 256,
     SMM_PORTABLE_WALK_BYTES = 1280,  ///< What a kernel of strips keeps in shared memory besides its stages.
 };
 
@@ -47,14 +45,13 @@ typedef struct smm_portable_geometry {
 } smm_portable_geometry;
 
 SMM_CONSTANT_FUNCTION bool smm_portable_has_strips(smm_portable_kind kind) {
-    return kind == SMM_PORTABLE_FP8_STRIPS || kind == SMM_PORTABLE_FP8_WIDENED;
+    return kind == SMM_PORTABLE_FP8_STRIPS;
 }
 
 SMM_CONSTANT_FUNCTION smm_portable_geometry smm_portable_geometry_of(smm_portable_kind kind, int32_t tile_m) {
     // Eight one-byte scales can straddle three words. The general kernel's rows are 16 floats and padding.
-    const int32_t steps[][5] = {{128, 128, 128, 4, 4}, {128, 128, 128, 4, 0}, {128, 256, 128, 4, 0},
-                                {64, 128, 128, 0, 0},  {128, 256, 64, 0, 12}, {128, 256, 128, 0, 12},
-                                {16, 80, 80, 4, 4}};
+    const int32_t steps[][5] = {{128, 128, 128, 4, 4}, {128, 128, 128, 4, 0},  {64, 128, 128, 0, 0},
+                                {128, 256, 64, 0, 12}, {128, 256, 128, 0, 12}, {16, 80, 80, 4, 4}};
     const int32_t *step = steps[kind];
     const bool strips = smm_portable_has_strips(kind);
     const int32_t row_bytes = tile_m * (step[1] + step[3]) + SMM_PORTABLE_TILE_N * (step[2] + step[4]);
@@ -104,19 +101,5 @@ typedef struct smm_portable_params {
     bool prefetches_b;      ///< No earlier kernel writes B.
     bool shares_b_scale;    ///< Both operands are e4m3, and each 32 neighbouring rows of a tile have one scale of B.
 } smm_portable_params;
-
-/// The arguments of widen.cu.
-typedef struct smm_portable_widening {
-    const char *source;
-    void *target;
-    int64_t row_stride;
-    int64_t group_stride;
-    smm_type type;
-    int32_t k;
-    uint32_t steps;
-    uint32_t rows;   ///< In a group.
-    uint32_t lines;  ///< The rows of all groups.
-    uint32_t pitch;  ///< The rows of the target, in whole bands.
-} smm_portable_widening;
 
 #endif

@@ -1,5 +1,4 @@
-// The kernel of strips that takes both FP8 operands as they are, and widens A as it passes. The build sets SMM_KIND
-// and SMM_TILE_M.
+// The kernel of strips: two FP8 operands, with A widened as it passes. The build sets SMM_KIND and SMM_TILE_M.
 //
 //   each step:  wait for its stage -> barrier -> refill the other -> widen B -> multiply and scale, band after band
 //

@@ -1,4 +1,4 @@
-// What the kernels of strips share: a warp's part of a tile, and how its sums grow and leave.
+// For the kernel of strips: a warp's part of a tile, and how its sums grow and leave.
 //
 // A warp owns a strip: 32 rows of B by all the tile's rows of A. It widens B once a step and keeps it in registers,
 // while A passes in bands of 16 rows. A takes the 16-row side of the mma, so that a lane ends with whole runs of D and

@@ -26,14 +26,13 @@ struct Job {
         work.take_share((tile.k_size + kStepK - 1) / kStepK, params.splits);
         const int k = static_cast<int>(work.first_step) * kStepK;
         k_size = min(static_cast<int>(work.end_step) * kStepK, tile.k_size) - k;
-        const auto source = [&](const smm_portable_operand &operand, int bytes, int row, int rows) {
+        const auto source = [&](const smm_portable_operand &operand, int row, int rows) {
             const OperandPlace place(operand, params.schedule.grouping, tile);
-            const int64_t along_k = bytes == 1 ? k : k * operand.layout.k_stride;
-            return Source{operand.data + (place.first + row * place.row_stride + along_k) * bytes,
-                          static_cast<uint32_t>(place.row_stride * bytes), rows};
+            return Source{operand.data + place.first + row * place.row_stride + k,
+                          static_cast<uint32_t>(place.row_stride), rows};
         };
-        a = source(params.a, kABytes / kStepK, tile.row, tile.rows);
-        b = source(params.b, 1, column, params.epilogue.n - column);
+        a = source(params.a, tile.row, tile.rows);
+        b = source(params.b, column, params.epilogue.n - column);
         b_scales = first_scale(params.b, column);
     }
 
