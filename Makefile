@@ -1,7 +1,7 @@
 # A front for CMake.
 #
 #   make        the libraries, scalemm-bench and the Python binding, in build/
-#   make run    a checked, timed FP8 GEMM, on the GPU if there is one
+#   make run    a checked, timed FP8 GEMM, on the GPU if there is one; it builds only what this machine can run
 #   make test   the C and Python tests
 #   make lint   formatting, static analysis and types; `make format` rewrites the formatting
 #
@@ -23,18 +23,30 @@ ifneq ($(firstword $(shell printf '%s\n' 3.25 $(or $(CMAKE_VERSION),0) | sort -V
 TOOLS := $(VENV)/tools.installed
 TOOL_PATH := PATH="$(BIN):$$PATH"
 endif
-CONFIGURE := $(TOOL_PATH) cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
+CONFIGURE := $(TOOL_PATH) cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python
+
+# Unless all is built already, `make run` compiles for this machine alone, in a folder whose settings `make` never sees.
+CARD := $(firstword $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*' | tr -d .))
+ifneq ($(wildcard $(BUILD)/scalemm-bench),)
+RUN_BUILD := $(BUILD)
+else ifeq ($(CARD),)
+RUN_BUILD := $(BUILD)/cpu
+RUN_ARGS := -DSCALEMM_CUDA=OFF
+else
+RUN_BUILD := $(BUILD)/sm_$(CARD)
+RUN_ARGS := -DSCALEMM_PORTABLE_ARCHS=$(CARD) $(if $(filter 90,$(CARD)),,-DSCALEMM_KERNELS='^(device|convert|portable|stream)/')
+endif
 
 .PHONY: all run test lint format clean
 
 all: $(TOOLS) $(VENV)/build.installed
-	$(CONFIGURE)
+	$(CONFIGURE) -B $(BUILD) $(CMAKE_ARGS)
 	$(TOOL_PATH) cmake --build $(BUILD)
 
 run: $(TOOLS)
-	$(CONFIGURE)
-	$(TOOL_PATH) cmake --build $(BUILD) --target scalemm-bench
-	$(BUILD)/scalemm-bench --routine gemm_fp8_nt_groupwise --m 256 --n 4096 --k 4096 --refcheck
+	$(CONFIGURE) -B $(RUN_BUILD) $(RUN_ARGS) $(CMAKE_ARGS)
+	$(TOOL_PATH) cmake --build $(RUN_BUILD) --target scalemm-bench
+	$(RUN_BUILD)/scalemm-bench --routine gemm_fp8_nt_groupwise --m 256 --n 4096 --k 4096 --refcheck
 
 test: all $(VENV)/test.installed
 	$(TOOL_PATH) ctest --test-dir $(BUILD) --output-on-failure

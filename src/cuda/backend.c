@@ -5,10 +5,10 @@
 #include <stdio.h>
 
 #include "core/error.h"
+#include "cuda/convert/quantize.h"
+#include "cuda/device/problem.h"
 #include "cuda/driver.h"
-#include "cuda/family.h"
-#include "cuda/problem.h"
-#include "cuda/quantize.h"
+#include "cuda/plan/family.h"
 
 enum { WORKSPACE_ALIGNMENT = 128 };
 

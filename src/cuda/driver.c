@@ -206,6 +206,9 @@ void smm_cuda_leave(bool pushed) {
 static smm_status load_function(const smm_cuda_image *image, int32_t index, CUfunction *function) {
     CUmodule module = NULL;
     int static_bytes = 0;
+    if (image->fatbin == NULL) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED, "%s was left out of this build by SCALEMM_KERNELS", image->name);
+    }
     SMM_TRY(checked(driver.cuModuleLoadData(&module, image->fatbin), "load", image->name));
     SMM_TRY(checked(driver.cuModuleGetFunction(function, module, image->name), "find", image->name));
     SMM_TRY(checked(driver.cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, *function), "query",

@@ -13,7 +13,7 @@
 /// the image holds one entry point, `extern "C" __global__ void SMM_KERNEL_NAME(params)`.
 typedef struct smm_cuda_image {
     const char *name;
-    const unsigned char *fatbin;
+    const unsigned char *fatbin;  ///< NULL if the build left it out.
     _Atomic(CUfunction) loaded[SMM_CUDA_MAX_DEVICES];
 } smm_cuda_image;
 

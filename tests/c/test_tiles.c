@@ -1,6 +1,6 @@
 // The index arithmetic that the GPU's tile scheduler is built on.
-#include "cuda/kernels/portable/shares.h"
-#include "cuda/problem.h"
+#include "cuda/portable/device/shares.h"
+#include "cuda/device/problem.h"
 #include "support.h"
 
 enum { MOST = 20 };

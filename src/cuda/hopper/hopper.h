@@ -3,8 +3,8 @@
 #define SMM_CUDA_HOPPER_HOPPER_H
 
 #include "cuda/driver.h"
-#include "cuda/family.h"
-#include "cuda/kernels/hopper/params.h"
+#include "cuda/hopper/device/params.h"
+#include "cuda/plan/family.h"
 
 /// A row of kernels.def.
 typedef struct smm_hopper_kernel {

@@ -1,0 +1,64 @@
+// The small or rare steps of a conversion, which take one item a thread.
+#include "cuda/convert/device/tiles.cuh"
+
+/// Neighbouring threads take neighbouring columns, so their reads of a row-major matrix coalesce.
+SMM_DEVICE void convert_column_block(const smm_conversion &conversion, smm_block_index block) {
+    const smm_side &from = conversion.from;
+    const smm_side &to = conversion.to;
+    const smm_scaling &scaling = conversion.scaling;
+    const smm_side &scaled = conversion.kind == SMM_CONVERSION_QUANTIZE ? to : from;
+    const int64_t first = block.row_block * scaled.layout.scales.block_rows;
+    const int32_t end = smm_min(first + scaled.layout.scales.block_rows, smm_rows_of(&conversion, block.group));
+    if (first >= end) {
+        return;
+    }
+    const auto offset = [&](const smm_side &side, int32_t row) {
+        return smm_row_start(&side, block.group, row) + block.k_block * side.layout.k_stride;
+    };
+    const int32_t row_block = smm_stored_row_block(&scaled, block.row_block);
+    const float global = smm_read_global_scale(&scaled, block.group);
+    smm_block_scale scale = {};
+    if (scaling.rule == SMM_SCALE_GIVEN) {
+        const float stored = smm_read_scale(&conversion, &scaled, block.group, row_block, block.k_block);
+        scale.factor = conversion.kind == SMM_CONVERSION_QUANTIZE
+                           ? smm_quantizing_factor(scaled.layout.global_scale, stored, global)
+                           : smm_dequantizing_factor(scaled.layout.global_scale, stored, global);
+    } else {
+        uint32_t amax = 0;
+#pragma unroll 1
+        for (int32_t row = first; row < end; row++) {
+            amax = smm_amax_with(amax, smm_load(from.layout.type, from.data, offset(from, row)), scaling.finite_only);
+        }
+        scale = smm_find_scale(&scaling, amax, global);
+        smm_write_scale(&conversion, block.group, row_block, block.k_block, scale.code);
+    }
+#pragma unroll 1
+    for (int32_t row = first; row < end; row++) {
+        const float value = smm_load(from.layout.type, from.data, offset(from, row));
+        smm_store(to.layout.type, to.data, offset(to, row), smm_apply_scale(scaling.rule, value, scale));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(SMM_CONVERT_MAX_THREADS, 1)
+    SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {
+    const smm_convert_job &job = params.jobs[smm_start_block(params) ? 0 : 1];
+    const smm_conversion &conversion = job.conversion;
+    smm_for_each_item(job, [&](int64_t item) {
+        switch (job.routine) {
+            case SMM_ROUTINE_PAD_SCALES:
+                smm_zero_scale_padding(&conversion, item);
+                break;
+            case SMM_ROUTINE_COPY_SCALES:
+                smm_copy_scale(&conversion, item);
+                break;
+            case SMM_ROUTINE_CLEAR_SLOTS:
+                job.slots[item] = 0;
+                break;
+            case SMM_ROUTINE_GLOBAL_SCALES:
+                job.slots[item] = smm_f32_bits(smm_global_scale_for(&conversion.scaling, job.slots[item]));
+                break;
+            default:
+                convert_column_block(conversion, smm_block_at(&conversion, item));
+        }
+    });
+}

@@ -1,0 +1,272 @@
+// The one epilogue of every GPU kernel: from f32 sums to elements of D, a run of neighbouring columns at a time.
+//
+// Each step rounds on its own and in a fixed order, so that every kernel makes the same bits of the same sums.
+#pragma once
+
+#include "core/formats.h"
+#include "cuda/device/activation.cuh"
+#include "cuda/device/problem.h"
+#include "cuda/device/ptx/convert.cuh"
+#include "cuda/device/warp.cuh"
+
+constexpr int kRunColumns = 8;
+
+/// The product of the scalars that apply to a whole group.
+static __device__ __forceinline__ float smm_group_factor_product(const smm_epilogue &epilogue, int group) {
+    if (!epilogue.has_factors) {
+        return 1.0F;
+    }
+    float values[SMM_GROUP_FACTORS];
+#pragma unroll
+    for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
+        const smm_group_factor &factor = epilogue.factors[i];
+        values[i] = factor.data == nullptr ? 1.0F : factor.data[group * factor.group_stride];
+    }
+    float product = 1.0F;
+#pragma unroll
+    for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
+        // A true division calls a subroutine, and a call makes ptxas serialise wgmma. This one is within 2 ulp.
+        product = epilogue.factors[i].divides ? __fdividef(product, values[i]) : __fmul_rn(product, values[i]);
+    }
+    return product;
+}
+
+/// Where a run lies. `column` is a multiple of kRunColumns, counted as in smm_true_column(); `count` of them exist.
+struct RunPlace {
+    int group;
+    int row;
+    int column;
+    int count;
+};
+
+/// An f32, f16 or bf16 as a float.
+static __device__ __forceinline__ float smm_widen(smm_type type, uint32_t code) {
+    return type == SMM_TYPE_F16 ? smm_cvt_f32_f16(code) : __uint_as_float(code << (type == SMM_TYPE_F32 ? 0 : 16));
+}
+
+template <typename Combine>
+static __device__ __forceinline__ void smm_apply_input(const smm_epilogue_input &input, int half_n, RunPlace at,
+                                                       float (&x)[kRunColumns], Combine combine) {
+    if (input.data == nullptr) {
+        return;
+    }
+    const int bytes = input.type == SMM_TYPE_F32 ? 4 : 2;
+    const int64_t first = at.group * input.group_stride + at.row * input.row_stride +
+                          smm_true_column(half_n, at.column) * input.column_stride;
+    const char *pair = static_cast<const char *>(input.data) + first * bytes;
+    const int64_t to_odd = smm_true_column(half_n, 1) * input.column_stride * bytes;
+    const int64_t to_next_pair = smm_true_column(half_n, 2) * input.column_stride * bytes;
+    uint32_t codes[kRunColumns] = {};
+#pragma unroll
+    for (int i = 0; i < kRunColumns; i++) {
+        const char *element = i % 2 == 0 ? pair : pair + to_odd;
+        if (i < at.count) {
+            codes[i] = bytes == 4 ? *reinterpret_cast<const uint32_t *>(element)
+                                  : *reinterpret_cast<const uint16_t *>(element);
+        }
+        pair += i % 2 == 0 ? 0 : to_next_pair;
+    }
+#pragma unroll
+    for (int i = 0; i < kRunColumns; i++) {
+        x[i] = combine(x[i], smm_widen(input.type, codes[i]));
+    }
+}
+
+template <int kCount, typename Function>
+static __device__ __forceinline__ void smm_for_run(float (&x)[kCount], Function function) {
+#pragma unroll
+    for (float &value : x) {
+        value = function(value);
+    }
+}
+
+/// Leaves the results in the first half of the run.
+template <typename Function>
+static __device__ __forceinline__ void smm_gate_run(float (&x)[kRunColumns], Function function) {
+#pragma unroll
+    for (int i = 0; i < kRunColumns / 2; i++) {
+        x[i] = function(x[2 * i], x[2 * i + 1]);
+    }
+}
+
+/// Calls `apply` with the activation as a function of one float, unless there is none or it is gated.
+template <typename Apply>
+static __device__ __forceinline__ void smm_with_plain_activation(smm_activation activation, Apply apply) {
+    if (activation == SMM_ACTIVATION_GELU) {
+        apply([](float v) { return smm_gelu(v); });
+    } else if (activation == SMM_ACTIVATION_RELU) {
+        apply([](float v) { return smm_max_nan(v, 0.0F); });
+    } else if (activation == SMM_ACTIVATION_GELU_TANH) {
+        apply([](float v) { return smm_gelu_tanh(v); });
+    } else if (activation == SMM_ACTIVATION_SILU) {
+        apply([](float v) { return smm_silu(v); });
+    }
+}
+
+static __device__ __forceinline__ void smm_activate_run(smm_activation activation, float (&x)[kRunColumns]) {
+    if (!smm_is_gated(activation)) {
+        smm_with_plain_activation(activation, [&](auto function) { smm_for_run(x, function); });
+    } else if (activation == SMM_ACTIVATION_SWIGLU) {
+        smm_gate_run(x, [](float gate, float linear) { return smm_silu(gate) * linear; });
+    } else {
+        smm_gate_run(x, [](float gate, float linear) { return smm_swiglu_oss(gate, linear); });
+    }
+}
+
+static __device__ __forceinline__ uint32_t smm_encode_fp8x2(bool e4m3, float first, float second) {
+#if __CUDA_ARCH__ >= 890
+    uint16_t pair;
+    if (e4m3) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    } else {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    }
+    return pair;
+#else
+    const smm_format format = e4m3 ? smm_format_of(SMM_TYPE_E4M3) : smm_format_of(SMM_TYPE_E5M2);
+    return smm_encode_narrow(format, first) | smm_encode_narrow(format, second) << 8;
+#endif
+}
+
+template <int kWords>
+static __device__ __forceinline__ void smm_store_words(void *target, const uint32_t *words) {
+    if constexpr (kWords == 1) {
+        *static_cast<uint32_t *>(target) = words[0];
+    } else if constexpr (kWords == 2) {
+        *static_cast<uint2 *>(target) = {words[0], words[1]};
+    } else {
+#pragma unroll
+        for (int i = 0; i < kWords; i += 4) {
+            static_cast<uint4 *>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+        }
+    }
+}
+
+/// Stores `at.count` elements, which are packed in `words`.
+template <typename Element, int kWords>
+static __device__ __forceinline__ void smm_store_packed(const smm_epilogue &epilogue, RunPlace at,
+                                                        const uint32_t (&words)[kWords]) {
+    constexpr int kPerWord = kRunColumns / kWords;
+    const smm_matrix &d = epilogue.d_layout;
+    Element *target = static_cast<Element *>(epilogue.d) + at.group * d.group_stride + at.row * d.row_stride +
+                      at.column * d.column_stride;
+    if (epilogue.vector_stores && at.count == kRunColumns) {
+        smm_store_words<kWords>(target, words);
+    } else if (epilogue.vector_stores && at.count == kRunColumns / 2) {
+        smm_store_words<kWords / 2>(target, words);
+    } else {
+#pragma unroll
+        for (int i = 0; i < kRunColumns; i++, target += d.column_stride) {
+            if (i < at.count) {
+                *target = static_cast<Element>(words[i / kPerWord] >> (i % kPerWord * 32 / kPerWord));
+            }
+        }
+    }
+}
+
+static __device__ __forceinline__ void smm_round_run_to_16bit(smm_type type, const float (&x)[kRunColumns],
+                                                              uint32_t (&words)[kRunColumns / 2]) {
+#pragma unroll
+    for (int i = 0; i < kRunColumns; i += 2) {
+        words[i / 2] = type == SMM_TYPE_BF16 ? smm_cvt_bf16x2(x[i], x[i + 1]) : smm_cvt_f16x2(x[i], x[i + 1]);
+    }
+}
+
+static __device__ __forceinline__ void smm_store_run(const smm_epilogue &epilogue, RunPlace at,
+                                                     const float (&x)[kRunColumns]) {
+    const smm_type type = epilogue.d_layout.type;
+    if (type == SMM_TYPE_BF16 || type == SMM_TYPE_F16) {
+        uint32_t words[kRunColumns / 2];
+        smm_round_run_to_16bit(type, x, words);
+        smm_store_packed<uint16_t>(epilogue, at, words);
+    } else if (type == SMM_TYPE_F32) {
+        uint32_t words[kRunColumns];
+#pragma unroll
+        for (int i = 0; i < kRunColumns; i++) {
+            words[i] = __float_as_uint(x[i]);
+        }
+        smm_store_packed<uint32_t>(epilogue, at, words);
+    } else {
+        const bool e4m3 = type == SMM_TYPE_E4M3;
+        uint32_t words[kRunColumns / 4];
+#pragma unroll
+        for (int i = 0; i < kRunColumns; i += 4) {
+            words[i / 4] = smm_encode_fp8x2(e4m3, x[i], x[i + 1]) | smm_encode_fp8x2(e4m3, x[i + 2], x[i + 3]) << 16;
+        }
+        smm_store_packed<uint8_t>(epilogue, at, words);
+    }
+}
+
+/// Finishes and stores the run of sums at `row` and `column` (a multiple of kRunColumns, below n).
+/// `factor` is from smm_group_factor_product().
+static __device__ __forceinline__ void smm_finish_run(const smm_epilogue &epilogue, int group, int row, int column,
+                                                      float factor, float (&x)[kRunColumns]) {
+    RunPlace at = {group, row, column, min(epilogue.n - column, kRunColumns)};
+    smm_for_run(x, [factor](float v) { return __fmul_rn(v, factor); });
+    if (!epilogue.only_factors) {
+        smm_apply_input(epilogue.alpha, epilogue.half_n, at, x, [](float a, float b) { return __fmul_rn(a, b); });
+        smm_apply_input(epilogue.bias, epilogue.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
+        smm_apply_input(epilogue.c, epilogue.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
+        smm_activate_run(epilogue.activation, x);
+        if (smm_is_gated(epilogue.activation)) {
+            at.column /= 2;
+            at.count /= 2;
+        }
+        if (epilogue.output_scale != nullptr) {
+            smm_for_run(x, [scale = *epilogue.output_scale](float v) { return __fmul_rn(v, scale); });
+        }
+    }
+    smm_store_run(epilogue, at, x);
+}
+
+/// smm_finish_run() for an epilogue that `is_simple`, with the same result. What the general form tests for each run
+/// takes longer than the arithmetic, so here it is read once.
+class SimpleEpilogue {
+  public:
+    /// Runs are then given by their place relative to `row` and `column`.
+    __device__ __forceinline__ SimpleEpilogue(const smm_epilogue &epilogue, int group, int row, int column,
+                                              float factor)
+        : epilogue_(epilogue),
+          corner_{group, row, column, kRunColumns},
+          factor_(factor),
+          gated_(smm_is_gated(epilogue.activation)),
+          d_(static_cast<uint16_t *>(epilogue.d) + group * epilogue.d_layout.group_stride +
+             row * epilogue.d_layout.row_stride + (column >> gated_)) {}
+
+    __device__ __forceinline__ void finish_run(uint32_t row, uint32_t column, float (&x)[kRunColumns]) const {
+        smm_for_run(x, [this](float v) { return __fmul_rn(v, factor_); });
+        if (!epilogue_.only_factors) {
+            const RunPlace at = {corner_.group, corner_.row + static_cast<int>(row),
+                                 corner_.column + static_cast<int>(column), kRunColumns};
+            smm_apply_input(epilogue_.bias, epilogue_.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
+            smm_activate_run(epilogue_.activation, x);
+        }
+        uint32_t words[kRunColumns / 2];
+        smm_round_run_to_16bit(epilogue_.d_layout.type, x, words);
+        uint16_t *target = d_ + row * epilogue_.d_layout.row_stride + (column >> gated_);
+        if (gated_) {
+            smm_store_words<kRunColumns / 4>(target, words);
+        } else {
+            smm_store_words<kRunColumns / 2>(target, words);
+        }
+    }
+
+  private:
+    const smm_epilogue &epilogue_;
+    const RunPlace corner_;
+    const float factor_;
+    const bool gated_;
+    uint16_t *const d_;
+};
+
+/// Writes zeros to this worker's share of the rows of D from `begin` to `end`. A whole warp calls it.
+static __device__ __forceinline__ void smm_zero_rows(const smm_epilogue &epilogue, uint32_t begin, uint32_t end,
+                                                     uint32_t worker, uint32_t workers) {
+    const int columns = smm_is_gated(epilogue.activation) ? epilogue.n / 2 : epilogue.n;
+    for (uint32_t row = begin + worker; row < end; row += workers) {
+#pragma unroll 1
+        for (int column = smm_lane() * kRunColumns; column < columns; column += 32 * kRunColumns) {
+            smm_store_run(epilogue, {0, static_cast<int>(row), column, min(columns - column, kRunColumns)}, {});
+        }
+    }
+}

@@ -1,0 +1,112 @@
+// What a multiplying warp does with each tile: its main loop, and then one of the ways out.
+#pragma once
+
+#include "cuda/device/ptx/grid.cuh"
+#include "cuda/hopper/device/add_shares.cuh"
+#include "cuda/hopper/device/epilogue_in_registers.cuh"
+#include "cuda/hopper/device/loop_16bit.cuh"
+#include "cuda/hopper/device/loop_decode.cuh"
+#include "cuda/hopper/device/loop_fold.cuh"
+#include "cuda/hopper/device/loop_fp8.cuh"
+#include "cuda/hopper/device/store_general.cuh"
+#include "cuda/hopper/device/store_rounded.cuh"
+
+template <int kFirst, int kEnd>
+static __device__ __forceinline__ void smm_clear_sums(Sums &sums) {
+#pragma unroll
+    for (int i = kFirst; i < kEnd; i++) {
+        asm volatile("mov.f32 %0, 0f00000000;" : "=f"(sums[i / (kWidth / 2)][i % (kWidth / 2)]));
+    }
+}
+
+template <smm_hopper_loop kWhich>
+static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &params, Consumer &consumer,
+                                                     const ScaleRows &rows, const Work &work, Sums &sums) {
+    const int steps = consumer.own_steps(work.steps);
+    const auto with_active_count = [&](auto loop) __attribute__((always_inline)) {
+        smm_with_constant<Consumer::kLeastActive, Consumer::kMostActive>(
+            consumer.active_count(work.rows), [&](auto count) __attribute__((always_inline)) {
+                constexpr int kUsed = decltype(count)::value * (kSwapped ? kPartRows : kWidth) / 2;
+                smm_clear_sums<0, kUsed>(sums);
+                if constexpr (kUsed == 0) {
+                    consumer.skip(steps);
+                } else {
+                    loop(count);
+                }
+                smm_clear_sums<kUsed, kSlabs * kWidth / 2>(
+                    sums);  // Any earlier, they would take registers of their own.
+            });
+    };
+    if constexpr (kWhich == SMM_LOOP_FP8 || kWhich == SMM_LOOP_FP8_SWAPPED) {
+        with_active_count(
+            [&](auto count) { smm_main_loop_fp8<decltype(count)::value>(params, consumer, rows, steps, sums); });
+    } else if constexpr (kWhich == SMM_LOOP_16BIT) {
+        with_active_count(
+            [&](auto count) { smm_main_loop_16bit<decltype(count)::value>(params, consumer, steps, sums); });
+    } else if constexpr (kWhich == SMM_LOOP_FOLD) {
+        smm_main_loop_fold(params, consumer, work, with_active_count, sums);
+    } else {
+        const WeightPlaces places(params, consumer, work.column);
+        const int last_k_size = params.schedule.k - work.k - (steps - 1) * kTileK;
+        const bool ends_short = kHasShortSteps && steps > 0 && last_k_size <= kTileK / 2;
+        with_active_count([&](auto count) {
+            smm_main_loop_decode<decltype(count)::value>(params, consumer, places, steps - ends_short, sums);
+            if (ends_short) {
+                smm_decode_short_step<decltype(count)::value>(consumer, places, last_k_size, sums);
+            }
+        });
+    }
+}
+
+/// Returns false if this warp has nothing more to do.
+static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &params, const Consumer &consumer,
+                                                       const Work &work, uint32_t lap, float factor, Sums &sums) {
+    if (params.split * kTeams > 1 && !smm_add_shares(params, consumer, work.rows, sums)) {
+        return false;
+    }
+    if (params.rounds_in_registers) {
+        smm_finish_in_registers(params.epilogue, work, factor, sums);
+        smm_stage_rounded(params, consumer, work.rows, params.tma_store, lap, sums);
+        if (work.tma_rows != work.rows) {
+            smm_copy_strip(params.epilogue, consumer, work);
+        }
+    } else {
+        smm_store_general(params, consumer, work, factor, sums);
+    }
+    return true;
+}
+
+static __device__ __forceinline__ void smm_consume(const smm_hopper_params &params, int warp) {
+    Consumer consumer(params, warp);
+    const ScaleRows scale_rows(params, consumer);
+    float factor = Decoder::kFactor;
+    // A tile of nothing, while there is nothing else to do, brings a long epilogue into the instruction cache.
+    const bool rehearses = smm_hopper_activates_in_registers(kLoop, kTileM, kTileN) && params.rounds_in_registers &&
+                           !params.tma_store && params.split * kTeams == 1;
+    for (int lap = rehearses ? -1 : 0;; lap++) {
+        Work work = {.column = params.epilogue.n, .tma_rows = -1};
+        if (lap >= 0) {
+            if (lap == 0) {
+                smm_grid_dependency_wait();
+            }
+            const uint32_t taken = lap;
+            WorkRing works = {taken % kWorkSlots, taken / kWorkSlots % 2};
+            work = smm_read_work(works);
+            works.release();
+            if (work.rows == 0) {
+                break;
+            }
+            if (params.epilogue.has_factors && (lap == 0 || params.factors_vary)) {
+                factor = smm_uniform(smm_group_factor_product(params.epilogue, work.group) * Decoder::kFactor);
+            }
+        }
+        Sums sums;
+        consumer.scales.start(work);
+        smm_main_loop<kLoop>(params, consumer, scale_rows, work, sums);
+        if (params.only_rounds && work.tma_rows == work.rows) {  // Tensor cores are idle, so the usual case is short.
+            smm_stage_rounded(params, consumer, work.rows, true, lap, sums);
+        } else if (!smm_finish_tile(params, consumer, work, lap, factor, sums)) {
+            break;
+        }
+    }
+}

@@ -1,0 +1,81 @@
+// How the scale warp copies one-byte scales.
+#pragma once
+
+#include "cuda/device/ptx/tma.cuh"
+#include "cuda/hopper/device/scale_ring.cuh"
+
+/// One tile's one-byte scales, which arrive as 128x4 units whatever their layout.
+class ByteScales {
+  public:
+    __device__ __forceinline__ ByteScales(const smm_hopper_params &params, const Work &work)
+        : params_(params),
+          source_(params.b_scales),
+          work_(work),
+          group_(source_.data + work.group * source_.group_stride) {}
+
+    __device__ __forceinline__ void prefetch() const {
+        const int words = first_word(min(work_.steps, params_.early_steps)) - first_word(0);
+        const int whole_words = min(words, source_.row_bytes / 4 - first_word(0));
+        if (source_.in_bulk && whole_words > 0 && smm_elect_one()) {
+            smm_bulk_prefetch(first_unit() + first_word(0) * kScaleUnitBytes, whole_words * kScaleUnitBytes);
+        }
+    }
+
+    __device__ __forceinline__ void load(StageRing &stages, ScaleRing &) const {
+        const int words = max(kTileK / 64 >> source_.k_shift, 1);
+        const int whole_steps = ((source_.row_bytes / 4 << (6 + source_.k_shift)) - work_.k) / kTileK;
+        const int bulk_steps = source_.in_bulk ? min(max(whole_steps, 0), work_.steps) : 0;
+        const unsigned char *units = first_unit();
+        int step = 0;
+#pragma unroll 1
+        for (; step < bulk_steps; step++, stages.advance()) {
+            stages.wait_empty();
+            if (smm_elect_one()) {
+                smm_bulk_load(smm_shared_address(smm_shared().b_scales[stages.slot]),
+                              units + static_cast<uint32_t>(first_word(step) * kScaleUnitBytes),
+                              words * kScaleUnitBytes, stages.full());
+                smm_mbarrier_arrive_expect_tx(stages.full(), words * kScaleUnitBytes);
+            }
+            __syncwarp();
+        }
+#pragma unroll 1
+        for (; step < work_.steps; step++, stages.advance()) {
+            stages.wait_empty();
+            copy_words(smm_shared_address(smm_shared().b_scales[stages.slot]), first_word(step), words);
+            smm_cp_async_hold_mbarrier(stages.full());
+            smm_arrive_for_warp(stages.full());
+        }
+    }
+
+  private:
+    __device__ __forceinline__ int first_word(int step) const {
+        return (work_.k + step * kTileK) >> (6 + source_.k_shift);
+    }
+
+    /// A block that multicasts may have no columns of its own.
+    __device__ __forceinline__ const unsigned char *first_unit() const {
+        return group_ + min(work_.column, params_.epilogue.n - 1) / 128U * source_.row_stride;
+    }
+
+    /// Padding may hold NaN, which would spoil the zeros that TMA puts past K, so it is replaced by zeros.
+    __device__ __forceinline__ void copy_words(uint32_t slot, int first, int words) const {
+#pragma unroll 2
+        for (int i = 0; i < kTileN; i += 32) {
+            const int column = work_.column + i + smm_lane();
+            const uint32_t row = smm_b_scale_row(params_, min(column, params_.epilogue.n - 1));
+            const uint32_t start =
+                source_.tiled ? row / 128 * source_.row_stride + smm_unit_offset(row) : row * source_.row_stride;
+#pragma unroll
+            for (int word = 0; word < kTileK / 64; word++) {
+                const int bytes = word < words ? min(max(source_.row_bytes - 4 * (first + word), 0), 4) : 0;
+                smm_cp_async_word(slot + smm_unit_offset(column) + word * kScaleUnitBytes,
+                                  group_ + (start + (bytes == 0 ? 0 : (first + word) * source_.word_stride)), bytes);
+            }
+        }
+    }
+
+    const smm_hopper_params &params_;
+    const smm_scale_words &source_;
+    const Work &work_;
+    const unsigned char *const group_;
+};

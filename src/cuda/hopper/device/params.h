@@ -1,0 +1,188 @@
+// The argument of every Hopper kernel, and the facts about its variants that host and device must agree on.
+#ifndef SMM_CUDA_HOPPER_DEVICE_PARAMS_H
+#define SMM_CUDA_HOPPER_DEVICE_PARAMS_H
+
+#include <stdalign.h>
+
+#include "cuda/device/problem.h"
+
+typedef enum smm_hopper_loop {
+    SMM_LOOP_FP8,          ///< FP8, with A on the 64-row side of wgmma.
+    SMM_LOOP_FP8_SWAPPED,  ///< FP8, with B on the 64-row side, so that A may have as few as 8 rows.
+    SMM_LOOP_16BIT,        ///< f16 or bf16.
+    SMM_LOOP_DECODE,       ///< Swapped, with B decoded to bf16 in registers.
+    SMM_LOOP_FOLD,         ///< Swapped, with B's e8m0 scales folded into e4m3 values in registers.
+} smm_hopper_loop;
+
+enum {
+    SMM_HOPPER_BOX_BYTES = 128,  ///< The width of a swizzled TMA box.
+    SMM_HOPPER_MOST_PARTS = 6,
+    SMM_HOPPER_SCALE_K = 128,  ///< The K that one f32 scale covers, and that FP8 tensor cores sum at a time.
+};
+
+#ifdef __CUDACC__
+#define SMM_VARIANT_FACT static __host__ __device__ constexpr
+#else
+#define SMM_VARIANT_FACT static inline
+#endif
+
+/// Whether B passes through registers. A then comes from a pre-pass.
+SMM_VARIANT_FACT bool smm_hopper_converts_b(smm_hopper_loop loop) {
+    return loop == SMM_LOOP_DECODE || loop == SMM_LOOP_FOLD;
+}
+
+SMM_VARIANT_FACT bool smm_hopper_is_swapped(smm_hopper_loop loop) {
+    return loop == SMM_LOOP_FP8_SWAPPED || smm_hopper_converts_b(loop);
+}
+
+/// The warpgroups among which a tile's sums are divided. A kernel has these once for each of its teams, which take
+/// turns along K, and one more warpgroup that feeds them.
+SMM_VARIANT_FACT int smm_hopper_team_size(smm_hopper_loop loop, int tile_m, int tile_n) {
+    return smm_hopper_is_swapped(loop) ? tile_n / 64 : tile_m == 64 ? 1 : tile_m == 192 ? 3 : 2;
+}
+
+/// A tile's rows are loaded, multiplied and stored in parts of this many; parts that hold no rows are skipped.
+SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m) {
+    if (smm_hopper_converts_b(loop)) {
+        return tile_m <= 64 ? 16 : tile_m <= 192 ? 32 : 64;
+    }
+    return tile_m < 64 ? tile_m : 64;
+}
+
+/// The buffer through which sums leave. It holds a 16-bit tile, and a small tile's partial sums where K is shared.
+SMM_VARIANT_FACT int smm_hopper_staging_bytes(int tile_m, int tile_n, int teams) {
+    const int f32_bytes = 4 * tile_m * tile_n;
+    const int least = teams > 1 ? (teams - 1) * f32_bytes : f32_bytes / 2;
+    const int wanted = teams * f32_bytes <= 16384 ? 16384 : 32768;
+    return least > wanted ? least : wanted;
+}
+
+/// A strip is one warp's sums. This is the staging that they need when `split` blocks and their teams share K.
+SMM_VARIANT_FACT int smm_hopper_inbox_bytes(int tile_m, int tile_n, int team_size, int teams, int split) {
+    const int strips = 4 * team_size;
+    return (strips + split - 1) / split * (split * teams - 1) * (4 * tile_m * tile_n / strips);
+}
+
+/// A block's equal share of the SM's 228 KiB, less the 1 KiB that the hardware keeps. The kernel fits its stages in.
+SMM_VARIANT_FACT int smm_hopper_shared_bytes(int residents) {
+    return 228 * 1024 / residents / 1024 * 1024 - 1024;
+}
+
+/// The columns of one TMA store: a swizzled box where they divide the tile, and otherwise its whole width.
+SMM_VARIANT_FACT int smm_hopper_store_columns(int tile_n) {
+    return tile_n % 64 == 0 ? 64 : tile_n;
+}
+
+/// The columns that SMM_LOOP_FP8 gives one scale of B: the most that never straddle a multiple of 128.
+SMM_VARIANT_FACT int smm_hopper_scale_columns(int tile_n) {
+    return (tile_n | 128) & -(tile_n | 128);
+}
+
+/// Whether a bias and an activation can be applied in registers, ahead of a TMA store. That is unrolled code which
+/// needs spare registers, so it is kept for the small 16-bit tiles, where the epilogue is much of the time.
+SMM_VARIANT_FACT bool smm_hopper_activates_in_registers(smm_hopper_loop loop, int tile_m, int tile_n) {
+    return loop == SMM_LOOP_16BIT && tile_m * tile_n <= 128 * 128;
+}
+
+/// A CUtensorMap.
+typedef struct smm_tensor_map {
+    alignas(128) uint64_t opaque[16];
+} smm_tensor_map;
+
+/// An operand's scales as aligned words: one f32, or four one-byte scales along K. Strides are in bytes, and
+/// a group's scales span less than 4 GiB.
+typedef struct smm_scale_words {
+    const unsigned char *data;  ///< NULL for all ones.
+    int64_t group_stride;
+    uint32_t row_stride;  ///< If `tiled`, from one tile of 128 rows to the next.
+    uint32_t word_stride;
+    int32_t row_shift;    ///< log2 of the rows that share a scale.
+    int32_t row_bytes;    ///< One-byte scales in a row; what follows them is padding.
+    int32_t k_shift;      ///< log2 of the K that a one-byte scale covers, over 16.
+    int32_t entry_shift;  ///< log2 of the rows for which one f32 scale is fetched.
+    bool tiled;
+    bool in_bulk;  ///< A step's one-byte scales are whole 128x4 units, which start on 16 bytes.
+    smm_row_order row_order;
+} smm_scale_words;
+
+/// How the f32 scales of A reach an unswapped FP8 tile. Instructions of any warp delay the main loop, so TMA is
+/// preferred.
+typedef enum smm_scale_route {
+    SMM_SCALES_BY_WORDS,   ///< cp.async, for any strides.
+    SMM_SCALES_BY_STEPS,   ///< Rows are contiguous: one bulk copy for each step, from the 16 bytes that hold the first.
+    SMM_SCALES_BY_CHUNKS,  ///< K is contiguous and rows start on 16 bytes: one box for four steps.
+} smm_scale_route;
+
+/// The e8m0 codes that SMM_PREPASS_FOLD leaves behind a row that it cannot fold.
+typedef struct smm_row_codes {
+    const unsigned char *data;
+    int64_t group_stride;
+    int64_t row_stride;
+} smm_row_codes;
+
+/// Roughly where the tiles lie, in a dense product with a block for each. It fits one line of the constant cache.
+typedef struct smm_first_wave {
+    int32_t steps;  ///< To fetch ahead of the set-up, or 0.
+    int32_t row_tiles;
+    uint32_t row_tiles_reciprocal;  ///< 2^16 over that, rounded up.
+    int32_t column_tiles;
+    int32_t cluster_columns;
+    int32_t rank_columns;  ///< From one block of a cluster to the next,
+    int32_t rank_k;        ///< and the same along K.
+    int32_t a_map;
+    bool b_n_major;
+} smm_first_wave;
+
+typedef struct smm_hopper_params {
+    /// (bytes of K, row, group), for a tile of each number of parts. A box takes a whole step, so where that is wider
+    /// than a box may be, K is cut into boxes along a further axis, after the rows.
+    smm_tensor_map a[SMM_HOPPER_MOST_PARTS];
+    /// (bytes of K, row, group); or (column, K, group) if `b_n_major`; or of five axes if `b_reorder_shift`.
+    smm_tensor_map b;
+    smm_tensor_map d;            ///< (column, row, group), if `tma_store`.
+    smm_tensor_map a_scale_map;  ///< (bytes of K, row, group), for SMM_SCALES_BY_CHUNKS.
+    smm_first_wave first_wave;
+    smm_schedule schedule;
+    smm_epilogue epilogue;
+    smm_scale_words a_scales;
+    smm_scale_words b_scales;
+    const smm_tensor_map *group_maps;   ///< If not NULL, a pair for each group, to use in place of `a` and `b`.
+    const unsigned char *a_scales_end;  ///< The last multiple of 16 bytes that a bulk copy may reach.
+    smm_scale_route a_scale_route;
+    smm_type a_type;
+    smm_type b_type;
+    int32_t a_group_step;  ///< 1, or 0 where all groups share the operand.
+    int32_t b_group_step;
+    int32_t d_group_step;
+    uint32_t a_maps;            ///< A bit for each of `a` that a tile may need. The others are not filled in.
+    int32_t b_reorder_shift;    ///< TMA gathers B's rows in sets of 2 to this power; 0 if they are in order.
+    int32_t split;              ///< Blocks of a cluster that share a tile's K.
+    uint32_t split_reciprocal;  ///< 2^16 over that, rounded up.
+    int32_t multicast;          ///< Blocks of a cluster that share a tile's rows of A.
+    int32_t early_steps;        ///< Steps fetched into L2 while the preceding kernel still runs.
+    bool may_deal_parts;        ///< See TileScheduler::take_equal_share().
+    bool may_sort_tiles;        ///< See TileScheduler::sort_by_height().
+    bool factors_vary;          ///< From one group to the next.
+    bool b_n_major;
+    bool b_is_read_once;
+    bool rounds_in_registers;  ///< D is 16-bit, and its epilogue needs no other way out.
+    bool tma_store;            ///< That, and whole parts of D are left to TMA.
+    bool only_rounds;          ///< That, and nothing is applied to the sums.
+    smm_row_codes a_codes;
+} smm_hopper_params;
+
+typedef struct smm_packed_operand {
+    smm_tensor_map map;  ///< Right but for its address and the length and stride of its rows.
+    const char *data;
+    int64_t rows;
+} smm_packed_operand;
+
+/// The argument of the pre-pass in group_maps.cu.
+typedef struct smm_group_maps_params {
+    smm_packed_operand operands[2];
+    smm_schedule schedule;
+    smm_tensor_map *result;
+    int32_t element_bytes;
+} smm_group_maps_params;
+
+#endif

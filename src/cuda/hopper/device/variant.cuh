@@ -1,0 +1,112 @@
+// The variant being compiled. The build passes one row of cuda/hopper/kernels.def as macros; all else follows from it.
+#pragma once
+
+#include "cuda/hopper/device/params.h"
+
+constexpr smm_hopper_loop kLoop = SMM_VARIANT_LOOP;
+constexpr int kTileM = SMM_VARIANT_TILE_M;
+constexpr int kTileN = SMM_VARIANT_TILE_N;
+constexpr int kTileK = SMM_VARIANT_TILE_K;
+constexpr int kResidents = SMM_VARIANT_RESIDENTS;
+constexpr int kTeams = SMM_VARIANT_TEAMS;
+constexpr smm_type kAType = SMM_VARIANT_A;
+constexpr smm_type kBType = SMM_VARIANT_B;
+constexpr smm_type kBScaleType = SMM_VARIANT_B_SCALES;
+
+static __host__ __device__ constexpr int smm_least(int a, int b) {
+    return a < b ? a : b;
+}
+
+static __host__ __device__ constexpr int smm_most(int a, int b) {
+    return a > b ? a : b;
+}
+
+// ---- Threads ----
+
+constexpr bool kSwapped = smm_hopper_is_swapped(kLoop);
+constexpr int kTeamSize = smm_hopper_team_size(kLoop, kTileM, kTileN);
+constexpr int kTeamWarps = 4 * kTeamSize;
+constexpr int kConsumers = kTeams * kTeamSize;
+constexpr int kConsumerThreads = 128 * kConsumers;
+constexpr int kConsumerWarps = 4 * kConsumers;
+constexpr int kThreads = kConsumerThreads + 128;
+
+constexpr bool kMovesRegisters = kConsumers > 1;
+constexpr int kEntryRegisters = 65536 / (kResidents * kThreads) / 8 * 8;
+constexpr int kProducerRegisters = kEntryRegisters == 168 ? 40 : 32;
+constexpr int kConsumerRegisters = !kMovesRegisters
+                                       ? smm_least(kEntryRegisters, 248)
+                                       : (kEntryRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+
+// ---- A consumer's share of a tile: kSlabs of 64 x kWidth sums. Swapped, a slab's rows are columns of D. ----
+
+constexpr int kPartRows = smm_hopper_part_rows(kLoop, kTileM);
+constexpr int kParts = kTileM / kPartRows;
+constexpr int kSlabs = kSwapped ? 1 : kParts / kTeamSize;
+constexpr int kWidth = kSwapped ? kTileM : kTileN;
+using Sums = float[kSlabs][kWidth / 2];
+/// A strip is one warp's sums, and a quad is four from each of its threads.
+constexpr int kSlabQuads = kWidth / 8;
+constexpr int kStripQuads = kSlabs * kSlabQuads;
+
+/// Vector stores take sum i ^ kPairSwap in place of sum i, which decides their registers. Where a loop adds wgmma's
+/// results to the sums, this puts the two in different register banks. That is worth 5% of the loop's time.
+constexpr int kPairSwap =
+    kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED || kLoop == SMM_LOOP_FOLD || kBScaleType == SMM_TYPE_F32;
+
+// ---- A stage: kTileK of both operands, as boxes of rows of up to 128 bytes ----
+
+constexpr int kBoxBytes = SMM_HOPPER_BOX_BYTES;
+constexpr bool kIsFp8 = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED;
+/// f16 rows of A reach the decoding loop as two bf16 terms.
+constexpr int kATerms = kLoop == SMM_LOOP_DECODE && kAType == SMM_TYPE_F16 ? 2 : 1;
+constexpr int kABytesPerK = kIsFp8 || kLoop == SMM_LOOP_FOLD ? 1 : 2 * kATerms;
+constexpr int kABoxes = kTileK * kABytesPerK / kBoxBytes;
+constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 ? 4 : 8;
+constexpr int kBRowBytes = kTileK * kBBits / 8;
+constexpr int kBStageBytes = kTileN * kBRowBytes;
+
+/// Decoding takes as long for a few rows as for many, and needs as many weights in flight. So there a stage is only as
+/// large as its tile's rows need, and more of them fit.
+constexpr bool kStagesVary = smm_hopper_converts_b(kLoop) && kParts > 2 && kTeams == 1;
+
+static __host__ __device__ constexpr int smm_a_box_pitch(int parts) {
+    return parts * kPartRows * kBoxBytes;
+}
+
+static __host__ __device__ constexpr int smm_stage_bytes(int parts) {
+    return kBStageBytes + kABoxes * smm_a_box_pitch(kStagesVary ? parts : kParts);
+}
+
+/// K is split between blocks at multiples of this, so that no word of scales is cut.
+constexpr int kSplitUnit = kLoop == SMM_LOOP_16BIT ? kTileK : smm_most(kTileK, SMM_HOPPER_SCALE_K);
+static_assert(kBRowBytes <= kBoxBytes && kPartRows % 8 == 0 && kParts <= SMM_HOPPER_MOST_PARTS &&
+              kBStageBytes % 1024 == 0);
+
+// ---- A step's scales: an f32 for each of A's entries and then B's, or for B alone, 128x4 units of bytes ----
+
+constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE;
+constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
+constexpr int kAScaleEntries = (kIsFp8 && kHasScales) || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
+constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
+constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
+constexpr int kScaleUnitBytes = 512;
+static_assert(!kHasScales || kByteScales || kTileK == SMM_HOPPER_SCALE_K);
+static_assert(!kByteScales || 128 % kTileN == 0);
+
+template <int kValue>
+struct Constant {
+    static constexpr int value = kValue;
+};
+
+/// Calls `function` with `count`, which lies in kLeast..kMost, as a Constant.
+template <int kLeast, int kMost, typename Function>
+static __device__ __forceinline__ void smm_with_constant(int count, Function function) {
+    if constexpr (kLeast == kMost) {
+        function(Constant<kMost>{});
+    } else if (count == kMost) {
+        function(Constant<kMost>{});
+    } else {
+        smm_with_constant<kLeast, kMost - 1>(count, function);
+    }
+}

@@ -1,0 +1,102 @@
+#include "cuda/plan/prepass.h"
+
+#include "core/rewrite.h"
+#include "cuda/convert/quantize.h"
+#include "cuda/convert/sweep_choice.h"
+
+enum { OPERANDS = 2 };
+
+// The conversions of both operands.
+typedef struct rewrites {
+    smm_rewrite of[OPERANDS];
+    const smm_conversion *conversions[2 * OPERANDS];
+    int count;
+} rewrites;
+
+static smm_rewrite *add_rewrite(const smm_gemm_desc *desc, int operand, smm_prepass_kind kind, rewrites *all) {
+    static const smm_conversion_kind conversion_kinds[] = {[SMM_PREPASS_REALIGN] = SMM_CONVERSION_COPY,
+                                                           [SMM_PREPASS_CAST] = SMM_CONVERSION_QUANTIZE,
+                                                           [SMM_PREPASS_EXPAND] = SMM_CONVERSION_EXPAND,
+                                                           [SMM_PREPASS_FOLD] = SMM_CONVERSION_FOLD,
+                                                           [SMM_PREPASS_FOLD_INTERLEAVED] = SMM_CONVERSION_FOLD};
+    smm_rewrite *rewrite = &all->of[operand];
+    smm_rewrite_describe(desc, operand == 0 ? &desc->a : &desc->b, conversion_kinds[kind], rewrite);
+    rewrite->elements.interleaves = kind == SMM_PREPASS_FOLD_INTERLEAVED;
+    all->conversions[all->count++] = &rewrite->elements;
+    if (rewrite->scales.groups) {
+        all->conversions[all->count++] = &rewrite->scales;
+    }
+    return rewrite;
+}
+
+// Each operand takes its elements, then its scales, then the scratch of its conversion.
+static void place_rewrite(const smm_rewrite *rewrite, smm_prepass *prepass, size_t *workspace_bytes) {
+    const size_t scratch = smm_cuda_convert_workspace(&rewrite->elements);
+    prepass->data_offset = *workspace_bytes;
+    prepass->scales_offset = prepass->data_offset + rewrite->data_bytes;
+    *workspace_bytes =
+        prepass->scales_offset + rewrite->scales_bytes + (size_t)smm_round_up((int64_t)scratch, SMM_REWRITE_ALIGNMENT);
+}
+
+bool smm_prepass_can_fold(const smm_gemm_desc *desc) {
+    const smm_operand *a = &desc->a;
+    if (a->scales.type != SMM_TYPE_E8M0 || (a->scales.block_k != 16 && a->scales.block_k != 32) ||
+        smm_groups_along_k(desc->grouping)) {
+        return false;
+    }
+    // The table of sweeps knows the types and sizes. Each type has one for any address, so buffers do not matter.
+    smm_rewrite rewrite;
+    smm_rewrite_describe(desc, a, SMM_CONVERSION_FOLD, &rewrite);
+    return smm_sweep_image(&rewrite.elements) != NULL;
+}
+
+void smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b, smm_prepasses *prepasses) {
+    *prepasses = (smm_prepasses){.a.kind = a, .b.kind = b, .rewritten = *desc};
+    if (a == SMM_PREPASS_NONE && b == SMM_PREPASS_NONE) {
+        return;
+    }
+    smm_prepass *passes[] = {&prepasses->a, &prepasses->b};
+    smm_operand *results[] = {&prepasses->rewritten.a, &prepasses->rewritten.b};
+    // A rewrite unpacks groups that were packed along K, and then the other operand must follow.
+    const bool unpacks = desc->grouping == SMM_GROUPING_K_PACKED;
+    rewrites all;
+    all.count = 0;
+    for (int i = 0; i < OPERANDS; i++) {
+        if (unpacks && passes[i]->kind == SMM_PREPASS_NONE) {
+            passes[i]->kind = SMM_PREPASS_REALIGN;
+        }
+        if (passes[i]->kind != SMM_PREPASS_NONE) {
+            const smm_rewrite *rewrite = add_rewrite(desc, i, passes[i]->kind, &all);
+            place_rewrite(rewrite, passes[i], &prepasses->workspace_bytes);
+            *results[i] = rewrite->result;
+        }
+    }
+    if (prepasses->b.kind != SMM_PREPASS_NONE) {
+        prepasses->rewritten.b_is_constant = false;  // The kernel just before writes it.
+    }
+    if (unpacks) {
+        prepasses->rewritten.grouping = SMM_GROUPING_K_SIZES;
+    }
+    prepasses->launches = smm_cuda_count_launches(all.conversions, all.count);
+}
+
+smm_status smm_prepasses_run(const smm_gemm_desc *desc, const smm_prepasses *prepasses, const smm_device *device,
+                             smm_gemm_args *args, void *stream) {
+    if (prepasses->launches == 0 && prepasses->workspace_bytes == 0) {
+        return SMM_OK;
+    }
+    const smm_prepass *passes[] = {&prepasses->a, &prepasses->b};
+    smm_operand_args *buffers[] = {&args->a, &args->b};
+    char *workspace = args->workspace;
+    rewrites all;
+    all.count = 0;
+    for (int i = 0; i < OPERANDS; i++) {
+        if (passes[i]->kind != SMM_PREPASS_NONE) {
+            smm_rewrite *rewrite = add_rewrite(desc, i, passes[i]->kind, &all);
+            char *scales = workspace + passes[i]->scales_offset;
+            smm_rewrite_bind(rewrite, args->counts, workspace + passes[i]->data_offset, scales, buffers[i]);
+            rewrite->elements.workspace = (uint32_t *)(scales + rewrite->scales_bytes);
+        }
+    }
+    return smm_cuda_queue_conversions(all.conversions, all.count, device, stream);
+}

@@ -1,0 +1,143 @@
+// From a stage of shared memory to pairs of 16-bit values. Every conversion is exact.
+//
+// A piece is the 32 neighbouring elements that a lane takes from one span of one row. They are decoded eight at a time,
+// to four pairs: in the stored order, or, where B is e2m1, with elements i and i + 4 in pair i.
+#pragma once
+
+#include "cuda/device/decoders.cuh"
+#include "cuda/stream/device/copier.cuh"
+
+extern __shared__ __align__(128) char smm_shared[];
+
+template <typename T>
+static __device__ __forceinline__ T &smm_at_shared(uint32_t address) {
+    return *static_cast<T *>(__cvta_shared_to_generic(address));
+}
+
+static __device__ __forceinline__ uint32_t smm_mul_f16x2(uint32_t a, uint32_t b) {
+    uint32_t product;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
+/// As smm_place_e2m1(), but to f16, and so times 2^-14.
+static __device__ __forceinline__ void smm_place_e2m1_in_f16(uint32_t codes, uint32_t (&pairs)[4]) {
+    constexpr uint32_t kSigns = 0x80808080;
+    constexpr uint32_t kSignAndMagnitude = 0x8E008E00;
+    const uint32_t even = smm_select_bits(kSigns, codes << 4, codes << 1);
+    const uint32_t odd = smm_select_bits(kSigns, codes, codes >> 3);
+    pairs[0] = even << 8 & kSignAndMagnitude;
+    pairs[1] = odd << 8 & kSignAndMagnitude;
+    pairs[2] = even & kSignAndMagnitude;
+    pairs[3] = odd & kSignAndMagnitude;
+}
+
+/// Where a lane's pieces of a row lie in a stage.
+template <smm_stream_format kFormat, int kStepK>
+struct PiecePlace {
+    using Rows = StagedRows<kFormat, kStepK>;
+
+    uint32_t chunks;
+    uint32_t scales;
+
+    PiecePlace() = default;
+
+    __device__ __forceinline__ PiecePlace(int first_chunk, int first_scale, uint32_t row)
+        : chunks(smm_kept(first_chunk + Rows::chunk_at(row, smm_lane() % 4 * Rows::kTraits.bits / 4))),
+          scales(first_scale + row * Rows::kScaleBytes + smm_lane() % 4 * Rows::kTraits.span_scale_bytes / 4) {
+        if constexpr (Rows::kTraits.scale == SMM_TYPE_E4M3 || Rows::kTraits.scale == SMM_TYPE_E8M0) {
+            scales = smm_kept(scales);
+        }
+    }
+};
+
+/// Decodes to kTo. With kSmallScales, no scale of MXFP4 may exceed 1, which leaves it room for e2m1's missing 2^126.
+template <smm_stream_format kFormat, int kStepK, smm_type kTo, bool kInterleaved, bool kSmallScales>
+class Piece {
+    using Rows = StagedRows<kFormat, kStepK>;
+    static constexpr int kChunks = Rows::kTraits.bits / 4;
+
+  public:
+    /// What the sums are still to be multiplied by: the part of e2m1's missing power that an e4m3 scale has no room
+    /// for.
+    static constexpr float kFactor = kFormat != SMM_STREAM_NVFP4 ? 1.0F : kTo == SMM_TYPE_F16 ? 128.0F : 256.0F;
+
+    /// Reads the row that lies an even number of `rows_on` after that of `place`. `stage` is a shared-memory address.
+    __device__ __forceinline__ Piece(uint32_t stage, PiecePlace<kFormat, kStepK> place, int rows_on, int span) {
+#pragma unroll
+        for (int i = 0; i < kChunks; i++) {
+            const uint32_t on = (4 * span * kChunks + i) * 16;
+            const uint4 words =
+                smm_at_shared<uint4>(((stage + place.chunks) ^ on % 128) + on / 128 * 128 + rows_on * Rows::kRowBytes);
+            words_[4 * i] = words.x;
+            words_[4 * i + 1] = words.y;
+            words_[4 * i + 2] = words.z;
+            words_[4 * i + 3] = words.w;
+        }
+        const uint32_t scales =
+            stage + place.scales + rows_on * Rows::kScaleBytes + span * Rows::kTraits.span_scale_bytes;
+        prepare_scales(kFormat == SMM_STREAM_NVFP4 ? smm_at_shared<uint16_t>(scales) : smm_at_shared<uint8_t>(scales));
+    }
+
+    __device__ __forceinline__ void decode(int eight, uint32_t (&pairs)[4]) const {
+        place(eight, pairs);
+#pragma unroll
+        for (uint32_t &pair : pairs) {
+            if constexpr (kFormat == SMM_STREAM_MXFP4 && !kSmallScales) {
+                constexpr uint32_t kTwoTo126 = 0x7E807E80;
+                pair = smm_mul_bf16x2(pair, kTwoTo126);
+            }
+            if constexpr (kFormat == SMM_STREAM_NVFP4 && kTo == SMM_TYPE_F16) {
+                pair = smm_mul_f16x2(pair, scales_[eight / 2]);
+            } else if constexpr (kFormat == SMM_STREAM_NVFP4) {
+                pair = smm_mul_bf16x2(pair, scales_[eight / 2]);
+            } else if constexpr (Rows::kTraits.scale == SMM_TYPE_E8M0) {
+                pair = smm_mul_bf16x2(pair, scales_[0]);
+            }
+        }
+    }
+
+  private:
+    __device__ __forceinline__ void prepare_scales(uint32_t codes) {
+        if constexpr (kFormat == SMM_STREAM_NVFP4) {
+            constexpr uint32_t kTwoTo7 = 0x58005800;
+            const uint32_t halves = smm_cvt_f16x2_e4m3x2(codes);
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                const float wide = smm_cvt_f32_f16(smm_half_of(halves, i)) * 0x1p118F;
+                scales_[i] = kTo == SMM_TYPE_F16 ? smm_repeat_half(smm_mul_f16x2(halves, kTwoTo7), i)
+                                                 : smm_repeat_half(__float_as_uint(wide), 1);
+            }
+        } else if constexpr (kFormat == SMM_STREAM_MXFP4 && kSmallScales) {
+            scales_[0] = (codes + 126) * 0x00800080;
+        } else if constexpr (Rows::kTraits.scale == SMM_TYPE_E8M0) {
+            scales_[0] = smm_e8m0_pair(codes);
+        }
+    }
+
+    __device__ __forceinline__ void place(int eight, uint32_t (&pairs)[4]) const {
+        const uint32_t *words = words_ + eight * kChunks;
+        if constexpr (kChunks == 1 && kTo == SMM_TYPE_F16) {
+            smm_place_e2m1_in_f16(words[0], pairs);
+        } else if constexpr (kChunks == 1) {
+            smm_place_e2m1(words[0], pairs);
+        } else {
+            static_assert(kChunks == 4 || !kInterleaved);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                if constexpr (kChunks == 2) {
+                    const uint32_t halves = smm_cvt_f16x2_e4m3x2(smm_half_of(words[i / 2], i % 2));
+                    pairs[i] = kTo == SMM_TYPE_F16 ? halves
+                                                   : smm_cut_to_bf16x2(smm_cvt_f32_f16(smm_half_of(halves, 0)),
+                                                                       smm_cvt_f32_f16(smm_half_of(halves, 1)));
+                } else {
+                    pairs[i] = kInterleaved ? __byte_perm(words[i / 2], words[i / 2 + 2], i % 2 == 0 ? 0x5410 : 0x7632)
+                                            : words[i];
+                }
+            }
+        }
+    }
+
+    uint32_t words_[4 * kChunks];
+    uint32_t scales_[2];
+};
