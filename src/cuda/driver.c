@@ -17,14 +17,14 @@
     X(cuDeviceGetAttribute)              \
     X(cuDeviceTotalMem)                  \
     X(cuDevicePrimaryCtxRetain)          \
-    X(cuCtxGetCurrent)                   \
+    X(cuCtxGetDevice)                    \
     X(cuCtxPushCurrent)                  \
     X(cuCtxPopCurrent)                   \
     X(cuThreadExchangeStreamCaptureMode) \
-    X(cuModuleLoadData)                  \
-    X(cuModuleGetFunction)               \
-    X(cuFuncGetAttribute)                \
-    X(cuFuncSetAttribute)                \
+    X(cuLibraryLoadData)                 \
+    X(cuLibraryGetKernel)                \
+    X(cuKernelGetAttribute)              \
+    X(cuKernelSetAttribute)              \
     X(cuLaunchKernelEx)                  \
     X(cuTensorMapEncodeTiled)
 #define QUOTED(name) #name
@@ -42,6 +42,7 @@ static struct {
 static struct {
     atomic_bool known;
     smm_device properties;
+    CUdevice handle;
     _Atomic(CUcontext) context;
 } devices[SMM_CUDA_MAX_DEVICES];
 
@@ -120,6 +121,7 @@ static smm_status read_properties(int32_t index, smm_device *device) {
     int values[COUNT];
     size_t memory_bytes = 0;
     SMM_TRY(checked(driver.cuDeviceGet(&handle, index), "find", "the device"));
+    devices[index].handle = handle;
     for (int i = 0; i < COUNT; i++) {
         SMM_TRY(checked(driver.cuDeviceGetAttribute(&values[i], attributes[i], handle), "query", "the device"));
     }
@@ -180,19 +182,19 @@ smm_status smm_cuda_enter(const smm_device *device, bool *pushed) {
         return smm_fail(SMM_ERROR_INVALID, "the plan is for compute capability %d.%d but device %d has %d.%d",
                         device->capability / 10, device->capability % 10, device->index, actual / 10, actual % 10);
     }
+    // As with CUDA's runtime, the default stream is that of the current context, which may be a green one.
+    const CUdevice handle = devices[device->index].handle;
+    CUdevice current = 0;
+    if (driver.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == handle) {
+        return SMM_OK;
+    }
     CUcontext primary = devices[device->index].context;
     if (primary == NULL) {  // Threads that race here all get the same context, which is never released.
-        CUdevice handle = 0;
-        SMM_TRY(checked(driver.cuDeviceGet(&handle, device->index), "find", "the device"));
         SMM_TRY(checked(driver.cuDevicePrimaryCtxRetain(&primary, handle), "open", "the primary context"));
         devices[device->index].context = primary;
     }
-    CUcontext current = NULL;
-    SMM_TRY(checked(driver.cuCtxGetCurrent(&current), "read", "the current context"));
-    if (current != primary) {
-        SMM_TRY(checked(driver.cuCtxPushCurrent(primary), "enter", "the primary context"));
-        *pushed = true;
-    }
+    SMM_TRY(checked(driver.cuCtxPushCurrent(primary), "enter", "the primary context"));
+    *pushed = true;
     return SMM_OK;
 }
 
@@ -203,48 +205,52 @@ void smm_cuda_leave(bool pushed) {
     }
 }
 
-static smm_status load_function(const smm_cuda_image *image, int32_t index, CUfunction *function) {
-    CUmodule module = NULL;
+// A kernel of a library, unlike a function of a module, runs in any context of its device.
+static smm_status load_kernel(const smm_cuda_image *image, int32_t index, CUkernel *kernel) {
+    const CUdevice device = devices[index].handle;
+    const char *name = image->name;
+    CUlibrary library = NULL;
     int static_bytes = 0;
     if (image->fatbin == NULL) {
-        return smm_fail(SMM_ERROR_UNSUPPORTED, "%s was left out of this build by SCALEMM_KERNELS", image->name);
+        return smm_fail(SMM_ERROR_UNSUPPORTED, "%s was left out of this build by SCALEMM_KERNELS", name);
     }
-    SMM_TRY(checked(driver.cuModuleLoadData(&module, image->fatbin), "load", image->name));
-    SMM_TRY(checked(driver.cuModuleGetFunction(function, module, image->name), "find", image->name));
-    SMM_TRY(checked(driver.cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, *function), "query",
-                    image->name));
+    SMM_TRY(checked(driver.cuLibraryLoadData(&library, image->fatbin, NULL, NULL, 0, NULL, NULL, 0), "load", name));
+    SMM_TRY(checked(driver.cuLibraryGetKernel(kernel, library, name), "find", name));
+    SMM_TRY(checked(driver.cuKernelGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, *kernel, device),
+                    "query", name));
     // An SM drains before it changes its split of shared memory and L1, so one split for all lets kernels overlap.
-    SMM_TRY(checked(driver.cuFuncSetAttribute(*function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                                              CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
-                    "configure", image->name));
+    SMM_TRY(checked(driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                                CU_SHAREDMEM_CARVEOUT_MAX_SHARED, *kernel, device),
+                    "configure", name));
     const int dynamic_bytes = (int)devices[index].properties.shared_memory_bytes - static_bytes;
-    return checked(driver.cuFuncSetAttribute(*function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes),
-                   "configure", image->name);
+    return checked(
+        driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes, *kernel, device),
+        "configure", name);
 }
 
-static smm_status find_function(smm_cuda_image *image, int32_t index, CUfunction *function) {
-    *function = image->loaded[index];
-    if (*function != NULL) {
+static smm_status find_kernel(smm_cuda_image *image, int32_t index, CUkernel *kernel) {
+    *kernel = image->loaded[index];
+    if (*kernel != NULL) {
         return SMM_OK;
     }
     smm_status status = SMM_OK;
     (void)pthread_mutex_lock(&cache_lock);
-    *function = image->loaded[index];
-    if (*function == NULL) {
+    *kernel = image->loaded[index];
+    if (*kernel == NULL) {
         // A kernel's first use may come during graph capture, whose strict modes forbid what loading does.
         CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         (void)driver.cuThreadExchangeStreamCaptureMode(&mode);
-        status = load_function(image, index, function);
+        status = load_kernel(image, index, kernel);
         (void)driver.cuThreadExchangeStreamCaptureMode(&mode);
-        image->loaded[index] = status == SMM_OK ? *function : NULL;
+        image->loaded[index] = status == SMM_OK ? *kernel : NULL;
     }
     (void)pthread_mutex_unlock(&cache_lock);
     return status;
 }
 
 smm_status smm_cuda_run(const smm_device *device, const smm_cuda_launch *launch, void *stream) {
-    CUfunction function = NULL;
-    SMM_TRY(find_function(launch->image, device->index, &function));
+    CUkernel kernel = NULL;
+    SMM_TRY(find_kernel(launch->image, device->index, &kernel));
     CUlaunchAttribute attributes[2];
     unsigned count = 0;
     if (device->capability >= DEPENDENT_LAUNCH_CAPABILITY) {
@@ -268,7 +274,8 @@ smm_status smm_cuda_run(const smm_device *device, const smm_cuda_launch *launch,
         .numAttrs = count,
     };
     void *arguments[] = {(void *)launch->params};
-    return checked(driver.cuLaunchKernelEx(&config, function, arguments, NULL), "launch", launch->image->name);
+    return checked(driver.cuLaunchKernelEx(&config, (CUfunction)kernel, arguments, NULL), "launch",
+                   launch->image->name);
 }
 
 smm_status smm_cuda_encode_map(const smm_cuda_tensor *tensor, CUtensorMap *map) {

@@ -14,7 +14,7 @@
 typedef struct smm_cuda_image {
     const char *name;
     const unsigned char *fatbin;  ///< NULL if the build left it out.
-    _Atomic(CUfunction) loaded[SMM_CUDA_MAX_DEVICES];
+    _Atomic(CUkernel) loaded[SMM_CUDA_MAX_DEVICES];
 } smm_cuda_image;
 
 typedef struct smm_cuda_launch {
@@ -32,7 +32,7 @@ smm_status smm_cuda_device_query(int32_t index, smm_device *device);
 /// SMM_ERROR_UNSUPPORTED for a card that no kernel runs on.
 smm_status smm_cuda_check_capability(const smm_device *device);
 
-/// Makes the device's primary context current until smm_cuda_leave(). `*pushed` is for that call.
+/// Unless a context of the device is current, makes its primary one so until smm_cuda_leave(), which takes `*pushed`.
 smm_status smm_cuda_enter(const smm_device *device, bool *pushed);
 void smm_cuda_leave(bool pushed);
 
