@@ -100,3 +100,26 @@ def test_bad_input_leaves_the_model_as_it_was(change, settings, message):
 def test_a_lone_layer_is_refused():
     with pytest.raises(ValueError, match="single layer"):
         nn.quantize_model(torch.nn.Linear(8, 8), "fp8")
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+@pytest.mark.parametrize(
+    ("fused", "alone"),
+    [
+        (("q_proj", "k_proj", "v_proj"), "o_proj"),
+        (("gate_proj", "up_proj"), "down_proj"),
+        (("w1", "w3"), "w2"),
+        (("q_a_proj", "kv_a_proj_with_mqa"), "out_proj"),
+        (("query", "key", "value"), "dense"),
+        (("in_proj_qkv", "in_proj_z"), "wo"),
+    ],
+)
+def test_projections_that_engines_fuse_have_the_scale_of_their_stack(device, format, fused, alone):
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(64, 24) for name in (*fused, alone)}).to(device, BF16)
+    for number, layer in enumerate(model.values()):
+        layer.weight *= 1.7**number
+    stack = scalemm.quantize(torch.cat([model[name].weight for name in fused]), format)
+    single = scalemm.quantize(model[alone].weight, format)
+    nn.quantize_model(model, format, progress=False)
+    assert torch.equal(torch.cat([values(model[name]) for name in fused]), scalemm.dequantize(stack, F32))
+    assert torch.equal(values(model[alone]), scalemm.dequantize(single, F32))

@@ -16,6 +16,7 @@ from scalemm._checks import check_choice
 from scalemm._quantized import FORMATS
 from scalemm.nn._experts import Experts
 from scalemm.nn._layers import Linear
+from scalemm.nn._siblings import fused_sets, quantize_under
 from scalemm.nn._sites import Site, find_sites, float_biases, float_weights, is_float_experts, outline_of, replace
 
 _Model = TypeVar("_Model", bound=Module)
@@ -92,6 +93,10 @@ def quantize_model(
         raise ValueError("model has no layer to quantise: each is skipped, tied, already quantised or of another kind")
     for site in sites:
         _check_weights(site.names[0], model.get_submodule(site.names[0]), {format, input_format or format})
+    shared = {}
+    for names in fused_sets({site.names[0]: site.outline.shape[1] for site in sites if not site.outline.is_experts}):
+        amax = max(float(float_weights(model.get_submodule(name))[0].abs().max()) for name in names)
+        shared |= dict.fromkeys(names, amax)
     for site in tqdm(sites, desc=f"Quantising to {format}", unit="layer", disable=not progress):
         module = model.get_submodule(site.names[0])
         weights, biases = float_weights(module), float_biases(module)
@@ -101,6 +106,8 @@ def quantize_model(
                 gate_up, down, format, *biases, input_format=input_format, activation=gating
             )
         else:
-            layer = Linear.from_float(weights[0], format, biases[0], input_format=input_format)
+            layer = Linear(
+                quantize_under(weights[0], format, shared.get(site.names[0])), biases[0], input_format=input_format
+            )
         replace(model, site, layer)
     return model
