@@ -9,6 +9,9 @@ from scalemm import gemm as gemm
 from scalemm import grouped_mm as grouped_mm
 from scalemm import testing as testing
 from scalemm import tvm as tvm
+from scalemm._formats import FORMATS as FORMATS
+from scalemm._formats import Format as Format
+from scalemm._forms import is_gated as is_gated
 from scalemm._linear import grouped_linear as grouped_linear
 from scalemm._linear import linear as linear
 from scalemm._matmul import matmul as matmul

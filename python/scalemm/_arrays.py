@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from scalemm._checks import round_up
-
-if TYPE_CHECKING:
-    from scalemm._forms import Form, Gemm
+from scalemm._library import Form
 
 Tensor: TypeAlias = Any
 """A PyTorch tensor, or an array of NumPy, CuPy or JAX."""
@@ -76,8 +74,8 @@ class Framework(ABC):
         """Runs a conversion, and returns `args` with each `New` replaced by its result, on the device of `like`."""
 
     @abstractmethod
-    def multiply(self, form: Gemm, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
-        """Runs a GEMM into `out`, or if that is None into a new array of `shape` and `dtype`. `args` start with A."""
+    def multiply(self, form: Form, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
+        """Runs a product into `out` or, if that is None, a new array of `shape` and `dtype`. `args` start with A."""
 
     def allocate(self, like: Tensor, new: New) -> Tensor:
         shape, dtype, pitched = new

@@ -12,8 +12,7 @@ from numbers import Integral
 from typing import Any
 
 from scalemm._arrays import DType, Framework, New, Tensor, dtype_name
-from scalemm._forms import Form, Gemm
-from scalemm._library import library
+from scalemm._library import Form, library
 
 _ONE_BYTE_FLOATS = ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
 _NARROW_DTYPES = ("bfloat16", *_ONE_BYTE_FLOATS)
@@ -57,7 +56,7 @@ class _LikeNumPy(Framework):
         self._run(form.function, like, filled)
         return filled
 
-    def multiply(self, form: Gemm, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
+    def multiply(self, form: Form, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
         is_new = out is None
         if is_new:
             out = self.empty(args[0], shape, dtype)

@@ -6,15 +6,15 @@ one crossing into C.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from scalemm._arrays import OUTPUT_DTYPES, DType, Tensor, dtype_name, framework_of
 from scalemm._checks import choose
-from scalemm._library import library
+from scalemm._library import Form
 
 
 class Type(IntEnum):
@@ -90,6 +90,8 @@ class Activation(IntEnum):
     SWIGLU_OSS = 6
 
 
+GATED = frozenset({Activation.SWIGLU, Activation.SWIGLU_OSS})
+
 TYPE_NAMES = {
     Type.F32: "float32",
     Type.F16: "float16",
@@ -108,6 +110,11 @@ def type_named(name: str, dtype: DType, *choices: Type) -> Type:
 
 def activation_named(name: str | None) -> Activation:
     return choose("activation", name, {kind.name.lower() if kind else None: kind for kind in Activation})
+
+
+def is_gated(activation: str | None) -> bool:
+    """Whether this activation makes one column of two, and so halves N. An unknown name is a ValueError."""
+    return activation_named(activation) in GATED
 
 
 @dataclass(frozen=True)
@@ -156,36 +163,6 @@ class Operand:
     scale_rule: ScaleRule = ScaleRule.GIVEN
 
 
-def _settings(form: Any, prefix: str = "") -> Iterator[str]:
-    for field in fields(form):
-        value = getattr(form, field.name)
-        if is_dataclass(value):
-            yield from _settings(value, f"{prefix}{field.name}.")
-        elif value:
-            yield f"{prefix}{field.name}={value if isinstance(value, str) else int(value)}"
-
-
-@cache
-def bind(entry: str, text: str) -> Callable[..., None]:
-    """The library's entry point of that name, bound to the form whose `text` is given."""
-    words = (word for setting in text.split(",") for word in setting.split("="))
-    bound: Callable[..., None] = library()[f"bind_{entry}"](*(int(word) if word.isdigit() else word for word in words))
-    return bound
-
-
-class Form:
-    entry: ClassVar[str]
-
-    @cached_property
-    def text(self) -> str:
-        """Each setting that is not zero, as name=value."""
-        return ",".join(_settings(self))
-
-    @cached_property
-    def function(self) -> Callable[..., None]:
-        return bind(self.entry, self.text)
-
-
 @cache
 def _output_name(dtype: DType | None, allowed: int) -> str:
     choices = [kind for kind, name in TYPE_NAMES.items() if name in OUTPUT_DTYPES and allowed >> kind & 1]
@@ -211,7 +188,7 @@ class Gemm(Form):
     @cached_property
     def _out_shape(self) -> Callable[[Any, Any], tuple[int, ...]]:
         n_axis = -1 if self.b.axes == Axes.COLUMNS_FIRST else -2
-        halves = int(self.activation >= Activation.SWIGLU)
+        halves = int(self.activation in GATED)
         if self.out_axes == Axes.FOLDED:
             return lambda a, b: (*a[:-1], b[n_axis] >> halves)
         if self.grouping in (Grouping.BATCHED, Grouping.MASKED):

@@ -1,13 +1,15 @@
-"""Finds and loads libscalemm_ffi. Nothing is loaded before the first call."""
+"""Finds and loads libscalemm_ffi, and binds forms to its entry points. Nothing is loaded before the first call."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from dataclasses import fields, is_dataclass
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 _FILE_NAME = "libscalemm_ffi.so"
 
@@ -41,3 +43,36 @@ def load_module(path: Path) -> Any:
 @cache
 def library() -> Any:
     return load_module(library_path())
+
+
+def _settings(form: Any, prefix: str = "") -> Iterator[str]:
+    for field in fields(form):
+        value = getattr(form, field.name)
+        if is_dataclass(value):
+            yield from _settings(value, f"{prefix}{field.name}.")
+        elif value:
+            yield f"{prefix}{field.name}={value if isinstance(value, str) else int(value)}"
+
+
+@cache
+def bind(entry: str, text: str) -> Callable[..., None]:
+    """The library's entry point of that name, bound to the form whose `text` is given."""
+    words = (word for setting in text.split(",") for word in setting.split("="))
+    bound: Callable[..., None] = library()[f"bind_{entry}"](*(int(word) if word.isdigit() else word for word in words))
+    return bound
+
+
+class Form:
+    """A dataclass of all that a call fixes ahead of its tensors."""
+
+    entry: ClassVar[str]
+    out_name: str = "out"
+
+    @cached_property
+    def text(self) -> str:
+        """Each setting that is not zero, as name=value."""
+        return ",".join(_settings(self))
+
+    @cached_property
+    def function(self) -> Callable[..., None]:
+        return bind(self.entry, self.text)

@@ -8,8 +8,9 @@ from math import prod
 from typing import Any
 
 from scalemm._arrays import DType, Tensor, framework_of, half_dtype_of, is_contiguous
-from scalemm._forms import HALVES, REAL, Axes, Gemm, Grouping, Operand, activation_named
-from scalemm._quantized import FORMATS, Quantized
+from scalemm._formats import FORMATS, operand_in
+from scalemm._forms import HALVES, REAL, Axes, Gemm, Grouping, Operand, activation_named, is_gated
+from scalemm._quantized import Quantized
 from scalemm._tracing import traceable
 
 _Parts = tuple[str | None, Tensor, Tensor | None, Tensor | None]
@@ -17,12 +18,12 @@ _Parts = tuple[str | None, Tensor, Tensor | None, Tensor | None]
 
 def _parts(value: Tensor | Quantized) -> _Parts:
     if isinstance(value, Quantized):
-        return value.format, value.data, value.scales, value.global_scale
+        return value.format, value.data, value.stored_scales, value.global_scale
     return None, value, None, None
 
 
 def _operand(name: str, format: str | None) -> Operand:
-    return Operand(name, HALVES) if format is None else FORMATS[format].operand(name, f"{name}.scales")
+    return Operand(name, HALVES) if format is None else operand_in(FORMATS[format], name, f"{name}.scales")
 
 
 @cache
@@ -60,27 +61,20 @@ def _run(
     return form.run(out, dtype, a, b, a_scales, b_scales, m_indptr, None, bias, None, a_global, b_global)
 
 
-def _matrix(stack: Quantized, index: int) -> Quantized:
-    global_scale = stack.global_scale
-    if global_scale is not None and global_scale.shape[0] > 1:
-        global_scale = global_scale[index : index + 1]
-    return replace(stack, data=stack.data[index], scales=stack.scales[index], global_scale=global_scale)
-
-
 def _linear_of_stack(x: Quantized, weight: Any, bias: Any, activation: str | None, out: Tensor | None) -> Tensor:
     """Each matrix of a stack has its own tiles and global scale, so they cannot be read as one matrix."""
     framework = framework_of(x.data, "x")
-    n = weight.shape[0] // (2 if activation in ("swiglu", "swiglu_oss") else 1)
+    n = weight.shape[0] // (2 if is_gated(activation) else 1)
     shape = (*x.shape[:2], n)
     if out is None and not framework.mutable and shape[0]:
-        results = [_run(_matrix(x, i), weight, None, bias, activation, None) for i in range(shape[0])]
+        results = [_run(x.matrices(i), weight, None, bias, activation, None) for i in range(shape[0])]
         return x.data.__array_namespace__().stack(results)
     if out is None:
         out = framework.empty(x.data, shape, _result_dtype(x) or "bfloat16")
     elif tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)} but must have shape {shape}")
     for i in range(shape[0]):
-        _run(_matrix(x, i), weight, None, bias, activation, out[i])
+        _run(x.matrices(i), weight, None, bias, activation, out[i])
     return out
 
 

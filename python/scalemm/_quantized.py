@@ -2,85 +2,64 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 from scalemm._arrays import ROW_PITCH, DType, New, Tensor, as_tensor, dtype_name, framework_of, spell_dtype, strides_of
-from scalemm._checks import ceil_div, check_rank, choose, round_up
-from scalemm._forms import (
-    FP4,
-    FP8,
-    REAL,
-    TYPE_NAMES,
-    Grouping,
-    Operand,
-    Quantize,
-    Repack,
-    ScaleLayout,
-    ScaleRule,
-    Type,
-    Types,
-    type_named,
-)
-from scalemm._tracing import traceable
-
-
-class Format(NamedTuple):
-    element: Type
-    scale: Type
-    block_rows: int
-    block_k: int
-
-    @property
-    def elements_per_byte(self) -> int:
-        return 2 if self.element == Type.E2M1 else 1
-
-    def operand(self, name: str, scale_name: str) -> Operand:
-        """How a `Quantized` of this format is laid out."""
-        tiled = self.scale != Type.F32
-        return Operand(
-            name,
-            FP4 if self.element == Type.E2M1 else replace(FP8, bytes=self.element),
-            scale_name,
-            Types.or_bytes(self.scale) if tiled else Types.of(self.scale),
-            self.block_rows,
-            self.block_k,
-            ScaleLayout.TILED_128X4 if tiled else ScaleLayout.STRIDED,
-        )
-
-    def scales_shape(self, rows: int, k: int) -> tuple[int, int]:
-        row_blocks = ceil_div(rows, self.block_rows) if self.block_rows else 1
-        k_blocks = ceil_div(k, self.block_k) if self.block_k else 1
-        return (row_blocks, k_blocks) if self.scale == Type.F32 else (round_up(rows, 128), round_up(k_blocks, 4))
-
-
-FORMATS = {
-    "fp8": Format(Type.E4M3, Type.F32, 0, 0),
-    "fp8_row": Format(Type.E4M3, Type.F32, 1, 0),
-    "fp8_1x128": Format(Type.E4M3, Type.F32, 1, 128),
-    "fp8_128x128": Format(Type.E4M3, Type.F32, 128, 128),
-    "mxfp8": Format(Type.E4M3, Type.E8M0, 1, 32),
-    "mxfp4": Format(Type.E2M1, Type.E8M0, 1, 32),
-    "nvfp4": Format(Type.E2M1, Type.E4M3, 1, 16),
-}
+from scalemm._checks import ceil_div, check_rank, choose
+from scalemm._formats import FORMATS, TILE_ROWS, Format, operand_in
+from scalemm._forms import FP8, REAL, TYPE_NAMES, Grouping, Operand, Quantize, Repack, ScaleLayout, Type, type_named
+from scalemm._tracing import Composite, traceable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Quantized:
+class Quantized(Composite):
     """A matrix (rows, K), or a stack of them, as `quantize` and `pack_weight` make it.
 
     A value is `element * scale * global_scale`. Each matrix of a stack has its own scales.
     """
 
+    PARTS: ClassVar[tuple[str, ...]] = ("data", "scales", "global_scale")
+    """The names of its tensors, in the order of their fields."""
+
     format: str
     data: Tensor
     """FP8 elements, or uint8 with two FP4 elements to a byte. CuPy, which has no FP8, holds its bytes as uint8."""
-    scales: Tensor
-    """f32 scales are (row blocks, K blocks). One-byte scales are in the 128x4 layout."""
+    stored_scales: Tensor
+    """The memory of `scales`, in the shape and dtype that the `Format` gives for storing them."""
     global_scale: Tensor | None = None
     dtype: str = "bfloat16"
     """The name of the dtype that was quantised, and that `dequantize` gives by default."""
+
+    def parts(self) -> dict[str, Tensor | None]:
+        """Its tensors as they are stored, by name."""
+        return dict(zip(self.PARTS, (self.data, self.stored_scales, self.global_scale), strict=True))
+
+    @staticmethod
+    def from_parts(format: str, parts: Mapping[str, Tensor | None], dtype: str = "bfloat16") -> Quantized:
+        """The inverse of `parts`. It copies nothing, and ignores other names."""
+        return Quantized(format, parts["data"], parts["scales"], parts.get("global_scale"), dtype)
+
+    def _map(self, change: Callable[[str, Tensor], Tensor]) -> Quantized:
+        parts = {name: change(name, part) for name, part in self.parts().items() if part is not None}
+        return self.from_parts(self.format, parts, self.dtype)
+
+    def matrices(self, which: int | slice) -> Quantized:
+        """One matrix of a stack, or a range of them, sharing its memory."""
+        check_rank("a stack", self.data, 3)
+
+        def select(name: str, part: Tensor) -> Tensor:
+            is_shared = name == "global_scale" and part.shape[:1] != self.data.shape[:1]
+            return part if is_shared else part[which]
+
+        return self._map(select)
+
+    @property
+    def scales(self) -> Tensor:
+        """f32 scales are (row blocks, K blocks). Those in the 128x4 layout have a row for each 128 rows of elements."""
+        return _tiles(self) if FORMATS[self.format].has_tiled_scales else self.stored_scales
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,44 +71,64 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        return sum(int(part.nbytes) for part in (self.data, self.scales, self.global_scale) if part is not None)
+        return sum(int(part.nbytes) for part in self.parts().values() if part is not None)
 
     def to(self, device: Any) -> Quantized:
         """The same values on another device."""
         framework = framework_of(self.data, "data")
-        data, scales = framework.move(self.data, device), framework.move(self.scales, device)
-        if data.dtype != self.data.dtype or scales.dtype != self.scales.dtype:
-            raise ValueError(f"device is {device} but must be a device: use dequantize() for another dtype")
-        if framework.mutable and strides_of(data)[-2] % ROW_PITCH:
-            packed = data
-            data = framework.allocate(packed, New(packed.shape, packed.dtype, pitched=True))
-            data[...] = packed
-        global_scale = None if self.global_scale is None else framework.move(self.global_scale, device)
-        return replace(self, data=data, scales=scales, global_scale=global_scale)
+
+        def move(name: str, part: Tensor) -> Tensor:
+            moved = framework.move(part, device)
+            if moved.dtype != part.dtype:
+                raise ValueError(f"device is {device} but must be a device: use dequantize() for another dtype")
+            if name != "data" or not framework.mutable or strides_of(moved)[-2] % ROW_PITCH == 0:
+                return moved
+            pitched = framework.allocate(moved, New(moved.shape, moved.dtype, pitched=True))
+            pitched[...] = moved
+            return pitched
+
+        return self._map(move)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # PyTorch cannot unpickle its FP8 dtypes, so they travel as bytes.
         framework = framework_of(self.data, "data")
-        parts = [
-            (framework.view(part, "uint8") if part.itemsize == 1 else part, dtype_name(part.dtype))
-            for part in (self.data, self.scales)
-        ]
-        return _restore, (self.format, parts, self.global_scale, self.dtype)
+        data, scales, *rest = self.parts().values()
+        typed = [(framework.view(x, "uint8") if x.itemsize == 1 else x, dtype_name(x.dtype)) for x in (data, scales)]
+        return _restore, (self.format, typed, *rest, self.dtype)
 
     def __repr__(self) -> str:
         return f"Quantized(format={self.format!r}, shape={self.shape}, device={str(self.device)!r})"
 
 
 def _restore(format: str, parts: list[tuple[Tensor, str]], global_scale: Tensor | None, dtype: str) -> Quantized:
-    data, scales = (framework_of(part, "data").view(part, name) for part, name in parts)
-    return Quantized(format, data, scales, global_scale, dtype)
+    """Stored pickles name this function and its arguments."""
+    (data, data_dtype), (scales, _) = parts
+    view = framework_of(data, "data").view
+    return Quantized(
+        format, view(data, data_dtype), view(scales, FORMATS[format].stored_scale_dtype), global_scale, dtype
+    )
+
+
+def _tiles_shape(spec: Format, rows: int, k: int) -> tuple[int, int]:
+    """Unlike the stored shape, this is never that of scales in plain order, so nobody can take one for the other."""
+    return ceil_div(rows, TILE_ROWS), spec.stored_scales_shape(rows, k)[1] * TILE_ROWS
+
+
+@traceable
+def _tiles(q: Quantized) -> Tensor:
+    spec, (*stack, rows, k) = FORMATS[q.format], q.shape
+    tiles = q.stored_scales.reshape(*stack, *_tiles_shape(spec, rows, k))
+    return framework_of(tiles, "scales").view(tiles, spec.scale_dtype)
 
 
 @cache
 def _conversion(name: str, stacked: bool, inverse: bool) -> Quantize:
-    quantized = replace(FORMATS[name].operand("q.data", "q.scales"), scale_rule=ScaleRule.AMAX)
+    spec = FORMATS[name]
+    quantized = replace(operand_in(spec, "q.data", "q.scales"), scale_rule=spec.scale_rule)
     grouping = Grouping.BATCHED if stacked else Grouping.DENSE
-    return Quantize(Operand("x", REAL), quantized, grouping, compute_global_scale=name == "nvfp4", inverse=inverse)
+    return Quantize(
+        Operand("x", REAL), quantized, grouping, compute_global_scale=spec.has_global_scale, inverse=inverse
+    )
 
 
 @traceable
@@ -140,17 +139,16 @@ def _quantize(x: Tensor, format: str) -> list[Tensor]:
     *stack, rows, k = x.shape
     if k % spec.elements_per_byte:
         raise ValueError(f"x has shape {tuple(x.shape)} but {format} needs an even K")
-    data_dtype = "uint8" if spec.element == Type.E2M1 else TYPE_NAMES[spec.element]
-    data = New((*stack, rows, k // spec.elements_per_byte), data_dtype, True)
-    scales = New((*stack, *spec.scales_shape(rows, k)), TYPE_NAMES[spec.scale])
-    global_scale = New(stack, "float32") if format == "nvfp4" else None
+    data = New((*stack, rows, k // spec.elements_per_byte), spec.data_dtype, True)
+    scales = New((*stack, *spec.stored_scales_shape(rows, k)), spec.stored_scale_dtype)
+    global_scale = New(stack, "float32") if spec.has_global_scale else None
     return framework.call(_conversion(format, bool(stack), False), x, (x, data, scales, global_scale))[1:]
 
 
 def quantize(x: Tensor, format: str) -> Quantized:
     """Quantises a matrix (rows, K), or each matrix of a stack (G, rows, K), in blocks that run along K.
 
-    `format` is "fp8" (one scale), "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4" or "nvfp4".
+    `format` is a name in `FORMATS`.
     """
     data, scales, global_scale = _quantize(x, format)
     return Quantized(format, data, scales, global_scale, spell_dtype(x.dtype))
@@ -164,15 +162,16 @@ def dequantize(q: Quantized, dtype: DType | None = None) -> Tensor:
     kind = type_named("dtype", q.dtype if dtype is None else dtype, Type.F32, Type.F16, Type.BF16, Type.E4M3, Type.E5M2)
     framework = framework_of(q.data, "q.data")
     form = _conversion(q.format, q.data.ndim == 3, True)
-    return framework.call(form, q.data, (New(q.shape, TYPE_NAMES[kind]), q.data, q.scales, q.global_scale))[0]
+    return framework.call(form, q.data, (New(q.shape, TYPE_NAMES[kind]), *q.parts().values()))[0]
 
 
 @cache
-def _packing(name: str, stacked: bool) -> Repack:
-    packed = FORMATS[name].operand("data", "scales")
+def _packing(name: str, stacked: bool, from_tiles: bool) -> Repack:
+    spec = FORMATS[name]
+    packed = operand_in(spec, "data", "scales")
     # In a checkpoint, bytes are FP4.
-    types = FP4 if FORMATS[name].element == Type.E2M1 else FP8
-    return Repack(replace(packed, types=types, scale_layout=ScaleLayout.STRIDED), packed, stacked)
+    source = packed if spec.elements_per_byte > 1 else replace(packed, types=FP8)
+    return Repack(source if from_tiles else replace(source, scale_layout=ScaleLayout.STRIDED), packed, stacked)
 
 
 def _as_f32(tensor: Tensor, name: str) -> Tensor:
@@ -196,21 +195,22 @@ def _global_scale(value: Tensor | float, data: Tensor) -> Tensor:
 def _pack(data: Tensor, scales: Tensor, format: str, global_scale: Tensor | float | None) -> list[Tensor]:
     spec = choose("format", format, FORMATS)
     framework = framework_of(data, "data")
-    if data.ndim == 4 and spec.element == Type.E2M1:
+    if data.ndim == 4 and spec.elements_per_byte > 1:
         data = data.reshape(*data.shape[:2], data.shape[2] * data.shape[3])
     check_rank("data", data, 2, 3)
     *stack, rows, row_bytes = data.shape
     k = row_bytes * spec.elements_per_byte
     if spec.scale == Type.F32:
         scales = _as_f32(scales, "scales")
-        if format == "fp8_row" and scales.ndim == data.ndim - 1:
+        if (spec.block_rows, spec.block_k) == (1, 0) and scales.ndim == data.ndim - 1:
             scales = scales[..., None]
     if global_scale is not None:
         global_scale = _global_scale(global_scale, data)
-    packed_data = New(data.shape, "uint8" if spec.element == Type.E2M1 else data.dtype, pitched=True)
-    packed_scales = New((*stack, *spec.scales_shape(rows, k)), TYPE_NAMES[spec.scale])
+    from_tiles = spec.has_tiled_scales and getattr(scales, "shape", ()) == (*stack, *_tiles_shape(spec, rows, k))
+    packed_data = New(data.shape, spec.data_dtype if spec.elements_per_byte > 1 else data.dtype, pitched=True)
+    packed_scales = New((*stack, *spec.stored_scales_shape(rows, k)), spec.stored_scale_dtype)
     args = (stack[0] if stack else 1, rows, k, data, scales, packed_data, packed_scales)
-    return [*framework.call(_packing(format, bool(stack)), data, args)[-2:], global_scale]
+    return [*framework.call(_packing(format, bool(stack), from_tiles), data, args)[-2:], global_scale]
 
 
 def pack_weight(data: Tensor, scales: Tensor, *, format: str, global_scale: Tensor | float | None = None) -> Quantized:
@@ -218,7 +218,7 @@ def pack_weight(data: Tensor, scales: Tensor, *, format: str, global_scale: Tens
 
     Args:
         data: FP8, or FP4 with two elements to a byte. gpt-oss's (G, N, K/32, 16) is accepted too.
-        scales: Multipliers in plain order, ([G,] row blocks, K blocks).
+        scales: Multipliers in plain order, ([G,] row blocks, K blocks), or the `scales` of a `Quantized`.
         format: As for `quantize`.
         global_scale: A further multiplier, for all or for each matrix, such as ModelOpt's `weight_scale_2`. Pass the
             reciprocal of compressed-tensors' `weight_global_scale`.

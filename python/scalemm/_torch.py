@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from scalemm._arrays import OUTPUT_DTYPES, DType, Framework, New, Tensor
-from scalemm._forms import Form, Gemm
+from scalemm._library import Form
 
 # Older releases cannot lend their allocator, and tvm_ffi would compile a stand-in for it.
 if torch.__version__ < "2.10.0a0":
@@ -64,7 +64,7 @@ class Torch(Framework):
         form.function(None, *filled)
         return filled
 
-    def multiply(self, form: Gemm, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
+    def multiply(self, form: Form, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
         if _grad_enabled():
             for arg in (out, *args):
                 if arg is not None and getattr(arg, "requires_grad", False):

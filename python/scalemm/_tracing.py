@@ -9,13 +9,30 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import wraps
 from sys import modules
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 BODIES: dict[str, Callable[..., Any]] = {}
 """A graph cannot hold a function as an argument, so it holds a key of this table."""
+
+COMPOSITES: dict[str, type[Composite]] = {}
+"""Nor can it hold an object, so it holds a key of this table and the object's fields."""
+
+
+class Composite:
+    """A dataclass of tensors and settings that a `traceable` function may take."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
+    _key: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls._key = f"scalemm.{cls.__name__}"
+        COMPOSITES[cls._key] = cls
+
+    def _flatten(self) -> tuple[Any, ...]:
+        return self._key, *[getattr(self, name) for name in self.__match_args__]
 
 
 def traceable(

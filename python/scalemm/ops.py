@@ -25,10 +25,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from scalemm._arrays import New, Tensor, dtype_name
-from scalemm._forms import Form, bind
-from scalemm._quantized import Quantized
+from scalemm._library import Form, bind
 from scalemm._torch import Torch, gradient_error
-from scalemm._tracing import BODIES
+from scalemm._tracing import BODIES, COMPOSITES, Composite
 
 __all__: list[str] = []
 
@@ -153,7 +152,6 @@ def _register() -> torch.library.Library:
 
 _library = _register()  # The operators last as long as this does.
 
-_QUANTIZED = "scalemm.Quantized"
 _SIZES = ("expected_m", "expected_m_for_psum_layout", "mn", "k", "shape")
 """Arguments that may follow M. Every other number is a setting, for which the graph is specialised."""
 
@@ -162,15 +160,14 @@ _signature = cache(inspect.signature)
 
 
 def _flatten(value: Any) -> Any:
-    if isinstance(value, Quantized):
-        return _QUANTIZED, value.format, value.data, value.scales, value.global_scale, value.dtype
-    return value
+    return value._flatten() if isinstance(value, Composite) else value
 
 
 def _restore(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
-        is_quantized = len(value) > 0 and isinstance(value[0], str) and value[0] == _QUANTIZED
-        return Quantized(*value[1:]) if is_quantized else tuple(map(_restore, value))
+        if value and isinstance(value[0], str) and value[0] in COMPOSITES:
+            return COMPOSITES[value[0]](*value[1:])
+        return tuple(map(_restore, value))
     return _PLAIN_TYPES[type(value)](value) if type(value) in _PLAIN_TYPES else value
 
 

@@ -46,6 +46,23 @@ def test_packing_keeps_the_values_and_aligns_rows(device, format_):
     torch.testing.assert_close(scalemm.dequantize(packed, F32).double(), values, rtol=2**-22, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(1, 64), (130, 200), (256, 256), (128, 8192), (2, 128, 512)])
+def test_packing_its_own_parts_rebuilds_a_quantized(device, format_, shape):
+    """At the last three sizes, tiled scales are as many as plain ones."""
+    q = scalemm.quantize(normal(device, *shape) * normal(device, *shape[:-1], 1), format_)
+    again = scalemm.pack_weight(q.data, q.scales.clone(), format=format_, global_scale=q.global_scale)
+    assert_same_bits(scalemm.dequantize(again), scalemm.dequantize(q))
+
+
+def test_parts_and_matrices(device, format_):
+    q = scalemm.quantize(normal(device, 3, 20, 64), format_)
+    values = scalemm.dequantize(q)
+    assert_same_bits(scalemm.dequantize(scalemm.Quantized.from_parts(format_, q.parts())), values)
+    for which in (1, -1, slice(1, 3)):
+        assert_same_bits(scalemm.dequantize(q.matrices(which)), values[which])
+    assert q.scales.dtype == getattr(torch, scalemm.FORMATS[format_].scale_dtype)
+
+
 def test_checkpoint_variations(device):
     for format_, change in [
         ("mxfp4", lambda w: (w.data.view(2, 8, 4, 16), w.scales.view(torch.uint8))),

@@ -72,7 +72,7 @@ class QuantizedLayer(torch.nn.Module):
 
     def _hold(self, weight: Quantized) -> None:
         self.register_buffer("data", weight.data)
-        self.register_buffer("scales", weight.scales)
+        self.register_buffer("scales", weight.scales.reshape(weight.stored_scales.shape))
         # One shape, whether it was computed or loaded, so that either state_dict fits the other.
         self.register_buffer("global_scale", None if weight.global_scale is None else weight.global_scale.reshape(-1))
 

@@ -1,0 +1,84 @@
+"""The named formats. All that the package knows of one is its row in this table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from scalemm._checks import ceil_div, round_up
+from scalemm._forms import FP4, FP8, TYPE_NAMES, Operand, ScaleLayout, ScaleRule, Type, Types
+
+TILE_ROWS, TILE_BLOCKS = 128, 4
+
+
+class Format(NamedTuple):
+    """How the elements and scales of a `Quantized` are held. A block size of 0 spans its whole axis."""
+
+    element: Type
+    scale: Type
+    block_rows: int
+    block_k: int
+    elements_per_byte: int = 1
+    """Along K, the first in the lowest bits."""
+    has_tiled_scales: bool = False
+    """Whether the scales are in the 128x4 layout."""
+    has_global_scale: bool = False
+    """Whether `quantize` finds a global scale. `pack_weight` takes one in any format."""
+    scale_rule: ScaleRule = ScaleRule.AMAX
+
+    @property
+    def element_dtype(self) -> str:
+        return TYPE_NAMES[self.element]
+
+    @property
+    def data_dtype(self) -> str:
+        return self.element_dtype if self.elements_per_byte == 1 else "uint8"
+
+    @property
+    def scale_dtype(self) -> str:
+        return TYPE_NAMES[self.scale]
+
+    @property
+    def stored_scale_dtype(self) -> str:
+        """PyTorch cannot save an exported program that holds e8m0, so such scales are kept as bytes."""
+        return "uint8" if self.scale == Type.E8M0 else self.scale_dtype
+
+    def scale_grid(self, rows: int, k: int) -> tuple[int, int]:
+        """The counts of row blocks and K blocks, which are the shape of scales in plain order."""
+        row_blocks = ceil_div(rows, self.block_rows) if self.block_rows else 1
+        return row_blocks, ceil_div(k, self.block_k) if self.block_k else 1
+
+    def stored_scales_shape(self, rows: int, k: int) -> tuple[int, int]:
+        row_blocks, k_blocks = self.scale_grid(rows, k)
+        if self.has_tiled_scales:
+            return round_up(row_blocks, TILE_ROWS), round_up(k_blocks, TILE_BLOCKS)
+        return row_blocks, k_blocks
+
+
+FORMATS: Mapping[str, Format] = {
+    "fp8": Format(Type.E4M3, Type.F32, 0, 0),
+    "fp8_row": Format(Type.E4M3, Type.F32, 1, 0),
+    "fp8_1x128": Format(Type.E4M3, Type.F32, 1, 128),
+    "fp8_1x128_pow2": Format(Type.E4M3, Type.F32, 1, 128, scale_rule=ScaleRule.POW2),
+    "fp8_128x128": Format(Type.E4M3, Type.F32, 128, 128),
+    "mxfp8": Format(Type.E4M3, Type.E8M0, 1, 32, has_tiled_scales=True),
+    "mxfp4": Format(Type.E2M1, Type.E8M0, 1, 32, elements_per_byte=2, has_tiled_scales=True),
+    "nvfp4": Format(Type.E2M1, Type.E4M3, 1, 16, elements_per_byte=2, has_tiled_scales=True, has_global_scale=True),
+}
+
+# CuPy has no FP8, so its elements may come as bytes too.
+_DATA_TYPES = {Type.E4M3: replace(FP8, bytes=Type.E4M3), Type.E2M1: FP4}
+
+
+def operand_in(spec: Format, name: str, scale_name: str) -> Operand:
+    """How the library reads or writes the parts of a `Quantized`."""
+    return Operand(
+        name,
+        _DATA_TYPES[spec.element],
+        scale_name,
+        Types.or_bytes(spec.scale) if spec.has_tiled_scales else Types.of(spec.scale),
+        spec.block_rows,
+        spec.block_k,
+        ScaleLayout.TILED_128X4 if spec.has_tiled_scales else ScaleLayout.STRIDED,
+    )
