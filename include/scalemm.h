@@ -9,9 +9,14 @@
 // Stability
 //   - Enum values are explicit, appended and never reused.
 //   - A struct whose first field is `size` grows only at its end. Set `size` to its sizeof and zero every field you do
-//     not use: zero is always the default. Structs without `size` never change.
+//     not use: zero is always the default. The library reads and writes no more than `size` bytes, so a program built
+//     with an earlier header runs unchanged. Structs without `size` never change.
 //
-// Strides count elements, not bytes, and are never negative.
+// Strides count elements, not bytes, and are never negative. An operand, matrix or set of scales whose three strides
+// are all zero is packed. Otherwise each is taken as written, and a zero would repeat one row or column, which is far
+// more often a slip than a wish. It is refused unless the descriptor sets `zero_strides_repeat`. These zeros need no
+// such leave: that of an axis of one element; `group_stride`, which shares one matrix among the groups; and the
+// `row_stride` of scales or of C whose other stride is 1.
 #ifndef SCALEMM_H
 #define SCALEMM_H
 
@@ -97,9 +102,8 @@ typedef enum smm_scale_layout {
 
 /// Multipliers of an operand's elements, one for each block of `block_rows` x `block_k`. Edge blocks may be partial.
 ///
-/// If all three strides are zero the scales are packed: K blocks, then row blocks, then groups. Otherwise each stride
-/// is taken as written, and a zero repeats. Tiled layouts hold one-byte scales with `block_rows` 1, and use
-/// `group_stride` alone (zero: each group padded to whole tiles, one after another).
+/// Packed scales run through K blocks, then row blocks, then groups. Tiled layouts hold one-byte scales with
+/// `block_rows` 1, and use `group_stride` alone (zero: each group padded to whole tiles, one after another).
 typedef struct smm_scales {
     smm_type type;  ///< NONE, F32, E4M3 or E8M0.
     smm_scale_layout layout;
@@ -139,10 +143,9 @@ typedef enum smm_scale_rule {
     SMM_SCALE_RECIPROCAL = 6,
 } smm_scale_rule;
 
-/// A (m x k) or B (n x k). If all three strides are zero it is packed, K fastest; otherwise each is taken as written.
-/// E2M1 needs `k_stride` 1 and even other strides.
+/// A (m x k) or B (n x k). Packed, it has K fastest. E2M1 needs `k_stride` 1 and even other strides.
 typedef struct smm_operand {
-    smm_type type;  ///< F16, BF16, E4M3, E5M2 or E2M1.
+    smm_type type;  ///< F16, BF16, E4M3, E5M2 or E2M1; with a `cast_type`, F32, F16 or BF16.
     smm_row_order row_order;
     int64_t row_stride;
     int64_t k_stride;
@@ -154,13 +157,13 @@ typedef struct smm_operand {
     smm_scales scales;
     smm_global_scale global_scale;
     bool global_scale_per_group;
-    /// E4M3, E5M2 or E2M1 quantises 16-bit data inside the call, exactly as smm_quantize() would, with the blocks of
+    /// E4M3, E5M2 or E2M1 quantises the data inside the call, exactly as smm_quantize() would, with the blocks of
     /// `scales`. Unless `cast_rule` is SMM_SCALE_GIVEN the scales live in the workspace, and the caller passes none.
     smm_type cast_type;
-    smm_scale_rule cast_rule;
+    smm_scale_rule cast_rule;  ///< GIVEN, AMAX or POW2.
 } smm_operand;
 
-/// An unscaled matrix. If all three strides are zero it is packed, columns fastest; otherwise each is taken as written.
+/// An unscaled matrix. Packed, it has its columns fastest.
 typedef struct smm_matrix {
     smm_type type;
     int64_t row_stride;
@@ -235,16 +238,28 @@ typedef struct smm_gemm_desc {
     smm_activation activation;
     bool has_output_scale;
 
-    bool batch_invariant;  ///< A row gets the same bits whatever other rows come with it.
-    bool b_is_constant;    ///< No earlier work on the stream writes B or its scales, so they may be read early.
+    /// A row gets the same bits whatever other rows come with it. A cast of A may then find no scale over several rows.
+    bool batch_invariant;
+    bool b_is_constant;  ///< No earlier work on the stream writes B or its scales, so they may be read early.
     /// With OFFSETS: write zeros to the rows before the first group and past the last.
     /// With ALIGNED_ENDS: write zeros from each group's end up to the next multiple of `group_alignment`.
+    /// With ROW_INDEX: the same after each run of a group's rows, as far as the rows have no group.
     bool zero_unused_rows;
     int32_t sm_limit;       ///< The most SMs, or CPU threads, to use; 0 for all. Clamped to the device.
     int64_t expected_rows;  ///< Typical rows in a group, a hint for speed alone; 0 if unknown.
     /// Forces a kernel: a name from smm_kernel_query(), or the start of several to choose among those. Launch settings
     /// may follow a colon, as smm_plan_describe() prints them. NULL chooses freely. Read only during planning.
     const char *kernel;
+
+    /// With a type, the result is quantised as it leaves: D and these scales get the bytes that smm_quantize() would
+    /// make of the same product with an f32 D. `block_k` counts columns of D, after any gate. D must be E4M3 or E5M2,
+    /// and the scales F32 and strided, with blocks of 1 x 128. Rows that are zeroed get the scale of a block of zeros.
+    smm_scales d_scales;
+    smm_scale_rule d_rule;  ///< AMAX or POW2, with `d_scales`.
+    /// The cast of A also finds A's global scale, as under smm_quantize_desc's `compute_global_scale`. It lives in the
+    /// workspace, and the caller passes none.
+    bool a_computes_global_scale;
+    bool zero_strides_repeat;  ///< Inputs may have any stride zero. See the top of this file.
 } smm_gemm_desc;
 
 /// The buffers of a quantised or plain operand.
@@ -267,6 +282,7 @@ typedef struct smm_gemm_args {
     void *d;
     void *workspace;  ///< Aligned to 16 bytes. Its contents on entry do not matter.
     size_t workspace_bytes;
+    void *d_scales;
 } smm_gemm_args;
 
 typedef struct smm_plan smm_plan;
@@ -282,6 +298,7 @@ typedef struct smm_plan_info {
     size_t b_bytes;
     size_t b_scales_bytes;
     size_t d_bytes;
+    size_t d_scales_bytes;
 } smm_plan_info;
 
 /// Checks a descriptor without planning it.
@@ -309,7 +326,7 @@ SMM_API size_t smm_plan_describe(const smm_plan *plan, char *text, size_t capaci
 /// On a GPU the work is queued on `stream`: keep the buffers alive until it has run. The call never allocates device
 /// memory or synchronises, and can be captured in a CUDA graph. Threads may share a plan, but not a workspace.
 ///
-/// @param args    D and the workspace must not overlap an input or each other.
+/// @param args    D, its scales and the workspace must not overlap an input or each other.
 /// @param stream  A CUDA stream of the device's primary context; NULL for the default stream or a CPU plan.
 /// @return SMM_ERROR_INVALID for a missing, misaligned or overlapping buffer, or bad counts on the CPU (D is
 ///         untouched); SMM_ERROR_DEVICE if a launch failed.
@@ -324,6 +341,8 @@ typedef struct smm_kernel_info {
     int32_t tile_m;  ///< The part of the product that one step covers.
     int32_t tile_n;
     int32_t tile_k;
+    /// Short runs of products are summed with fewer bits than f32 has, as Hopper's FP8 tensor cores do it.
+    bool sums_in_fp8_tensor_cores;
 } smm_kernel_info;
 
 /// The number of GEMM kernels in this build, for all devices.
@@ -344,7 +363,7 @@ SMM_API smm_status smm_kernel_query(int32_t index, smm_kernel_info *info);
 /// Quantising works in f32. A block's scale follows `rule`, and is then multiplied by a global scale that DIVIDES or
 /// divided by one that MULTIPLIES, before it is rounded to its type. Each element becomes x * (1 / scale), rounded to
 /// nearest even and saturated. An f32 scale is never below 2^-126. NaN and infinity count towards amax only where
-/// `block_rows` is 1, so they never spoil another row.
+/// `block_rows` is 1, so they never spoil another row. There they make a one-byte scale NaN.
 typedef struct smm_quantize_desc {
     size_t size;
     int64_t rows;  ///< rows, k and groups are each below 2^31.
@@ -361,7 +380,8 @@ typedef struct smm_quantize_desc {
     /// Writes the global scale instead of reading it, such that the largest block gets the largest E4M3 scale:
     /// 448 * largest / amax if it DIVIDES, amax / (448 * largest) if it MULTIPLIES, and 1 if all is zero.
     bool compute_global_scale;
-    int32_t sm_limit;  ///< The most SMs, or CPU threads, to use; 0 for all.
+    int32_t sm_limit;          ///< The most SMs, or CPU threads, to use; 0 for all.
+    bool zero_strides_repeat;  ///< As in smm_gemm_desc.
 } smm_quantize_desc;
 
 /// Each `_bytes` field is the span that the buffer of that name must have.
@@ -415,6 +435,8 @@ typedef struct smm_repack_desc {
     smm_operand from;
     smm_operand to;
     int32_t sm_limit;
+    int32_t padding;           ///< Never read: version 0.1's struct ended in these bytes.
+    bool zero_strides_repeat;  ///< As in smm_gemm_desc.
 } smm_repack_desc;
 
 typedef struct smm_repack_args {

@@ -3,6 +3,7 @@ target_sources(scalemm_objects PRIVATE
     descriptor.c
     device.c
     error.c
+    features.c
     footprint.c
     operand.c
     plan.c

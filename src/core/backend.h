@@ -4,7 +4,7 @@
 
 #include <stdalign.h>
 
-#include "scalemm.h"
+#include "core/features.h"
 
 #define SMM_PLAN_STATE_BYTES 2048
 
@@ -19,6 +19,7 @@ struct smm_plan {
     //     SMM_WHOLE_AXIS if the caller wrote 0;
     //   - `sm_limit` is 0 (none) or below the device's count; `kernel` is NULL once planning is over.
     smm_gemm_desc desc;
+    smm_features features;  // Those of `desc`.
     smm_device device;
     const smm_backend *backend;
     smm_plan_info info;  // The back end sets `kernel`, `launches` and `workspace_bytes`; the core, the rest.
@@ -31,6 +32,7 @@ struct smm_backend {
     smm_status (*device_count)(int32_t *count);
     smm_status (*device_query)(int32_t index, smm_device *device);
     int32_t (*kernel_count)(void);
+    // `info` starts as zeros, but for its size and kind of device.
     void (*kernel_query)(int32_t index, smm_kernel_info *info);
     // Called for every valid descriptor, empty ones included.
     smm_status (*plan)(smm_plan *plan);

@@ -6,13 +6,7 @@
 #include <inttypes.h>
 
 #include "core/error.h"
-
-/// A set of smm_type values is a union of these.
-#define SMM_TYPE_BIT(type) (1U << (unsigned)(type))
-#define SMM_TYPES_16_BIT (SMM_TYPE_BIT(SMM_TYPE_F16) | SMM_TYPE_BIT(SMM_TYPE_BF16))
-#define SMM_TYPES_WIDE (SMM_TYPE_BIT(SMM_TYPE_F32) | SMM_TYPES_16_BIT)
-#define SMM_TYPES_FP8 (SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E5M2))
-#define SMM_TYPES_QUANTIZED (SMM_TYPES_FP8 | SMM_TYPE_BIT(SMM_TYPE_E2M1))
+#include "core/formats.h"
 
 static inline smm_status smm_check_range(const char *owner, const char *field, int64_t value, int64_t least,
                                          int64_t most) {
@@ -25,10 +19,19 @@ static inline smm_status smm_check_range(const char *owner, const char *field, i
 
 smm_status smm_check_type(const char *owner, const char *field, smm_type type, unsigned allowed);
 
-/// Checks a size-versioned struct that the library is to fill. `known_size` is its sizeof in this build.
-smm_status smm_check_output_struct(const char *name, const void *value, size_t known_size);
+/// The least `size` of a struct: its sizeof in version 0.1, where `last` was its last field.
+#define SMM_FIRST_SIZE(type, last)                                                                          \
+    ((offsetof(type, last) + sizeof(__typeof__(((type *)0)->last)) + sizeof(size_t) - 1) / sizeof(size_t) * \
+     sizeof(size_t))
 
-/// The same for one that the library reads. Fields that a later header added must be zero.
-smm_status smm_check_input_struct(const char *name, const void *value, size_t known_size);
+/// Checks a size-versioned struct that the library is to fill.
+smm_status smm_check_struct(const char *name, const void *given, size_t first_size);
+
+/// Copies as much of `full` as the caller's checked struct has room for, but not the `size`.
+void smm_write_struct(void *given, const void *full, size_t full_size);
+
+/// Checks one that the library reads, and copies it to `full`. Fields that the caller's header lacks become zero, and
+/// those that a later header added must be zero.
+smm_status smm_read_struct(const char *name, const void *given, size_t first_size, void *full, size_t full_size);
 
 #endif

@@ -13,6 +13,7 @@ typedef struct smm_gemm_footprints {
     smm_footprint c;
     smm_footprint output_scale;
     smm_footprint d;
+    smm_footprint d_scales;
 } smm_gemm_footprints;
 
 /// Checks the caller's descriptor and copies it to `desc` with its defaults spelled out.

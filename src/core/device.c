@@ -39,24 +39,21 @@ smm_status smm_device_count(smm_device_kind kind, int32_t *count) {
 }
 
 smm_status smm_device_query(smm_device_kind kind, int32_t index, smm_device *device) {
-    SMM_TRY(smm_check_output_struct("device", device, sizeof *device));
+    SMM_TRY(smm_check_struct("device", device, SMM_FIRST_SIZE(smm_device, name)));
     SMM_TRY(check_kind("", kind));
     SMM_TRY(smm_check_range("", "index", index, 0, INT32_MAX));
-    const size_t size = device->size;
-    *device = (smm_device){.size = size, .kind = kind, .index = index};
-    const smm_status status = backends[kind]->device_query(index, device);
-    device->size = size;
+    smm_device full = {.size = sizeof full, .kind = kind, .index = index};
+    const smm_status status = backends[kind]->device_query(index, &full);
+    smm_write_struct(device, &full, sizeof full);
     return status;
 }
 
 smm_status smm_device_resolve(const smm_device *given, smm_device *device, const smm_backend **backend) {
     if (given) {
-        SMM_TRY(smm_check_input_struct("device", given, sizeof *given));
+        SMM_TRY(smm_read_struct("device", given, SMM_FIRST_SIZE(smm_device, name), device, sizeof *device));
         SMM_TRY(check_kind("device.", given->kind));
         SMM_TRY(smm_check_range("device.", "index", given->index, 0, INT32_MAX));
         SMM_TRY(smm_check_range("device.", "processors", given->processors, 1, UINT16_MAX));
-        *device = *given;
-        device->size = sizeof *device;
         device->name[sizeof device->name - 1] = '\0';
     } else {
         device->size = sizeof *device;
@@ -75,15 +72,14 @@ int32_t smm_kernel_count(void) {
 }
 
 smm_status smm_kernel_query(int32_t index, smm_kernel_info *info) {
-    SMM_TRY(smm_check_output_struct("info", info, sizeof *info));
+    SMM_TRY(smm_check_struct("info", info, SMM_FIRST_SIZE(smm_kernel_info, tile_k)));
     SMM_TRY(smm_check_range("", "index", index, 0, smm_kernel_count() - 1));
     int kind = 0;
     while (kind + 1 < BACKEND_COUNT && index >= backends[kind]->kernel_count()) {
         index -= backends[kind++]->kernel_count();
     }
-    const size_t size = info->size;
-    backends[kind]->kernel_query(index, info);
-    info->size = size;
-    info->device_kind = (smm_device_kind)kind;
+    smm_kernel_info full = {.size = sizeof full, .device_kind = (smm_device_kind)kind};
+    backends[kind]->kernel_query(index, &full);
+    smm_write_struct(info, &full, sizeof full);
     return SMM_OK;
 }

@@ -1,4 +1,5 @@
-// The number formats, for host and device code: their traits, and conversions that give the same bits on every machine.
+// The number formats and activations, for host and device code: their traits, and conversions that give the same bits
+// on every machine. No switch here has a default, so that the compiler names each one that a new value must join.
 //
 // Encoding rounds once, to nearest even. f16 and bf16 overflow to infinity; the narrower formats saturate. Every NaN
 // becomes the code with the sign clear and all other bits set, as on a GPU (+6 in e2m1, which has no NaN).
@@ -10,7 +11,23 @@
 #include "core/layout.h"
 #include "scalemm.h"
 
+/// A set of smm_type values is a union of these.
+#define SMM_TYPE_BIT(type) (1U << (unsigned)(type))
+#define SMM_TYPES_16_BIT (SMM_TYPE_BIT(SMM_TYPE_F16) | SMM_TYPE_BIT(SMM_TYPE_BF16))
+#define SMM_TYPES_WIDE (SMM_TYPE_BIT(SMM_TYPE_F32) | SMM_TYPES_16_BIT)
+#define SMM_TYPES_FP8 (SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E5M2))
+#define SMM_TYPES_QUANTIZED (SMM_TYPES_FP8 | SMM_TYPE_BIT(SMM_TYPE_E2M1))
+#define SMM_TYPES_BYTE_SCALES (SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E8M0))
+
+typedef enum smm_number_kind {
+    SMM_NUMBER_NONE,
+    SMM_NUMBER_FLOAT,  ///< A sign, an exponent and a mantissa.
+    SMM_NUMBER_INTEGER,
+    SMM_NUMBER_POWER_OF_TWO,  ///< An exponent alone.
+} smm_number_kind;
+
 typedef struct smm_format {
+    smm_number_kind kind;
     int32_t bits;  ///< 0 for SMM_TYPE_NONE and for a value that is no type.
     int32_t mantissa_bits;
     int32_t bias;
@@ -29,19 +46,27 @@ SMM_INLINE smm_format smm_format_of(smm_type type) {
         return row;                           \
     }
     switch (type) {
-        SMM_FORMAT_ROW(SMM_TYPE_F32, 32, 23, 127, 0x7F7FFFFF, 0x1.FFFFFEp127F, true, false, "f32")
-        SMM_FORMAT_ROW(SMM_TYPE_F16, 16, 10, 15, 0x7BFF, 65504.0F, true, false, "f16")
-        SMM_FORMAT_ROW(SMM_TYPE_BF16, 16, 7, 127, 0x7F7F, 0x1.FEp127F, true, false, "bf16")
-        SMM_FORMAT_ROW(SMM_TYPE_E4M3, 8, 3, 7, 0x7E, 448.0F, false, true, "e4m3")
-        SMM_FORMAT_ROW(SMM_TYPE_E5M2, 8, 2, 15, 0x7B, 57344.0F, true, true, "e5m2")
-        SMM_FORMAT_ROW(SMM_TYPE_E2M1, 4, 1, 1, 0x7, 6.0F, false, true, "e2m1")
-        SMM_FORMAT_ROW(SMM_TYPE_E8M0, 8, 0, 127, 0xFE, 0x1p127F, false, true, "e8m0")
-        default: {
-            const smm_format none = {0, 0, 0, 0, 0.0F, false, false, type == SMM_TYPE_NONE ? "none" : "unknown"};
-            return none;
-        }
+        SMM_FORMAT_ROW(SMM_TYPE_F32, SMM_NUMBER_FLOAT, 32, 23, 127, 0x7F7FFFFF, 0x1.FFFFFEp127F, true, false, "f32")
+        SMM_FORMAT_ROW(SMM_TYPE_F16, SMM_NUMBER_FLOAT, 16, 10, 15, 0x7BFF, 65504.0F, true, false, "f16")
+        SMM_FORMAT_ROW(SMM_TYPE_BF16, SMM_NUMBER_FLOAT, 16, 7, 127, 0x7F7F, 0x1.FEp127F, true, false, "bf16")
+        SMM_FORMAT_ROW(SMM_TYPE_E4M3, SMM_NUMBER_FLOAT, 8, 3, 7, 0x7E, 448.0F, false, true, "e4m3")
+        SMM_FORMAT_ROW(SMM_TYPE_E5M2, SMM_NUMBER_FLOAT, 8, 2, 15, 0x7B, 57344.0F, true, true, "e5m2")
+        SMM_FORMAT_ROW(SMM_TYPE_E2M1, SMM_NUMBER_FLOAT, 4, 1, 1, 0x7, 6.0F, false, true, "e2m1")
+        SMM_FORMAT_ROW(SMM_TYPE_E8M0, SMM_NUMBER_POWER_OF_TWO, 8, 0, 127, 0xFE, 0x1p127F, false, true, "e8m0")
+        SMM_FORMAT_ROW(SMM_TYPE_NONE, SMM_NUMBER_NONE, 0, 0, 0, 0, 0.0F, false, false, "none")
     }
 #undef SMM_FORMAT_ROW
+    const smm_format unknown = {SMM_NUMBER_NONE, 0, 0, 0, 0, 0.0F, false, false, "unknown"};
+    return unknown;
+}
+
+/// Whether `type`, which may be any number, is in a union of SMM_TYPE_BIT().
+SMM_INLINE bool smm_type_is_in(smm_type type, unsigned types) {
+    return (unsigned)type < 32 && (types & SMM_TYPE_BIT(type)) != 0;
+}
+
+SMM_INLINE bool smm_type_is_fp8(smm_type type) {
+    return smm_type_is_in(type, SMM_TYPES_FP8);
 }
 
 SMM_INLINE const char *smm_type_name(smm_type type) {
@@ -66,6 +91,38 @@ SMM_INLINE int64_t smm_type_bytes(smm_type type, int64_t count) {
 SMM_INLINE int64_t smm_type_count(smm_type type, int64_t bytes) {
     const int32_t bits = smm_type_bits(type);
     return bits == 0 ? 0 : bytes * 8 / bits;
+}
+
+/// Which columns of the product a gated activation combines into column j of D.
+typedef enum smm_gating {
+    SMM_GATING_NONE,
+    SMM_GATING_HALVES,  ///< j and j + n/2.
+    SMM_GATING_PAIRS,   ///< 2j and 2j + 1.
+} smm_gating;
+
+SMM_INLINE smm_gating smm_gating_of(smm_activation activation) {
+    switch (activation) {
+        case SMM_ACTIVATION_SWIGLU:
+            return SMM_GATING_HALVES;
+        case SMM_ACTIVATION_SWIGLU_OSS:
+            return SMM_GATING_PAIRS;
+        case SMM_ACTIVATION_NONE:
+        case SMM_ACTIVATION_RELU:
+        case SMM_ACTIVATION_GELU:
+        case SMM_ACTIVATION_GELU_TANH:
+        case SMM_ACTIVATION_SILU:
+            break;
+    }
+    return SMM_GATING_NONE;
+}
+
+SMM_INLINE bool smm_is_gated(smm_activation activation) {
+    return smm_gating_of(activation) != SMM_GATING_NONE;
+}
+
+/// The columns of D.
+SMM_INLINE int64_t smm_output_columns(const smm_gemm_desc *desc) {
+    return smm_is_gated(desc->activation) ? desc->n / 2 : desc->n;
 }
 
 #define SMM_F32_INFINITY 0x7F800000U
@@ -155,9 +212,11 @@ SMM_INLINE float smm_decode(smm_type type, uint32_t code) {
             return smm_decode_e2m1(code);
         case SMM_TYPE_E8M0:
             return smm_decode_e8m0(code);
-        default:
-            return smm_f32_from_bits(code);
+        case SMM_TYPE_F32:
+        case SMM_TYPE_NONE:
+            break;
     }
+    return smm_f32_from_bits(code);
 }
 
 // ---- Encoding ----
@@ -230,9 +289,11 @@ SMM_INLINE uint32_t smm_encode(smm_type type, float value) {
             return smm_encode_e2m1(value);
         case SMM_TYPE_E8M0:
             return smm_encode_e8m0(value);
-        default:
-            return smm_magnitude_bits(value) > SMM_F32_INFINITY ? SMM_F32_NAN : smm_f32_bits(value);
+        case SMM_TYPE_F32:
+        case SMM_TYPE_NONE:
+            break;
     }
+    return smm_magnitude_bits(value) > SMM_F32_INFINITY ? SMM_F32_NAN : smm_f32_bits(value);
 }
 
 /// Rounds a double once. An inexact f32 on the way is given an odd last bit, which no narrower format takes for a tie.
@@ -257,9 +318,13 @@ SMM_INLINE uint32_t smm_load_code(smm_type type, const void *data, int64_t index
             return ((const uint16_t *)data)[index];
         case SMM_TYPE_E2M1:
             return (uint32_t)((const uint8_t *)data)[index >> 1] >> (4 * (index & 1)) & 0xF;
-        default:
-            return ((const uint8_t *)data)[index];
+        case SMM_TYPE_E4M3:
+        case SMM_TYPE_E5M2:
+        case SMM_TYPE_E8M0:
+        case SMM_TYPE_NONE:
+            break;
     }
+    return ((const uint8_t *)data)[index];
 }
 
 /// An e2m1 store rewrites its whole byte, so one thread must own both elements of it.
@@ -267,19 +332,23 @@ SMM_INLINE void smm_store_code(smm_type type, void *data, int64_t index, uint32_
     switch (type) {
         case SMM_TYPE_F32:
             ((float *)data)[index] = smm_f32_from_bits(code);
-            break;
+            return;
         case SMM_TYPE_F16:
         case SMM_TYPE_BF16:
             ((uint16_t *)data)[index] = (uint16_t)code;
-            break;
+            return;
         case SMM_TYPE_E2M1: {
             uint8_t *byte = (uint8_t *)data + (index >> 1);
             *byte = (uint8_t)((index & 1) != 0 ? (*byte & 0x0FU) | code << 4 : (*byte & 0xF0U) | code);
-            break;
+            return;
         }
-        default:
-            ((uint8_t *)data)[index] = (uint8_t)code;
+        case SMM_TYPE_E4M3:
+        case SMM_TYPE_E5M2:
+        case SMM_TYPE_E8M0:
+        case SMM_TYPE_NONE:
+            break;
     }
+    ((uint8_t *)data)[index] = (uint8_t)code;
 }
 
 SMM_INLINE float smm_load(smm_type type, const void *data, int64_t index) {

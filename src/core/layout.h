@@ -26,10 +26,6 @@ SMM_INLINE int64_t smm_max(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-SMM_INLINE bool smm_is_gated(smm_activation activation) {
-    return activation == SMM_ACTIVATION_SWIGLU || activation == SMM_ACTIVATION_SWIGLU_OSS;
-}
-
 SMM_INLINE bool smm_groups_along_k(smm_grouping grouping) {
     return grouping == SMM_GROUPING_K_SIZES || grouping == SMM_GROUPING_K_PACKED;
 }

@@ -2,13 +2,10 @@
 
 #include "core/backend.h"
 #include "core/checks.h"
-#include "core/formats.h"
-#include "core/layout.h"
 
 enum { DEFAULT_DATA_ALIGNMENT = 16, DEFAULT_SCALES_ALIGNMENT = 4 };
 
 #define NO_TYPE SMM_TYPE_BIT(SMM_TYPE_NONE)
-#define BYTE_SCALE_TYPES (SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E8M0))
 
 static smm_status check_stride(const char *owner, const char *field, int64_t stride) {
     return smm_check_range(owner, field, stride, 0, SMM_SPAN_LIMIT - 1);
@@ -28,6 +25,22 @@ static void spell_out_strides(smm_shape shape, int64_t *row_stride, int64_t *col
     if (!shape.has_group_axis) {
         *group_stride = 0;
     }
+}
+
+// Takes strides that are spelled out. A caller who sets one stride easily takes another's zero for its default.
+static smm_status check_repeats(const char *owner, const char *row_field, const char *column_field, smm_shape shape,
+                                int64_t row_stride, int64_t column_stride) {
+    const bool repeats_column = column_stride == 0 && shape.columns > 1;
+    const bool repeats_row = row_stride == 0 && shape.rows > 1 && !(shape.may_repeat_row && column_stride == 1);
+    const bool is_empty = shape.rows == 0 || shape.columns == 0 || shape.groups == 0;
+    if ((!repeats_column && !repeats_row) || is_empty || shape.zero_strides_repeat) {
+        return SMM_OK;
+    }
+    return smm_fail(SMM_ERROR_INVALID,
+                    "%s%s is 0 while another stride is set, so one %s would stand for all %" PRId64
+                    "; set it, or set zero_strides_repeat if that is meant",
+                    owner, repeats_column ? column_field : row_field, repeats_column ? "column" : "row",
+                    repeats_column ? shape.columns : shape.rows);
 }
 
 static smm_footprint strided_footprint(smm_shape shape, smm_type type, int64_t row_stride, int64_t column_stride,
@@ -68,7 +81,8 @@ static smm_status check_pairs(const char *owner, const smm_operand *operand) {
 }
 
 static smm_status resolve_data(const char *owner, smm_shape shape, smm_operand *operand, smm_footprint *footprint) {
-    SMM_TRY(smm_check_type(owner, "type", operand->type, SMM_TYPES_16_BIT | SMM_TYPES_QUANTIZED));
+    const unsigned wide_types = operand->cast_type == SMM_TYPE_NONE ? SMM_TYPES_16_BIT : SMM_TYPES_WIDE;
+    SMM_TRY(smm_check_type(owner, "type", operand->type, wide_types | SMM_TYPES_QUANTIZED));
     SMM_TRY(smm_check_range(owner, "row_order", operand->row_order, 0, SMM_ROWS_SHUFFLED));
     if (operand->row_order == SMM_ROWS_SHUFFLED && shape.rows % 32) {
         return smm_fail(SMM_ERROR_INVALID,
@@ -96,9 +110,9 @@ static smm_status resolve_data(const char *owner, smm_shape shape, smm_operand *
 static smm_status check_cast(const char *owner, const smm_operand *operand) {
     SMM_TRY(smm_check_type(owner, "cast_type", operand->cast_type, NO_TYPE | SMM_TYPES_QUANTIZED));
     SMM_TRY(smm_check_range(owner, "cast_rule", operand->cast_rule, 0, SMM_SCALE_POW2));
-    if (operand->cast_type != SMM_TYPE_NONE && !(SMM_TYPE_BIT(operand->type) & SMM_TYPES_16_BIT)) {
-        return smm_fail(SMM_ERROR_INVALID, "%scast_type is set, so %stype must be f16 or bf16, but it is %s", owner,
-                        owner, smm_type_name(operand->type));
+    if (operand->cast_type != SMM_TYPE_NONE && !smm_type_is_in(operand->type, SMM_TYPES_WIDE)) {
+        return smm_fail(SMM_ERROR_INVALID, "%scast_type is set, so %stype must be f32, f16 or bf16, but it is %s",
+                        owner, owner, smm_type_name(operand->type));
     }
     if (operand->cast_rule != SMM_SCALE_GIVEN &&
         (operand->cast_type == SMM_TYPE_NONE || operand->scales.type == SMM_TYPE_NONE)) {
@@ -110,14 +124,11 @@ static smm_status check_cast(const char *owner, const smm_operand *operand) {
 
 static smm_status check_scales(const char *owner, smm_shape shape, const smm_operand *operand) {
     const smm_scales *scales = &operand->scales;
-    SMM_TRY(
-        smm_check_type(owner, "scales.type", scales->type, NO_TYPE | SMM_TYPE_BIT(SMM_TYPE_F32) | BYTE_SCALE_TYPES));
+    SMM_TRY(smm_check_type(owner, "scales.type", scales->type,
+                           NO_TYPE | SMM_TYPE_BIT(SMM_TYPE_F32) | SMM_TYPES_BYTE_SCALES));
     SMM_TRY(smm_check_range(owner, "scales.layout", scales->layout, 0, SMM_SCALES_TILED_128X4_PER_GROUP));
     SMM_TRY(smm_check_range(owner, "scales.block_rows", scales->block_rows, 0, INT32_MAX));
     SMM_TRY(smm_check_range(owner, "scales.block_k", scales->block_k, 0, INT32_MAX));
-    SMM_TRY(check_stride(owner, "scales.row_stride", scales->row_stride));
-    SMM_TRY(check_stride(owner, "scales.k_stride", scales->k_stride));
-    SMM_TRY(check_stride(owner, "scales.group_stride", scales->group_stride));
     if (scales->type == SMM_TYPE_NONE && (scales->block_rows || scales->block_k || scales->layout)) {
         return smm_fail(SMM_ERROR_INVALID, "%sscales.type is none, so block_rows, block_k and layout must be 0", owner);
     }
@@ -137,7 +148,7 @@ static smm_status check_scales(const char *owner, smm_shape shape, const smm_ope
         return smm_fail(SMM_ERROR_INVALID, "%sscales.block_rows is %" PRId64 " but must be 1 in a tiled layout", owner,
                         scales->block_rows);
     }
-    return smm_check_type(owner, "scales.type of a tiled layout", scales->type, BYTE_SCALE_TYPES);
+    return smm_check_type(owner, "scales.type of a tiled layout", scales->type, SMM_TYPES_BYTE_SCALES);
 }
 
 // Spells out a block size and returns the count of blocks.
@@ -177,26 +188,39 @@ static smm_footprint resolve_tiled_scales(smm_shape blocks, smm_scales *scales) 
     return strided_footprint(blocks, scales->type, blocks.columns, 1, scales->group_stride);
 }
 
-static smm_status resolve_scales(const char *owner, smm_shape shape, smm_operand *operand, smm_footprint *footprint) {
-    smm_scales *scales = &operand->scales;
-    SMM_TRY(resolve_alignment(owner, "scales_alignment", DEFAULT_SCALES_ALIGNMENT,
-                              scales->type == SMM_TYPE_F32 ? (int32_t)sizeof(float) : 1, &operand->scales_alignment));
+smm_status smm_scales_resolve(const char *owner, smm_shape shape, smm_scales *scales, smm_footprint *footprint) {
+    SMM_TRY(check_stride(owner, "scales.row_stride", scales->row_stride));
+    SMM_TRY(check_stride(owner, "scales.k_stride", scales->k_stride));
+    SMM_TRY(check_stride(owner, "scales.group_stride", scales->group_stride));
     if (scales->type == SMM_TYPE_NONE) {
         *scales = (smm_scales){.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS};
         *footprint = (smm_footprint){0};
         return SMM_OK;
     }
+    smm_shape blocks = shape;
+    blocks.rows = resolve_block(shape.rows, &scales->block_rows);
+    blocks.columns = resolve_block(shape.columns, &scales->block_k);
+    blocks.may_repeat_row = true;
+    if (scales->layout == SMM_SCALES_STRIDED) {
+        *footprint = resolve_strided_scales(blocks, scales);
+        SMM_TRY(
+            check_repeats(owner, "scales.row_stride", "scales.k_stride", blocks, scales->row_stride, scales->k_stride));
+    } else {
+        *footprint = resolve_tiled_scales(blocks, scales);
+    }
+    return smm_footprint_measure(owner, "scales", footprint);
+}
+
+static smm_status resolve_scales(const char *owner, smm_shape shape, smm_operand *operand, smm_footprint *footprint) {
+    smm_scales *scales = &operand->scales;
+    SMM_TRY(resolve_alignment(owner, "scales_alignment", DEFAULT_SCALES_ALIGNMENT,
+                              (int32_t)smm_max(item_bytes(scales->type), 1), &operand->scales_alignment));
     const bool computed = operand->cast_rule != SMM_SCALE_GIVEN;
     if (computed) {
         *scales = (smm_scales){.type = scales->type, .block_rows = scales->block_rows, .block_k = scales->block_k};
     }
-    smm_shape blocks = shape;
-    blocks.rows = resolve_block(shape.rows, &scales->block_rows);
-    blocks.columns = resolve_block(shape.columns, &scales->block_k);
-    *footprint = scales->layout == SMM_SCALES_STRIDED ? resolve_strided_scales(blocks, scales)
-                                                      : resolve_tiled_scales(blocks, scales);
+    SMM_TRY(smm_scales_resolve(owner, shape, scales, footprint));
     footprint->alignment = operand->scales_alignment;
-    SMM_TRY(smm_footprint_measure(owner, "scales", footprint));
     if (computed) {
         *footprint = (smm_footprint){0};
     }
@@ -213,6 +237,7 @@ smm_status smm_operand_resolve(const char *owner, smm_shape shape, smm_operand *
                                smm_operand_footprints *footprints) {
     SMM_TRY(resolve_data(owner, shape, operand, &footprints->data));
     SMM_TRY(check_element_count(owner, shape));
+    SMM_TRY(check_repeats(owner, "row_stride", "k_stride", shape, operand->row_stride, operand->k_stride));
     SMM_TRY(check_scales(owner, shape, operand));
     SMM_TRY(check_cast(owner, operand));
     SMM_TRY(resolve_scales(owner, shape, operand, &footprints->scales));
@@ -249,6 +274,7 @@ smm_status smm_matrix_resolve(const char *owner, smm_shape shape, unsigned types
     }
     SMM_TRY(check_matrix_strides(owner, matrix->row_stride, matrix->column_stride, matrix->group_stride));
     spell_out_strides(shape, &matrix->row_stride, &matrix->column_stride, &matrix->group_stride);
+    SMM_TRY(check_repeats(owner, "row_stride", "column_stride", shape, matrix->row_stride, matrix->column_stride));
     *footprint =
         strided_footprint(shape, matrix->type, matrix->row_stride, matrix->column_stride, matrix->group_stride);
     return smm_footprint_measure(owner, "data", footprint);

@@ -11,6 +11,8 @@ typedef struct smm_shape {
     int64_t groups;   ///< Counts global scales and per-group tiles even where there is no group axis.
     bool has_group_axis;
     bool allows_unit_block_k;  ///< `scales.block_k` may be 1, as in quantising.
+    bool zero_strides_repeat;  ///< The descriptor's field.
+    bool may_repeat_row;       ///< Even without that, `row_stride` may be 0 where columns are contiguous.
 } smm_shape;
 
 typedef struct smm_operand_footprints {
@@ -24,6 +26,9 @@ typedef struct smm_operand_footprints {
 /// @param owner  The operand's name in messages, with its dot: "a.".
 smm_status smm_operand_resolve(const char *owner, smm_shape shape, smm_operand *operand,
                                smm_operand_footprints *footprints);
+
+/// The same for the checked type, blocks and layout of scales, which may be absent.
+smm_status smm_scales_resolve(const char *owner, smm_shape shape, smm_scales *scales, smm_footprint *footprint);
 
 /// The same for a matrix whose type must be in `types`, a union of SMM_TYPE_BIT().
 smm_status smm_matrix_resolve(const char *owner, smm_shape shape, unsigned types, smm_matrix *matrix,

@@ -19,6 +19,7 @@ static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device,
     smm_plan *plan = &checked->plan;
     const smm_gemm_footprints *footprints = &checked->footprints;
     SMM_TRY(smm_gemm_resolve(desc, &plan->desc, &checked->footprints));
+    plan->features = smm_features_of(&plan->desc);
     SMM_TRY(smm_device_resolve(device, &plan->device, &plan->backend));
     if (plan->desc.sm_limit >= plan->device.processors) {
         plan->desc.sm_limit = 0;
@@ -28,7 +29,8 @@ static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device,
                                  .a_scales_bytes = footprints->a.scales.bytes,
                                  .b_bytes = footprints->b.data.bytes,
                                  .b_scales_bytes = footprints->b.scales.bytes,
-                                 .d_bytes = footprints->d.bytes};
+                                 .d_bytes = footprints->d.bytes,
+                                 .d_scales_bytes = footprints->d_scales.bytes};
     SMM_TRY(plan->backend->plan(plan));
     plan->desc.kernel = NULL;
     checked->workspace = smm_footprint_of_array((int64_t)plan->info.workspace_bytes, 1);
@@ -70,10 +72,8 @@ smm_status smm_plan_query(const smm_plan *plan, smm_plan_info *info) {
     if (!plan) {
         return refuse_missing_plan();
     }
-    SMM_TRY(smm_check_output_struct("info", info, sizeof *info));
-    const size_t size = info->size;
-    *info = plan->info;
-    info->size = size;
+    SMM_TRY(smm_check_struct("info", info, SMM_FIRST_SIZE(smm_plan_info, d_bytes)));
+    smm_write_struct(info, &plan->info, sizeof plan->info);
     return SMM_OK;
 }
 
@@ -105,6 +105,7 @@ static smm_status check_args(const checked_plan *checked, const smm_gemm_args *a
     }
     const smm_buffer buffers[] = {
         {"d", args->d, &footprints->d},
+        {"d_scales", args->d_scales, &footprints->d_scales},
         {"workspace", args->workspace, &checked->workspace},
         {"a.data", args->a.data, &footprints->a.data},
         {"a.scales", args->a.scales, &footprints->a.scales},
@@ -119,17 +120,18 @@ static smm_status check_args(const checked_plan *checked, const smm_gemm_args *a
         {"c", args->c, &footprints->c},  // Last, so that it can be left out.
     };
     const int count = (int)(sizeof buffers / sizeof buffers[0]);
-    return smm_check_buffers(buffers, accumulates_in_place(checked, args) ? count - 1 : count, 2);
+    return smm_check_buffers(buffers, accumulates_in_place(checked, args) ? count - 1 : count, 3);
 }
 
 smm_status smm_gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
     if (!plan) {
         return refuse_missing_plan();
     }
-    SMM_TRY(smm_check_input_struct("args", args, sizeof *args));
+    smm_gemm_args full;
+    SMM_TRY(smm_read_struct("args", args, SMM_FIRST_SIZE(smm_gemm_args, workspace_bytes), &full, sizeof full));
     if (plan->info.d_bytes == 0) {
         return SMM_OK;
     }
-    SMM_TRY(check_args((const checked_plan *)plan, args));
-    return plan->backend->gemm(plan, args, stream);
+    SMM_TRY(check_args((const checked_plan *)plan, &full));
+    return plan->backend->gemm(plan, &full, stream);
 }

@@ -63,7 +63,9 @@ static smm_status check_rule(const smm_quantize_desc *desc) {
         return smm_fail(SMM_ERROR_INVALID, "rule is %d but must be 0 when quantized.scales.type is none",
                         (int)desc->rule);
     }
-    if (desc->rule > SMM_SCALE_POW2 && quantized->global_scale != SMM_GLOBAL_SCALE_NONE) {
+    const bool takes_global_scale =
+        desc->rule == SMM_SCALE_GIVEN || desc->rule == SMM_SCALE_AMAX || desc->rule == SMM_SCALE_POW2;
+    if (!takes_global_scale && quantized->global_scale != SMM_GLOBAL_SCALE_NONE) {
         return smm_fail(SMM_ERROR_INVALID, "rule is %d, which has no global scale, but quantized.global_scale is %d",
                         (int)desc->rule, (int)quantized->global_scale);
     }
@@ -87,9 +89,11 @@ static smm_status resolve_real(smm_shape shape, smm_matrix real, smm_operand *op
     return SMM_OK;
 }
 
-static smm_status resolve_request(const smm_quantize_desc *desc, const smm_device *device, smm_conversion_kind kind,
+static smm_status resolve_request(const smm_quantize_desc *given, const smm_device *device, smm_conversion_kind kind,
                                   checked_request *request) {
-    SMM_TRY(smm_check_input_struct("desc", desc, sizeof *desc));
+    smm_quantize_desc full;
+    SMM_TRY(smm_read_struct("desc", given, SMM_FIRST_SIZE(smm_quantize_desc, sm_limit), &full, sizeof full));
+    const smm_quantize_desc *desc = &full;
     const bool is_dense = desc->grouping == SMM_GROUPING_DENSE;
     if (!is_dense && !smm_a_has_group_axis(desc->grouping)) {
         return smm_fail(SMM_ERROR_INVALID, "grouping is %d but must be dense, batched or masked", (int)desc->grouping);
@@ -97,8 +101,11 @@ static smm_status resolve_request(const smm_quantize_desc *desc, const smm_devic
     if (is_dense) {
         SMM_TRY(smm_check_range("", "groups, when dense,", desc->groups, 0, 1));
     }
-    const smm_shape shape = {
-        .rows = desc->rows, .columns = desc->k, .groups = is_dense ? 1 : desc->groups, .has_group_axis = !is_dense};
+    const smm_shape shape = {.rows = desc->rows,
+                             .columns = desc->k,
+                             .groups = is_dense ? 1 : desc->groups,
+                             .has_group_axis = !is_dense,
+                             .zero_strides_repeat = desc->zero_strides_repeat};
     SMM_TRY(start_request(shape, desc->sm_limit, device, request));
 
     smm_conversion *conversion = &request->conversion;
@@ -123,13 +130,13 @@ static smm_status resolve_request(const smm_quantize_desc *desc, const smm_devic
 
 smm_status smm_quantize_query(const smm_quantize_desc *desc, const smm_device *device, smm_quantize_info *info) {
     checked_request request;
-    SMM_TRY(smm_check_output_struct("info", info, sizeof *info));
+    SMM_TRY(smm_check_struct("info", info, SMM_FIRST_SIZE(smm_quantize_info, scales_bytes)));
     SMM_TRY(resolve_request(desc, device, SMM_CONVERSION_QUANTIZE, &request));
-    *info = (smm_quantize_info){.size = info->size,
-                                .workspace_bytes = request.backend->convert_workspace(&request.conversion),
-                                .real_bytes = request.from.data.bytes,
-                                .data_bytes = request.to.data.bytes,
-                                .scales_bytes = request.to.scales.bytes};
+    const smm_quantize_info full = {.workspace_bytes = request.backend->convert_workspace(&request.conversion),
+                                    .real_bytes = request.from.data.bytes,
+                                    .data_bytes = request.to.data.bytes,
+                                    .scales_bytes = request.to.scales.bytes};
+    smm_write_struct(info, &full, sizeof full);
     return SMM_OK;
 }
 
@@ -163,7 +170,9 @@ smm_status smm_quantize(const smm_quantize_desc *desc, const smm_device *device,
                         void *stream) {
     checked_request request;
     SMM_TRY(resolve_request(desc, device, SMM_CONVERSION_QUANTIZE, &request));
-    SMM_TRY(smm_check_input_struct("args", args, sizeof *args));
+    smm_quantize_args full;
+    SMM_TRY(smm_read_struct("args", args, SMM_FIRST_SIZE(smm_quantize_args, workspace_bytes), &full, sizeof full));
+    args = &full;
     SMM_TRY(check_quantize_args(&request, args));
     smm_conversion *conversion = &request.conversion;
     conversion->counts = args->counts;
@@ -179,7 +188,9 @@ smm_status smm_dequantize(const smm_quantize_desc *desc, const smm_device *devic
                           void *stream) {
     checked_request request;
     SMM_TRY(resolve_request(desc, device, SMM_CONVERSION_DEQUANTIZE, &request));
-    SMM_TRY(smm_check_input_struct("args", args, sizeof *args));
+    smm_dequantize_args full;
+    SMM_TRY(smm_read_struct("args", args, SMM_FIRST_SIZE(smm_dequantize_args, real), &full, sizeof full));
+    args = &full;
     SMM_TRY(check_output("real", &request.to.data));
     const smm_buffer buffers[] = {
         {"real", args->real, &request.to.data},
@@ -219,6 +230,7 @@ static smm_status resolve_repacked(const char *owner, smm_shape shape, const smm
     *operand = *given;
     if (given->type == SMM_TYPE_NONE) {
         operand->type = SMM_TYPE_E4M3;
+        operand->row_stride = operand->k_stride = operand->group_stride = 0;
     }
     SMM_TRY(resolve_side(owner, shape, operand, footprints));
     if (given->type == SMM_TYPE_NONE) {
@@ -228,10 +240,15 @@ static smm_status resolve_repacked(const char *owner, smm_shape shape, const smm
     return SMM_OK;
 }
 
-static smm_status resolve_repack(const smm_repack_desc *desc, const smm_device *device, checked_request *request) {
-    SMM_TRY(smm_check_input_struct("desc", desc, sizeof *desc));
-    const smm_shape shape = {
-        .rows = desc->rows, .columns = desc->k, .groups = desc->groups ? desc->groups : 1, .has_group_axis = true};
+static smm_status resolve_repack(const smm_repack_desc *given, const smm_device *device, checked_request *request) {
+    smm_repack_desc full;
+    SMM_TRY(smm_read_struct("desc", given, SMM_FIRST_SIZE(smm_repack_desc, sm_limit), &full, sizeof full));
+    const smm_repack_desc *desc = &full;
+    const smm_shape shape = {.rows = desc->rows,
+                             .columns = desc->k,
+                             .groups = desc->groups ? desc->groups : 1,
+                             .has_group_axis = true,
+                             .zero_strides_repeat = desc->zero_strides_repeat};
     SMM_TRY(start_request(shape, desc->sm_limit, device, request));
     smm_conversion *conversion = &request->conversion;
     SMM_TRY(resolve_repacked("from.", shape, &desc->from, &conversion->from.layout, &request->from));
@@ -247,7 +264,9 @@ smm_status smm_repack(const smm_repack_desc *desc, const smm_device *device, con
                       void *stream) {
     checked_request request;
     SMM_TRY(resolve_repack(desc, device, &request));
-    SMM_TRY(smm_check_input_struct("args", args, sizeof *args));
+    smm_repack_args full;
+    SMM_TRY(smm_read_struct("args", args, SMM_FIRST_SIZE(smm_repack_args, to_scales), &full, sizeof full));
+    args = &full;
     const smm_buffer buffers[] = {
         {"to_data", args->to_data, &request.to.data},
         {"to_scales", args->to_scales, &request.to.scales},

@@ -64,6 +64,7 @@ void smm_rewrite_describe(const smm_gemm_desc *desc, const smm_operand *operand,
         .group_alignment = desc->group_alignment,
         .sm_limit = desc->sm_limit,
         .scaling = smm_scaling_of(operand, operand->cast_type, operand->cast_rule, 0),
+        .compute_global_scale = is_a && kind == SMM_CONVERSION_QUANTIZE && desc->a_computes_global_scale,
         .owns_padding = true,
         .from.layout = *operand};
     smm_count_blocks(elements, &operand->scales);
@@ -72,7 +73,7 @@ void smm_rewrite_describe(const smm_gemm_desc *desc, const smm_operand *operand,
     const bool computes_scales = kind == SMM_CONVERSION_QUANTIZE && operand->cast_rule != SMM_SCALE_GIVEN;
     const bool moves_scales = operand->row_order == SMM_ROWS_SHUFFLED && operand->scales.block_rows == 1 &&
                               operand->cast_rule == SMM_SCALE_GIVEN;
-    if (kind == SMM_CONVERSION_EXPAND && smm_type_bits(operand->scales.type) == 8) {
+    if (kind == SMM_CONVERSION_EXPAND && smm_type_is_in(operand->scales.type, SMM_TYPES_BYTE_SCALES)) {
         result->scales = no_scales;
     } else if (kind == SMM_CONVERSION_EXPAND) {
         elements->from.layout.scales = no_scales;
@@ -81,6 +82,10 @@ void smm_rewrite_describe(const smm_gemm_desc *desc, const smm_operand *operand,
         rewrite->scales_bytes = lay_out_scales(elements, has_group_axis, result);
     } else if (computes_scales || moves_scales) {
         rewrite->scales_bytes = lay_out_scales(elements, has_group_axis, result);
+    }
+    if (elements->compute_global_scale) {
+        rewrite->global_scale_offset = rewrite->scales_bytes;
+        rewrite->scales_bytes += aligned_bytes(SMM_TYPE_F32, smm_max(elements->groups, 1));
     }
     elements->to.layout = *result;
     if (moves_scales) {
@@ -96,6 +101,9 @@ void smm_rewrite_describe(const smm_gemm_desc *desc, const smm_operand *operand,
 void smm_rewrite_bind(smm_rewrite *rewrite, const int32_t *counts, void *data, void *scales,
                       smm_operand_args *operand) {
     void *result_scales = rewrite->scales_bytes ? scales : (void *)operand->scales;
+    if (rewrite->elements.compute_global_scale) {
+        operand->global_scale = (const float *)((char *)scales + rewrite->global_scale_offset);
+    }
     smm_conversion *conversions[] = {&rewrite->elements, &rewrite->scales};
     for (int i = 0; i < 2; i++) {
         smm_conversion *conversion = conversions[i];

@@ -12,6 +12,7 @@ typedef struct smm_rewrite {
     smm_operand result;     ///< Groups that were packed along K are laid out as for SMM_GROUPING_K_SIZES.
     size_t data_bytes;      ///< A multiple of SMM_REWRITE_ALIGNMENT, as is the next.
     size_t scales_bytes;    ///< 0 if the scales stay where they are, or are gone.
+    size_t global_scale_offset;  ///< Among those bytes, if the cast computes the global scale.
 } smm_rewrite;
 
 /// Describes the rewrite of `operand`, which is `&desc->a` or `&desc->b` of a plan. SMM_CONVERSION_QUANTIZE carries out

@@ -8,6 +8,9 @@
 
 #include "core/formats.h"
 
+/// The columns of D that share a scale when a product quantises its result.
+enum { SMM_D_SCALE_BLOCK = 128 };
+
 /// How to find and apply the scales of one operand.
 typedef struct smm_scaling {
     smm_scale_rule rule;
@@ -30,6 +33,12 @@ SMM_INLINE smm_scaling smm_scaling_of(const smm_operand *operand, smm_type eleme
     const smm_scaling scaling = {
         rule,       operand->scales.type,           operand->global_scale, smm_type_largest(element),
         amax_floor, operand->scales.block_rows != 1};
+    return scaling;
+}
+
+/// For a result that leaves as `element`, with an f32 scale for each SMM_D_SCALE_BLOCK columns of a row.
+SMM_INLINE smm_scaling smm_scaling_of_result(smm_type element, smm_scale_rule rule) {
+    const smm_scaling scaling = {rule, SMM_TYPE_F32, SMM_GLOBAL_SCALE_NONE, smm_type_largest(element), 0, false};
     return scaling;
 }
 
@@ -112,11 +121,13 @@ SMM_INLINE smm_block_scale smm_find_scale(const smm_scaling *scaling, uint32_t a
         return block;
     }
     float scale = smm_exact_scale(scaling, amax, global);
+    // One-byte scales saturate, so a block with an infinity would read back as finite values.
+    const float byte_scale = amax_bits >= SMM_F32_INFINITY ? smm_f32_from_bits(SMM_F32_NAN) : scale;
     if (scaling->type == SMM_TYPE_E4M3) {
-        block.code = smm_encode_e4m3(scale);
+        block.code = smm_encode_e4m3(byte_scale);
         scale = smm_decode_e4m3(block.code);
     } else if (scaling->type == SMM_TYPE_E8M0) {
-        block.code = smm_encode_e8m0(scale);
+        block.code = smm_encode_e8m0(byte_scale);
         scale = smm_decode_e8m0(block.code);
     } else {
         scale = scale < FLT_MIN ? FLT_MIN : scale;

@@ -43,18 +43,19 @@ static void kernel_query(int32_t index, smm_kernel_info *info) {
                               .tile_k = kernel->tile_k};
 }
 
-static smm_status choose_kernel(const char *prefix, const smm_cpu_kernel **chosen) {
-    bool named = false;
+static smm_status choose_kernel(const char *prefix, smm_features features, const smm_cpu_kernel **chosen) {
+    const smm_cpu_kernel *named = NULL;
     for (int i = 0; i < KERNEL_COUNT; i++) {
         if (strncmp(kernels[i]->name, prefix, strlen(prefix)) == 0) {
-            named = true;
-            if (kernels[i]->runs_here()) {
-                *chosen = kernels[i];
+            named = kernels[i];
+            if (named->runs_here() && !(features & ~named->supports)) {
+                *chosen = named;
                 return SMM_OK;
             }
         }
     }
     if (named) {
+        SMM_TRY(smm_check_features(named->name, features, named->supports));
         return smm_fail(SMM_ERROR_UNSUPPORTED,
                         "kernel is \"%s\" but this processor lacks its instructions; leave the choice free", prefix);
     }
@@ -64,7 +65,7 @@ static smm_status choose_kernel(const char *prefix, const smm_cpu_kernel **chose
 
 static smm_status make_plan(smm_plan *plan) {
     cpu_plan *state = (cpu_plan *)plan->state;
-    SMM_TRY(choose_kernel(plan->desc.kernel ? plan->desc.kernel : "", &state->kernel));
+    SMM_TRY(choose_kernel(plan->desc.kernel ? plan->desc.kernel : "", plan->features, &state->kernel));
     plan->info.kernel = state->kernel->name;
     return SMM_OK;
 }
@@ -78,6 +79,16 @@ static void zero_unused_rows(const smm_gemm_desc *desc, const int32_t *counts, v
     if (desc->grouping == SMM_GROUPING_OFFSETS) {
         smm_zero_rows(desc, d, 0, counts[0]);
         smm_zero_rows(desc, d, counts[desc->groups], desc->m);
+        return;
+    }
+    if (desc->grouping == SMM_GROUPING_ROW_INDEX) {
+        bool follows_run = false;
+        for (int64_t row = 0; row < desc->m; row++) {
+            follows_run = counts[row] >= 0 || (follows_run && row % desc->group_alignment != 0);
+            if (follows_run && counts[row] < 0) {
+                smm_zero_rows(desc, d, row, row + 1);
+            }
+        }
         return;
     }
     for (int64_t group = 0; group < desc->groups; group++) {

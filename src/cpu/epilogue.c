@@ -15,15 +15,17 @@ static void load_run(smm_type type, const void *data, int64_t first, int64_t str
         load_typed(SMM_TYPE_F32, data, first, stride, count, values);
     } else if (type == SMM_TYPE_BF16) {
         load_typed(SMM_TYPE_BF16, data, first, stride, count, values);
-    } else {
+    } else if (type == SMM_TYPE_F16) {
         load_typed(SMM_TYPE_F16, data, first, stride, count, values);
+    } else {
+        load_typed(type, data, first, stride, count, values);
     }
 }
 
 // Loads what `source` holds for each column of the tile, in row `row` of D.
 static void load_columns(const smm_tile *tile, int64_t row, smm_broadcast source, const void *data, float *values) {
     const int64_t origin = tile->segment.group * source.group_stride + row * source.row_stride;
-    const int64_t run = tile->desc->activation == SMM_ACTIVATION_SWIGLU ? tile->columns / 2 : tile->columns;
+    const int64_t run = smm_gating_of(tile->desc->activation) == SMM_GATING_HALVES ? tile->columns / 2 : tile->columns;
     for (int64_t column = 0; column < tile->columns; column += run) {
         load_run(source.type, data, origin + smm_tile_b_row(tile, column) * source.column_stride, source.column_stride,
                  run, values + column);
@@ -79,9 +81,10 @@ static double activated(smm_activation activation, const double *x, int64_t i, i
             return x[i] * sigmoid(x[i]) * x[i + outputs];
         case SMM_ACTIVATION_SWIGLU_OSS:
             return swiglu_oss(x[2 * i], x[2 * i + 1]);
-        default:
-            return x[i];
+        case SMM_ACTIVATION_NONE:
+            break;
     }
+    return x[i];
 }
 
 // Leaves D's values, not yet rounded, at the start of `sums`, and returns their count.
@@ -160,7 +163,7 @@ void smm_finish_row_f32(const smm_tile *tile, int64_t row, const float *sums) {
 }
 
 void smm_zero_rows(const smm_gemm_desc *desc, void *d, int64_t first, int64_t end) {
-    const int64_t columns = smm_is_gated(desc->activation) ? desc->n / 2 : desc->n;
+    const int64_t columns = smm_output_columns(desc);
     for (int64_t row = first; row < end; row++) {
         for (int64_t column = 0; column < columns; column++) {
             smm_store_code(desc->d.type, d, row * desc->d.row_stride + column * desc->d.column_stride, 0);

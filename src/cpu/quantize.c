@@ -318,7 +318,7 @@ smm_status smm_cpu_cast_operands(smm_gemm_desc *desc, smm_gemm_args *args, int t
     *memory = next;
     for (int i = 0; i < 2; i++) {
         smm_rewrite *rewrite = &rewrites[i];
-        if (rewrite->data_bytes) {
+        if (rewrite->data_bytes || rewrite->scales_bytes) {
             smm_rewrite_bind(rewrite, args->counts, next, next + rewrite->data_bytes, buffers[i]);
             convert(&rewrite->scales, threads);
             convert(&rewrite->elements, threads);

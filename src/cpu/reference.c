@@ -47,6 +47,7 @@ static void compute(const smm_tile *tile, void *memory) {
 
 const smm_cpu_kernel smm_cpu_reference_kernel = {.name = "reference",
                                                  .summary = "FP64 sums, one element at a time",
+                                                 .supports = SMM_CPU_SHARED_FEATURES | SMM_FEATURES_OF_FLOAT_OPERANDS,
                                                  .tile_m = 1,
                                                  .tile_n = SMM_TILE_COLUMN_STEP,
                                                  .tile_k = K_STEP,

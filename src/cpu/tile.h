@@ -59,9 +59,9 @@ typedef struct smm_tile {
     int64_t columns;
 } smm_tile;
 
-/// The row of B behind a tile's column. A SwiGLU tile holds its gate columns and then the linear ones that they gate.
+/// The row of B behind a tile's column. Gated by halves, a tile holds its gates and then the columns that they gate.
 static inline int64_t smm_tile_b_row(const smm_tile *tile, int64_t column) {
-    if (tile->desc->activation != SMM_ACTIVATION_SWIGLU) {
+    if (smm_gating_of(tile->desc->activation) != SMM_GATING_HALVES) {
         return tile->first_column + column;
     }
     const int64_t gates = tile->columns / 2;

@@ -4,7 +4,8 @@
 
 #include "scalemm.h"
 
-// Calls `function` with `type` as a constant first argument.
+// Calls `function` with `type` as a constant first argument. Validation has kept out the types that are no
+// elements, and with no default the compiler asks where a new type belongs.
 #define WITH_ELEMENT_TYPE(type, function, ...)    \
     switch (type) {                               \
         case SMM_TYPE_E4M3:                       \
@@ -19,8 +20,13 @@
         case SMM_TYPE_F16:                        \
             function(SMM_TYPE_F16, __VA_ARGS__);  \
             break;                                \
-        default:                                  \
+        case SMM_TYPE_BF16:                       \
             function(SMM_TYPE_BF16, __VA_ARGS__); \
+            break;                                \
+        case SMM_TYPE_F32:                        \
+        case SMM_TYPE_E8M0:                       \
+        case SMM_TYPE_NONE:                       \
+            __builtin_unreachable();              \
     }
 
 // The same where `type` may also be f32.

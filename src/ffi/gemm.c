@@ -183,6 +183,7 @@ static int describe_epilogue(const ffi_gemm_form *form, const gemm_tensors *t, s
 static int describe(const ffi_gemm_form *form, ffi_args args, const gemm_tensors *t, smm_gemm_desc *desc) {
     memset(desc, 0, sizeof *desc);
     desc->size = sizeof *desc;
+    desc->zero_strides_repeat = true;  // A tensor has every stride, so a zero is an expanded view.
     desc->grouping = (smm_grouping)form->grouping;
     desc->group_alignment = (int32_t)form->group_alignment;
     desc->sm_limit = form->sm_limit < INT32_MAX ? (int32_t)form->sm_limit : INT32_MAX;

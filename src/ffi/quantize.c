@@ -57,6 +57,7 @@ static int describe(const quantize_form *form, const quantize_tensors *t, smm_qu
     ffi_matrix quantized_extents;
     *desc = (smm_quantize_desc){
         .size = sizeof *desc,
+        .zero_strides_repeat = true,
         .grouping = (smm_grouping)form->grouping,
         .rule = (smm_scale_rule)form->quantized.scale_rule,
         .amax_floor = form->floors_amax ? PEER_AMAX_FLOOR : 0,
@@ -177,6 +178,7 @@ static int call_repack(void *bound, const TVMFFIAny *values, int32_t count, TVMF
     FFI_TRY(check_devices(&target, first));
 
     smm_repack_desc desc = {.size = sizeof desc,
+                            .zero_strides_repeat = true,
                             .rows = extents.rows.size,
                             .k = extents.columns.size,
                             .groups = extents.groups.size,

@@ -37,7 +37,7 @@ SPECIALISED vector decode_vector(smm_type type, const uint8_t *codes) {
         const float *second = e2m1_pairs[codes[1]];
         return (vector){first[0], first[1], second[0], second[1]};
     }
-    if (smm_type_bits(type) == 8) {
+    if (smm_type_is_fp8(type)) {
         const float *table = type == SMM_TYPE_E4M3 ? e4m3_values : e5m2_values;
         return (vector){table[codes[0]], table[codes[1]], table[codes[2]], table[codes[3]]};
     }
