@@ -327,7 +327,8 @@ SMM_API size_t smm_plan_describe(const smm_plan *plan, char *text, size_t capaci
 /// memory or synchronises, and can be captured in a CUDA graph. Threads may share a plan, but not a workspace.
 ///
 /// @param args    D, its scales and the workspace must not overlap an input or each other.
-/// @param stream  A CUDA stream of the device's primary context; NULL for the default stream or a CPU plan.
+/// @param stream  NULL for a CPU plan. Otherwise a CUDA stream of the plan's device, or NULL for the default stream
+///                of the current context (a green one too) if that is on the device, or else of its primary context.
 /// @return SMM_ERROR_INVALID for a missing, misaligned or overlapping buffer, or bad counts on the CPU (D is
 ///         untouched); SMM_ERROR_DEVICE if a launch failed.
 SMM_API smm_status smm_gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream);

@@ -45,6 +45,12 @@ static smm_status resolve_side(const char *owner, smm_shape shape, smm_operand *
     return smm_operand_resolve(owner, shape, operand, footprints);
 }
 
+// No output may repeat anything, which check_output() says without offering a way to allow it.
+static smm_shape as_output(smm_shape shape) {
+    shape.zero_strides_repeat = true;
+    return shape;
+}
+
 static smm_status check_output(const char *name, const smm_footprint *footprint) {
     if (!smm_footprint_is_nested(footprint)) {
         return smm_fail(SMM_ERROR_INVALID,
@@ -113,9 +119,11 @@ static smm_status resolve_request(const smm_quantize_desc *given, const smm_devi
     smm_operand *real = quantizes ? &conversion->from.layout : &conversion->to.layout;
     smm_operand *quantized = quantizes ? &conversion->to.layout : &conversion->from.layout;
     *quantized = desc->quantized;
-    SMM_TRY(resolve_real(shape, desc->real, real, quantizes ? &request->from.data : &request->to.data));
+    SMM_TRY(resolve_real(quantizes ? shape : as_output(shape), desc->real, real,
+                         quantizes ? &request->from.data : &request->to.data));
     SMM_TRY(smm_check_type("quantized.", "type", quantized->type, SMM_TYPES_QUANTIZED));
-    SMM_TRY(resolve_side("quantized.", shape, quantized, quantizes ? &request->to : &request->from));
+    SMM_TRY(resolve_side("quantized.", quantizes && desc->rule != SMM_SCALE_GIVEN ? as_output(shape) : shape, quantized,
+                         quantizes ? &request->to : &request->from));
     if (quantizes) {
         SMM_TRY(check_rule(desc));
         conversion->scaling = smm_scaling_of(quantized, quantized->type, desc->rule, fabsf(desc->amax_floor));
@@ -252,7 +260,7 @@ static smm_status resolve_repack(const smm_repack_desc *given, const smm_device 
     SMM_TRY(start_request(shape, desc->sm_limit, device, request));
     smm_conversion *conversion = &request->conversion;
     SMM_TRY(resolve_repacked("from.", shape, &desc->from, &conversion->from.layout, &request->from));
-    SMM_TRY(resolve_repacked("to.", shape, &desc->to, &conversion->to.layout, &request->to));
+    SMM_TRY(resolve_repacked("to.", as_output(shape), &desc->to, &conversion->to.layout, &request->to));
     SMM_TRY(check_same_formats(&desc->from, &desc->to));
     conversion->kind = SMM_CONVERSION_COPY;
     smm_count_blocks(conversion, &conversion->to.layout.scales);
