@@ -3,12 +3,6 @@
 from importlib import import_module
 from typing import Any
 
-from scalemm import cute_dsl as cute_dsl
-from scalemm import deep_gemm as deep_gemm
-from scalemm import gemm as gemm
-from scalemm import grouped_mm as grouped_mm
-from scalemm import testing as testing
-from scalemm import tvm as tvm
 from scalemm._formats import FORMATS as FORMATS
 from scalemm._formats import Format as Format
 from scalemm._forms import is_gated as is_gated
@@ -20,7 +14,6 @@ from scalemm._matmul import pad_tensor_for_matmul as pad_tensor_for_matmul
 from scalemm._matmul import scaled_mm as scaled_mm
 from scalemm._options import Kernel as Kernel
 from scalemm._options import Plan as Plan
-from scalemm._options import autotune as autotune
 from scalemm._options import explain as explain
 from scalemm._options import kernels as kernels
 from scalemm._options import options as options
@@ -28,7 +21,7 @@ from scalemm._quantized import Quantized as Quantized
 from scalemm._quantized import dequantize as dequantize
 from scalemm._quantized import pack_weight as pack_weight
 from scalemm._quantized import quantize as quantize
-from scalemm.gemm import *  # noqa: F403
+from scalemm.peers import *  # noqa: F403 - the calls of FlashInfer, DeepGEMM and TVM.
 
 
 def __getattr__(name: str) -> Any:

@@ -99,12 +99,6 @@ def explain(*, dry_run: bool = False) -> Iterator[list[Plan]]:
         yield log
 
 
-@contextmanager
-def autotune(tune_mode: bool = True) -> Iterator[None]:
-    """FlashInfer's block within which kernels are timed. Here a cost model chooses them, so it is only a hint."""
-    yield
-
-
 def kernels() -> list[Kernel]:
     """Every GEMM kernel of this build."""
     found: list[Kernel] = []

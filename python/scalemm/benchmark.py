@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from scalemm._arrays import Tensor
-from scalemm.testing._timing import cuda_torch
+from scalemm.peers.testing._timing import cuda_torch
 
 __all__ = ["SHAPES", "run_benchmark"]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from scalemm._checks import ceil_div
-from scalemm._layouts import block_scale_deinterleave
 from scalemm._quantized import FORMATS, pack_weight
 from scalemm.nn._layers import QuantizedLayer
+from scalemm.peers._flashinfer.layouts import block_scale_deinterleave
 
 Layer = TypeVar("Layer", bound=QuantizedLayer)
 

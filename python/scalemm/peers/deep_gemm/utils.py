@@ -9,7 +9,7 @@ from scalemm._arrays import New, Tensor, dtype_name, framework_of, strides_of
 from scalemm._checks import ceil_div, check_blocks, check_choice, check_count, check_rank, round_up
 from scalemm._forms import F32, FP8, REAL, Operand, Quantize, ScaleRule
 from scalemm._tracing import traceable
-from scalemm.deep_gemm._settings import (
+from scalemm.peers.deep_gemm._settings import (
     get_k_alignment_for_contiguous_layout,
     get_m_alignment_for_contiguous_layout,
     get_mk_alignment_for_contiguous_layout,

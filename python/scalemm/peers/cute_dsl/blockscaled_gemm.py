@@ -9,8 +9,8 @@ from typing import Any
 from scalemm._arrays import DType, Tensor, dtype_name
 from scalemm._checks import ceil_div, check_choice
 from scalemm._forms import TYPE_NAMES, Type, type_named
-from scalemm._gemm_blockscaled import grouped_gemm_nt_masked, masked_form, six_axis_view
-from scalemm._layouts import block_scale_interleave
+from scalemm.peers._flashinfer.blockscaled import grouped_gemm_nt_masked, masked_form, six_axis_view
+from scalemm.peers._flashinfer.layouts import block_scale_interleave
 
 __all__ = ["Sm100BlockScaledPersistentDenseGemmKernel", "create_scale_factor_tensor", "grouped_gemm_nt_masked"]
 

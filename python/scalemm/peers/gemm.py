@@ -1,6 +1,7 @@
 """FlashInfer's GEMMs and quantisers, under the path `flashinfer.gemm`."""
 
-from scalemm._gemm_blockscaled import (
+from scalemm.peers._flashinfer.bf16 import bmm_bf16, grouped_mm_bf16, mm_bf16
+from scalemm.peers._flashinfer.blockscaled import (
     bmm_mxfp8,
     group_gemm_mxfp4_nt_groupwise,
     group_gemm_mxfp8_mxfp4_nt_groupwise,
@@ -9,7 +10,7 @@ from scalemm._gemm_blockscaled import (
     mm_fp4,
     mm_mxfp8,
 )
-from scalemm._gemm_fp8 import (
+from scalemm.peers._flashinfer.fp8 import (
     batch_deepgemm_fp8_nt_groupwise,
     bmm_fp8,
     fp8_blockscale_gemm_sm90,
@@ -19,7 +20,7 @@ from scalemm._gemm_fp8 import (
     group_gemm_fp8_nt_groupwise,
     grouped_mm_fp8,
 )
-from scalemm._layouts import (
+from scalemm.peers._flashinfer.layouts import (
     block_scale_deinterleave,
     block_scale_interleave,
     nvfp4_block_scale_interleave,
@@ -27,8 +28,7 @@ from scalemm._layouts import (
     shuffle_matrix_sf_a,
     unshuffle_matrix_a,
 )
-from scalemm._matmul import bmm_bf16, grouped_mm_bf16, mm_bf16
-from scalemm._quantizers import (
+from scalemm.peers._flashinfer.quantizers import (
     SfLayout,
     fp4_quantize,
     mxfp4_dequantize,
@@ -39,7 +39,10 @@ from scalemm._quantizers import (
     nvfp4_quantize,
     scaled_fp4_grouped_quantize,
 )
-from scalemm.cute_dsl.blockscaled_gemm import Sm100BlockScaledPersistentDenseGemmKernel, create_scale_factor_tensor
+from scalemm.peers.cute_dsl.blockscaled_gemm import (
+    Sm100BlockScaledPersistentDenseGemmKernel,
+    create_scale_factor_tensor,
+)
 
 __all__ = [
     "SfLayout",

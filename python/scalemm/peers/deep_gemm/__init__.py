@@ -1,7 +1,7 @@
 """DeepGEMM's interface: `import scalemm.deep_gemm as deep_gemm`."""
 
-from scalemm.deep_gemm import testing, utils
-from scalemm.deep_gemm._gemm import (
+from scalemm.peers.deep_gemm import testing, utils
+from scalemm.peers.deep_gemm._gemm import (
     bf16_gemm_nn,
     bf16_gemm_nt,
     bf16_gemm_tn,
@@ -29,7 +29,7 @@ from scalemm.deep_gemm._gemm import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
-from scalemm.deep_gemm._settings import (
+from scalemm.peers.deep_gemm._settings import (
     get_k_alignment_for_contiguous_layout,
     get_m_alignment_for_contiguous_layout,
     get_mk_alignment_for_contiguous_layout,
@@ -44,7 +44,7 @@ from scalemm.deep_gemm._settings import (
     set_pdl,
     set_tc_util,
 )
-from scalemm.deep_gemm.utils import (
+from scalemm.peers.deep_gemm.utils import (
     align,
     ceil_div,
     get_mn_major_tma_aligned_packed_ue8m0_tensor,

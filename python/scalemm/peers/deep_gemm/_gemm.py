@@ -11,7 +11,7 @@ from scalemm._arrays import Tensor, framework_of
 from scalemm._checks import check_blocks, check_rank, unpack_pair
 from scalemm._forms import F32, FP8_OR_FP4, HALVES, Gemm, Grouping, Operand
 from scalemm._tracing import traceable
-from scalemm.deep_gemm._settings import settings
+from scalemm.peers.deep_gemm._settings import settings
 
 Pair: TypeAlias = Sequence[Tensor]
 Recipe: TypeAlias = Sequence[int] | None

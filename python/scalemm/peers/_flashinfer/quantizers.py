@@ -26,8 +26,8 @@ from scalemm._forms import (
     Types,
     type_named,
 )
-from scalemm._gemm_blockscaled import groups_last, six_axis_view
 from scalemm._tracing import traceable
+from scalemm.peers._flashinfer.blockscaled import groups_last, six_axis_view
 
 
 class SfLayout(IntEnum):

@@ -1,0 +1,1 @@
+"""What lies behind FlashInfer's import paths."""
