@@ -30,7 +30,7 @@ class Run:
         return PERF.findall(self.text)
 
 
-def bench(flags, *words, device="cpu", program="scalemm-bench", environment=None):
+def bench(flags, *words, device="cpu", program="scalemm-bench", environment=None, **settings):
     """Runs `flags`, split as a shell would, and then `words` as they are, with as little timing as possible."""
     done = subprocess.run(
         [BUILD / program, "--device", device, "-n", "2", "-d", "0", *shlex.split(flags), *words],
@@ -39,6 +39,7 @@ def bench(flags, *words, device="cpu", program="scalemm-bench", environment=None
         env=os.environ | (environment or {}),
         timeout=100,
         check=False,
+        **settings,
     )
     return Run(done.returncode, done.stdout.decode(errors="replace"))
 

@@ -13,7 +13,8 @@ UNTIDY = {
     "cr": CLEAN.replace("\n", "\r"),
     "byte-order mark": "\ufeff" + CLEAN,
     "tabs": CLEAN.replace(" --", "\t--"),
-    "no-break spaces": CLEAN.replace(" --", "\xa0--"),
+    "joined lists": "\ufeff" + CLEAN.replace("\n\n", "\n\ufeff"),
+    "longer than a line, with cr": ("#\r" * 40000 + CLEAN).replace("\n", "\r"),
     "equals": re.sub(r"(--\w+) ", r"\1=", CLEAN),
     "indented": CLEAN.replace("\n", "\n  \t").replace("#", "  #"),
     "no final newline": CLEAN.rstrip(),
@@ -47,6 +48,9 @@ BAD_FLAGS = [
     (f"{SMALL} --k 1,024", "--k is '1,024'"),
     (f"{SMALL} --n 99999999999999999999", "--n is '9999"),
     (f"{SMALL} --refcheck=no", "--refcheck takes no value"),
+    (f"{SMALL} --case_tag --refcheck", "--case_tag needs a value"),
+    (f"{SMALL} -xv", "'-xv' is neither a flag"),
+    (f"{SMALL} -- --bias", "'--' is neither a flag"),
     (f"{SMALL} 7", "'7' is neither a flag"),
     (f"{SMALL} -R gemm_fp8_nt_groupwise --tile_size 24", "--tile_size is 24 but must be a multiple of 16"),
     (f"{SMALL} -R grouped_gemm_nt_masked --masked_m 5", "--masked_m is 5 but must be at most --m (4)"),
@@ -74,6 +78,7 @@ def test_a_refused_command_leaves_the_results_file(tmp_path, flags, message):
         *BAD_FLAGS,
         (f"{SMALL} --case_tag 'open", "quote is never closed"),
         (f"{SMALL} \\", "ends in a backslash"),
+        (f"{SMALL}\xa0--bias", "no-break space"),
         (f"{SMALL} --testlist other.txt", "--testlist belongs on the command line"),
         pytest.param(SMALL.ljust(65537), "at most 64 KiB", id="too long"),
         pytest.param(SMALL + " -v" * 2000, "more than 1024 words", id="too many words"),
@@ -102,6 +107,12 @@ def test_a_list_without_readable_cases_fails(tmp_path, content, message):
     run, _ = run_list(tmp_path, content)
     assert run.status == 1
     assert message in run.text
+
+
+def test_an_endless_line_is_refused_at_once():
+    run = bench("--testlist /dev/zero")
+    assert run.status == 1
+    assert "line 1 holds a NUL byte" in run.text
 
 
 def test_outer_flags_are_defaults_and_lines_do_not_leak(tmp_path):

@@ -24,6 +24,9 @@ VARIANTS = [
     "matmul_gelu",
     "matmul_gelu --input_dtype bfloat16",
     "matmul_fp8",
+    "weight_only",
+    "weight_only --input_dtype float16",
+    *(f"weight_only --weight_format {name}" for name in ("mxfp4", "mxfp8", "fp8_row", "fp8_128x128")),
 ]
 
 
@@ -47,6 +50,8 @@ def test_every_routine_passes_its_check(tmp_path, device, shape):
         ("mm_fp4", 2048, 64 + 128 + 64),
         ("grouped_gemm_nt_masked --group_size 3 --masked_m 1", 3 * 512, 3 * (16 + 128 + 16)),
         ("matmul_fp8", 2048, 256 + 512 + 64),
+        ("weight_only", 2048, 256 + 128 + 64),
+        ("weight_only --weight_format fp8_row", 2048, 256 + 256 + 64),
     ],
 )
 def test_rates_count_the_whole_problem(tmp_path, flags, flops, size):
@@ -108,6 +113,15 @@ def test_cublas_is_right_and_says_what_it_ran():
     assert run.status == 0, run.text
     assert {"cublas", "cublas-bf16"} <= set(run.timed)
     assert "cublas-bf16 is cuBLASLt on operands that were expanded to bf16" in run.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8_row", "fp8_128x128"])
+def test_cublas_gets_the_same_weights_as_bf16(format):
+    require_back_end("cublas")
+    flags = f"-R weight_only --weight_format {format} --m 16 --n 256 --k 512 --refcheck --backends cublas"
+    run = bench(flags, device="cuda")
+    assert (run.status, run.timed) == (0, ["scalemm", "cublas-bf16"]), run.text
 
 
 @pytest.mark.gpu

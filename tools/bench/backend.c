@@ -62,7 +62,7 @@ static bool library_run(contestant *self, const char *inputs) {
                           .a = operand_args(&task->a, &self->layout.a, inputs),
                           .b = operand_args(&task->b, &self->layout.b, inputs),
                           .counts = has_counts ? (const int32_t *)(inputs + self->layout.counts) : NULL,
-                          .alpha = task->a.has_global_scale ? inputs + self->layout.alpha : NULL,
+                          .alpha = task->b.has_global_scale ? inputs + self->layout.alpha : NULL,
                           .bias = task->has_bias ? inputs + self->layout.bias : NULL,
                           .d = self->output,
                           .workspace = self->workspace,

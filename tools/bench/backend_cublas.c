@@ -91,8 +91,12 @@ static bool adapt(contestant *self, cublas_state *state) {
         store_k_major(&task->a, task->a.format.cast_type, round_up(task->k, 16));
         store_k_major(&task->b, task->b.format.cast_type, round_up(task->k, 16));
         relabel(self, "cublas-precast", "on operands that were cast, padded and transposed before the timing");
-    } else if (task->a.scale_count && !takes_scales(task)) {
-        task->a.expanded = task->b.expanded = true;
+    } else if (task->b.scale_count && !takes_scales(task)) {
+        if (task->a.format.type == SMM_TYPE_F16) {
+            return FAIL("the weights are expanded to bf16, which cuBLASLt does not multiply by f16");
+        }
+        task->a.expanded = task->a.scale_count != 0;
+        task->b.expanded = true;
         relabel(self, "cublas-bf16", "on operands that were expanded to bf16 before the timing");
     } else if (task->activation == SMM_ACTIVATION_GELU) {
         task->activation = SMM_ACTIVATION_GELU_TANH;  // Its only form.

@@ -161,7 +161,7 @@ static bool qualify(const contest *all, contestant *self, outcome *out, bool *qu
     return true;
 }
 
-static bool compete(contest *all, results_file *results, outcome *out) {
+static bool compete(contest *all, output_file *results, outcome *out) {
     contestant *field[MAX_CONTESTANTS];
     timing times[MAX_CONTESTANTS];
     int count = 0;
@@ -183,7 +183,7 @@ static bool compete(contest *all, results_file *results, outcome *out) {
                     FAIL("a result is wrong, and was not timed; --allow_output_mismatch times it anyway"));
 }
 
-bool run_case(const options *given, results_file *results, outcome *out) {
+bool run_case(const options *given, output_file *results, outcome *out) {
     *out = (outcome){0};
     if (!describe_problem(given, &out->task)) {
         return false;

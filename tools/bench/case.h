@@ -12,7 +12,7 @@ typedef struct outcome {
 } outcome;
 
 /// Fails if scalemm cannot do the case, or any back end that took it on breaks or, unless that is allowed, is wrong.
-bool run_case(const options *given, results_file *results, outcome *out);
+bool run_case(const options *given, output_file *results, outcome *out);
 
 /// Prints failure() for a case, after the words that name it.
 void say_case_failed(const char *name);

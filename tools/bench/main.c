@@ -1,5 +1,6 @@
 // scalemm-bench: checks and times matrix products, beside other libraries. Run it with --help, or see docs/bench.md.
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -12,7 +13,7 @@
 
 #define EXIT_REFUSED 2
 
-static bool run_line(const testlist *list, const options *outer, results_file *results) {
+static bool run_line(const testlist *list, const options *outer, output_file *results) {
     options given = *outer;
     outcome result;
     if (!parse_options(list->words.count, list->words.word, true, &given)) {
@@ -25,7 +26,7 @@ static bool run_line(const testlist *list, const options *outer, results_file *r
 }
 
 /// Returns the number of lines that failed.
-static int run_list(FILE *file, const options *outer, results_file *results) {
+static int run_list(FILE *file, const options *outer, output_file *results) {
     static testlist list;
     int cases = 0;
     int failures = 0;
@@ -48,7 +49,9 @@ static int run_list(FILE *file, const options *outer, results_file *results) {
         }
         cases++;
         if (step == TESTLIST_BAD_LINE || !run_line(&list, outer, results)) {
-            set_failure("%s, line %ld: %s", outer->testlist, list.line_number, failure());
+            // Text pasted from a web page has them, and in a message they look like spaces.
+            const char *hint = strstr(list.line, "\u00A0") ? " (a no-break space does not part words)" : "";
+            set_failure("%s, line %ld: %s%s", outer->testlist, list.line_number, failure(), hint);
             say_case_failed(list.line);
             failures++;
         }
@@ -90,7 +93,7 @@ static bool accept_command(const options *given, FILE **list) {
     return (!given->limit || FAIL("--limit needs --suite or --testlist")) && describe_problem(given, &task);
 }
 
-static int run_command(const options *given, FILE *list, results_file *results) {
+static int run_command(const options *given, FILE *list, output_file *results) {
     outcome result;
     if (given->suite) {
         return run_suite(given, results);
@@ -112,8 +115,8 @@ static int refuse(void) {
 
 static int run(const options *given) {
     FILE *list = NULL;
-    results_file results;
-    bool accepted = accept_command(given, &list) && open_results(given->output_path, &results);
+    output_file results;
+    bool accepted = accept_command(given, &list) && open_output(given->output_path, &results);
     int failures = accepted ? run_command(given, list, &results) : 0;
     if (list) {
         fclose(list);
@@ -121,7 +124,7 @@ static int run(const options *given) {
     if (!accepted) {
         return refuse();
     }
-    if (!close_results(&results, failures > 0)) {
+    if (!close_results(&results)) {
         say("ERROR", "%s", failure());
         failures++;
     }
@@ -131,7 +134,7 @@ static int run(const options *given) {
 int main(int argc, char **argv) {
     options given = default_options();
     setvbuf(stdout, NULL, _IOLBF, 0);  // Progress shows through a pipe too.
-    if (!parse_options(argc - 1, argv + 1, false, &given)) {
+    if (!parse_options(argc, argv, false, &given)) {
         return refuse();
     }
     if (given.help) {

@@ -1,6 +1,7 @@
 #include "options.h"
 
 #include <errno.h>
+#include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,13 +12,14 @@
 // clang-format off
 const char *const routine_names[] = {
     "", "gemm_fp8_nt_groupwise", "group_gemm_fp8_nt_groupwise", "bmm_fp8", "mm_fp4", "grouped_gemm_nt_masked",
-    "mm_mxfp8", "mm_bf16", "matmul_gelu", "matmul_fp8", NULL};
+    "mm_mxfp8", "mm_bf16", "matmul_gelu", "matmul_fp8", "weight_only", NULL};
 const char *const backend_names[] = {
     "", "scalemm", "portable", "cpu", "cublas", "cudnn", "cublaslt", "cutlass", "trtllm", "trtllm_low_latency", "tgv",
     "cute-dsl", "cutile", "b12x", "tinygemm", "auto", NULL};
 // clang-format on
 const char *const dtype_names[] = {"", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16", "float32", NULL};
 const char *const scale_major_names[] = {"", "MN", "K", NULL};
+static const char *const weight_names[] = {"", "nvfp4", "mxfp4", "mxfp8", "fp8_row", "fp8_128x128", NULL};
 static const char *const device_names[] = {"", "auto", "cpu", "cuda", NULL};
 static const char *const suite_names[] = {"", "skinny-gelu", "padding", "deepseek", NULL};
 
@@ -29,7 +31,8 @@ typedef enum flag_kind { SWITCH, COUNTED, NUMBER, CHOICE, CHOICES, TEXT } flag_k
 #define WHOLE_RUN BIT(16)
 #define GROUPWISE (BIT(ROUTINE_GROUPWISE) | BIT(ROUTINE_GROUP_GROUPWISE))
 #define FOUR_BIT (BIT(ROUTINE_MM_FP4) | BIT(ROUTINE_MASKED))
-#define TYPED (ANY_ROUTINE & ~BIT(ROUTINE_MM_FP4))
+#define TYPED_A (ANY_ROUTINE & ~BIT(ROUTINE_MM_FP4))
+#define TYPED_B (TYPED_A & ~BIT(ROUTINE_WEIGHT_ONLY))
 
 typedef struct flag {
     const char *name;
@@ -40,11 +43,13 @@ typedef struct flag {
     int64_t least, most;
     flag_kind kind;
     char letter;
+    bool is_variant;  ///< It changes what is timed, and has no column in the results file.
 } flag;
 
 #define FLAG(field, flag_kind, where, ...) \
     { .name = #field, .offset = offsetof(options, field), .kind = (flag_kind), .scope = (where), .help = __VA_ARGS__ }
 #define SIZE .least = 1, .most = INT32_MAX
+#define VARIANT .is_variant = true
 
 static const flag flags[] = {
     FLAG(routine, CHOICE, ANY_ROUTINE, "the product to run", .choices = routine_names, .letter = 'R'),
@@ -55,19 +60,21 @@ static const flag flags[] = {
     FLAG(group_size, NUMBER, BIT(ROUTINE_GROUP_GROUPWISE) | BIT(ROUTINE_MASKED), "number of groups (1)", SIZE),
     FLAG(masked_m, NUMBER, BIT(ROUTINE_MASKED), "rows in use in each masked group (all)", SIZE),
     FLAG(tile_size, NUMBER, GROUPWISE, "side of a scale block, a multiple of 16 (128)", SIZE),
-    FLAG(input_dtype, CHOICE, TYPED, "type of A (the routine's own)", .choices = dtype_names),
-    FLAG(mat2_dtype, CHOICE, TYPED, "type of B (the routine's own)", .choices = dtype_names),
+    FLAG(input_dtype, CHOICE, TYPED_A, "type of A (the routine's own)", .choices = dtype_names),
+    FLAG(mat2_dtype, CHOICE, TYPED_B, "type of B (the routine's own)", .choices = dtype_names),
     FLAG(out_dtype, CHOICE, ANY_ROUTINE, "type of the result (bfloat16, or a 16-bit A's)", .choices = dtype_names),
+    FLAG(weight_format, CHOICE, BIT(ROUTINE_WEIGHT_ONLY), "format of B in weight_only (nvfp4)", .choices = weight_names,
+         VARIANT),
     FLAG(scale_major_mode, CHOICE, GROUPWISE, "the scales' contiguous axis (MN)", .choices = scale_major_names),
     FLAG(use_128x4_sf_layout, SWITCH, FOUR_BIT | BIT(ROUTINE_MM_MXFP8), "tile A's scales 128x4 in mm_fp4, not 8x4"),
     FLAG(use_nvfp4, SWITCH, FOUR_BIT, "NVFP4 operands (the default)"),
-    FLAG(use_mxfp4, SWITCH, FOUR_BIT, "MXFP4 operands"),
-    FLAG(bias, SWITCH, BIT(ROUTINE_MM_BF16), "add a bias in mm_bf16"),
-    FLAG(row_major_b, SWITCH, BIT(ROUTINE_MM_BF16), "store B as row-major K x N in mm_bf16"),
-    FLAG(uniform, SWITCH, ANY_ROUTINE, "draw inputs from [0, 1), not from a normal distribution"),
+    FLAG(use_mxfp4, SWITCH, FOUR_BIT, "MXFP4 operands", VARIANT),
+    FLAG(bias, SWITCH, BIT(ROUTINE_MM_BF16), "add a bias in mm_bf16", VARIANT),
+    FLAG(row_major_b, SWITCH, BIT(ROUTINE_MM_BF16), "store B as row-major K x N in mm_bf16", VARIANT),
+    FLAG(uniform, SWITCH, ANY_ROUTINE, "draw inputs from [0, 1), not from a normal distribution", VARIANT),
     FLAG(backends, CHOICES, ANY_ROUTINE, "what to run beside scalemm", .choices = backend_names),
     FLAG(device, CHOICE, ANY_ROUTINE, "where to run (auto: a GPU if there is one)", .choices = device_names),
-    FLAG(kernel, TEXT, ANY_ROUTINE, "force a kernel on the scalemm back end; --info lists them"),
+    FLAG(kernel, TEXT, ANY_ROUTINE, "force a kernel on the scalemm back end; --info lists them", VARIANT),
     FLAG(num_iters, NUMBER, ANY_ROUTINE, "timed samples (30)", .least = 1, .most = 1000000, .letter = 'n'),
     FLAG(dry_run_iters, NUMBER, ANY_ROUTINE, "untimed samples before them (5)", .most = 1000000, .letter = 'd'),
     FLAG(no_cuda_graph, SWITCH, ANY_ROUTINE, "time plain launches between events"),
@@ -99,6 +106,7 @@ options default_options(void) {
     return (options){.batch_size = 1,
                      .group_size = 1,
                      .tile_size = 128,
+                     .weight_format = WEIGHT_NVFP4,
                      .scale_major_mode = MAJOR_MN,
                      .device = DEVICE_AUTO,
                      .num_iters = 30,
@@ -129,51 +137,57 @@ static const char *list_choices(const char *const *choices) {
     return text;
 }
 
-// ---- Parsing ----
-
-/// Finds the flag that "--name" or "--name=value" spells in full, or alone begins.
-static const flag *find_long(const char *word) {
-    const char *name = word + 2;
-    size_t length = strcspn(name, "=");
-    const flag *found = NULL;
-    int matches = 0;
-    for (const flag *each = flags; each < flags_end; each++) {
-        if (strncmp(each->name, name, length) == 0) {
-            if (!each->name[length]) {
-                return each;
-            }
-            found = each;
-            matches++;
+/// 0 if it is not among them.
+static int find_choice(const char *const *choices, const char *name) {
+    for (int i = 1; choices[i]; i++) {
+        if (strcmp(choices[i], name) == 0) {
+            return i;
         }
     }
-    if (matches == 1) {
-        return found;
-    }
-    char choices[1024] = "";
-    for (const flag *each = flags; each < flags_end; each++) {
-        if (!matches || strncmp(each->name, name, length) == 0) {
-            append(choices, sizeof choices, "%s--%s", *choices ? ", " : "", each->name);
-        }
-    }
-    set_failure("%s flag '%.80s'; choose from %s", matches ? "ambiguous" : "unknown", word, choices);
-    return NULL;
+    return 0;
 }
 
-/// Finds the flag that a word names, and the value joined to it, if any.
-static const flag *find_flag(const char *word, const char **joined) {
-    if (strncmp(word, "--", 2) == 0) {
-        const char *equals = strchr(word, '=');
-        *joined = equals ? equals + 1 : NULL;
-        return find_long(word);
+// ---- Parsing ----
+
+/// getopt_long() gives this for a word that is no flag, and FIRST_CODE + i for the long name of flags[i].
+#define PLAIN_WORD 1
+#define FIRST_CODE 256
+
+typedef struct scanner {
+    struct option names[COUNT_OF(flags) + 1];
+    char letters[2 * COUNT_OF(flags) + 3];
+} scanner;
+
+static bool takes_value(const flag *which) {
+    return which->kind != SWITCH && which->kind != COUNTED;
+}
+
+static scanner start_scan(void) {
+    scanner scan = {.letters = "-:"};  // Words stay in order, and the messages are our own.
+    for (size_t i = 0; i < COUNT_OF(flags); i++) {
+        const flag *each = &flags[i];
+        scan.names[i] =
+            (struct option){each->name, takes_value(each) ? required_argument : no_argument, NULL, FIRST_CODE + (int)i};
+        if (each->letter) {
+            append(scan.letters, sizeof scan.letters, "%c%s", each->letter, takes_value(each) ? ":" : "");
+        }
     }
+    optind = 0;
+    return scan;
+}
+
+static const flag *flag_of(int code) {
     for (const flag *each = flags; each < flags_end; each++) {
-        if (word[0] == '-' && each->letter && word[1] == each->letter) {
-            *joined = word[2] ? word + 2 + (word[2] == '=') : NULL;
+        if (code == FIRST_CODE + (each - flags) || (each->letter && code == each->letter)) {
             return each;
         }
     }
-    set_failure("'%.80s' is neither a flag nor a flag's value; flags start with --, or are -R, -n, -d, -v or -h", word);
     return NULL;
+}
+
+/// The value that getopt_long() has just found. FlashInfer's parser also takes "-R=name".
+static const char *value_of(int code, char *const *word) {
+    return optarg + (code < FIRST_CODE && optarg != word[optind - 1] && *optarg == '=');
 }
 
 /// A negative number is a value, and so is text with a space, unless that lies in the value of "--name=value".
@@ -198,55 +212,74 @@ static bool set_value(const flag *which, const char *value, options *out) {
         }
         return true;
     }
-    for (int i = 1; which->choices[i]; i++) {
-        if (strcmp(which->choices[i], value) == 0) {
-            *number = which->kind == CHOICES ? *number | BIT(i) : i;
-            return true;
-        }
-    }
-    return FAIL("--%s is '%.80s'; choose from %s", which->name, value, list_choices(which->choices));
+    int choice = find_choice(which->choices, value);
+    *number = which->kind == CHOICES ? *number | BIT(choice) : choice;
+    return choice || FAIL("--%s is '%.80s'; choose from %s", which->name, value, list_choices(which->choices));
 }
 
-/// Applies the flag at word[*at], and moves past it and its values.
-static bool parse_flag(int count, char *const *word, int *at, bool in_list, options *out) {
-    const char *value = NULL;
-    const flag *which = find_flag(word[(*at)++], &value);
-    if (!which) {
-        return false;
+static bool refuse_missing_value(const flag *which) {
+    return FAIL("--%s needs a value%s%s", which->name, which->choices ? "; choose from " : "",
+                which->choices ? list_choices(which->choices) : "");
+}
+
+static bool refuse_word(const char *word) {
+    return FAIL("'%.80s' is neither a flag nor a flag's value; flags start with --, or are -R, -n, -d, -v or -h", word);
+}
+
+/// Says why getopt_long() has refused a word.
+static bool refuse_flag(int code, const char *word) {
+    const flag *which = flag_of(optopt);
+    if (which) {
+        return code == ':' ? refuse_missing_value(which) : FAIL("--%s takes no value", which->name);
     }
+    if (optopt) {
+        return refuse_word(word);
+    }
+    char all[1024] = "";
+    char begun[sizeof all] = "";
+    for (const flag *each = flags; each < flags_end; each++) {
+        append(all, sizeof all, ", --%s", each->name);
+        if (strncmp(each->name, word + 2, strcspn(word + 2, "=")) == 0) {
+            append(begun, sizeof begun, ", --%s", each->name);
+        }
+    }
+    return FAIL("%s flag '%.80s'; choose from %s", *begun ? "ambiguous" : "unknown", word, (*begun ? begun : all) + 2);
+}
+
+static bool apply_flag(int code, char *const *word, bool in_list, options *out) {
+    const flag *which = flag_of(code);
     // FlashInfer's lists may carry an --output_path, which the outer one overrides.
     if (in_list && which->scope == WHOLE_RUN && which->offset != offsetof(options, output_path)) {
         return FAIL("--%s belongs on the command line, not in a test list", which->name);
     }
     int64_t *number = (int64_t *)((char *)out + which->offset);
-    if (which->kind == SWITCH || which->kind == COUNTED) {
-        if (value && (which->kind == SWITCH || value[strspn(value, "v")])) {
-            return FAIL("--%s takes no value, but was given '%.80s'", which->name, value);
-        }
-        *number = which->kind == COUNTED && (value || *number) ? 2 : 1;
+    if (!takes_value(which)) {
+        *number = which->kind == COUNTED && *number ? 2 : 1;
         return true;
     }
-    if (!value && (*at == count || looks_like_flag(word[*at]))) {
-        return FAIL("--%s needs a value%s%s", which->name, which->choices ? "; choose from " : "",
-                    which->choices ? list_choices(which->choices) : "");
+    if (optarg == word[optind - 1] && looks_like_flag(optarg)) {
+        return refuse_missing_value(which);
     }
     if (which->kind == CHOICES) {
         *number = 0;
     }
-    bool good = set_value(which, value ? value : word[(*at)++], out);
-    while (good && which->kind == CHOICES && *at < count && !looks_like_flag(word[*at])) {
-        good = set_value(which, word[(*at)++], out);
-    }
-    return good;
+    return set_value(which, value_of(code, word), out);
 }
 
 bool parse_options(int count, char *const *word, bool in_list, options *out) {
-    for (int at = 0; at < count;) {
-        if (!parse_flag(count, word, &at, in_list, out)) {
-            return false;
+    scanner scan = start_scan();
+    const flag *latest = NULL;
+    bool good = true;
+    int code = 0;
+    for (int at = 1; good && (code = getopt_long(count, word, scan.letters, scan.names, NULL)) != -1; at = optind) {
+        if (code == PLAIN_WORD) {
+            good = latest && latest->kind == CHOICES ? set_value(latest, optarg, out) : refuse_word(optarg);
+        } else {
+            latest = flag_of(code);
+            good = latest ? apply_flag(code, word, in_list, out) : refuse_flag(code, word[at]);
         }
     }
-    return true;
+    return good && (optind >= count || refuse_word("--"));
 }
 
 bool require_case(const options *given) {
@@ -266,13 +299,14 @@ const char *foreign_routine(int count, char *const *word) {
                                            "softmax", "top_k",     "top_p", "rope",         "_state_",  "delta_rule",
                                            "kda",     "allreduce", "_comm", "silu_and_mul", "kv_cache"};
     static const char *const other_gemms[] = {"mm_fp8", "bmm_mxfp8", "bmm_bf16", "mm_bf16_fp4", "tinygemm_bf16"};
+    scanner scan = start_scan();
     const char *name = "";
-    for (int i = 0; i < count; i++) {
-        const char *joined = NULL;
-        const flag *which = looks_like_flag(word[i]) ? find_flag(word[i], &joined) : NULL;
-        if (which && which->choices == routine_names && (joined || i + 1 < count)) {
-            name = joined ? joined : word[i + 1];
-        }
+    for (int code = 0; (code = getopt_long(count, word, scan.letters, scan.names, NULL)) != -1;) {
+        const flag *which = flag_of(code);
+        name = which && which->choices == routine_names ? value_of(code, word) : name;
+    }
+    if (find_choice(routine_names, name)) {
+        return NULL;
     }
     bool foreign = false;
     for (size_t i = 0; i < COUNT_OF(families); i++) {
@@ -320,6 +354,16 @@ void format_case(const options *given, char *text, size_t capacity) {
     for (const flag *each = flags; each < flags_end; each++) {
         if (each->scope != WHOLE_RUN && is_set(given, each)) {
             append_flag(text, capacity, given, each);
+        }
+    }
+}
+
+void format_variant(const options *given, char *text, size_t capacity) {
+    text[0] = '\0';
+    for (const flag *each = flags; each < flags_end; each++) {
+        if (each->is_variant && (each->scope & BIT(given->routine)) && is_set(given, each)) {
+            const char *name = each->kind == CHOICE ? each->choices[number_of(given, each)] : each->name;
+            append(text, capacity, "%s%s", *text ? " " : "", each->kind == TEXT ? text_of(given, each) : name);
         }
     }
 }

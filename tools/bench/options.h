@@ -16,10 +16,12 @@ enum routine {
     ROUTINE_MM_BF16,
     ROUTINE_MATMUL_GELU,
     ROUTINE_MATMUL_FP8,
+    ROUTINE_WEIGHT_ONLY,
 };
 /// Those after cuDNN are FlashInfer's own. They are accepted, and never run.
 enum backend_id { BACKEND_SCALEMM = 1, BACKEND_PORTABLE, BACKEND_CPU, BACKEND_CUBLAS, BACKEND_CUDNN, BACKEND_CUBLASLT };
 enum dtype { DTYPE_E4M3 = 1, DTYPE_E5M2, DTYPE_BF16, DTYPE_F16, DTYPE_F32 };
+enum weight_format { WEIGHT_NVFP4 = 1, WEIGHT_MXFP4, WEIGHT_MXFP8, WEIGHT_FP8_ROW, WEIGHT_FP8_128X128 };
 enum scale_major { MAJOR_MN = 1, MAJOR_K };
 enum device_choice { DEVICE_AUTO = 1, DEVICE_CPU, DEVICE_CUDA };
 enum suite { SUITE_SKINNY_GELU = 1, SUITE_PADDING, SUITE_DEEPSEEK };
@@ -32,7 +34,7 @@ extern const char *const routine_names[], *const backend_names[], *const dtype_n
 /// A field for each flag. Switches are 0 or 1; a choice or size that has no default is 0 until it is given.
 typedef struct options {
     int64_t routine, m, n, k, batch_size, group_size, masked_m, tile_size;
-    int64_t input_dtype, mat2_dtype, out_dtype, scale_major_mode;
+    int64_t input_dtype, mat2_dtype, out_dtype, weight_format, scale_major_mode;
     int64_t use_128x4_sf_layout, use_nvfp4, use_mxfp4, bias, row_major_b, uniform;
     int64_t backends;  ///< BIT(backend_id) for each.
     int64_t device, num_iters, dry_run_iters, no_cuda_graph, random_seed;
@@ -44,7 +46,7 @@ typedef struct options {
 
 options default_options(void);
 
-/// Applies flags over what `out` holds. Text values point into `word`.
+/// Applies flags over what `out` holds. The words are as main() gets them, and text values point into them.
 /// @param in_list  Refuses the flags that belong to the whole run.
 bool parse_options(int count, char *const *word, bool in_list, options *out);
 
@@ -56,6 +58,9 @@ const char *foreign_routine(int count, char *const *word);
 
 /// Writes the flags that repeat a case, quoted for a shell.
 void format_case(const options *given, char *text, size_t capacity);
+
+/// Writes words that tell apart cases whose other columns in the results file are equal, such as "bias uniform".
+void format_variant(const options *given, char *text, size_t capacity);
 
 /// Prints a note for each flag that was set but changes nothing in this routine.
 void note_idle_flags(const options *given);

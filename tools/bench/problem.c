@@ -66,14 +66,11 @@ static void store_per_tensor(const options *given, problem *task, operand *which
     task->least_cosine = 0.99;
 }
 
-static void store_microscaled(const options *given, problem *task, operand *which, smm_type type) {
-    bool is_mm_fp4 = given->routine == ROUTINE_MM_FP4;
-    bool four_bits = is_mm_fp4 || (given->routine == ROUTINE_MASKED && !given->input_dtype && !given->mat2_dtype);
-    bool nvfp4 = four_bits && !given->use_mxfp4;
-    bool small_tiles = is_mm_fp4 && which == &task->a && !given->use_128x4_sf_layout;
+/// NVFP4, or else the MX format of `type`.
+static void use_tiled_scales(const problem *task, operand *which, smm_type type, bool nvfp4, bool small_tiles) {
     int64_t block = nvfp4 ? 16 : 32;
     int64_t scales = round_up(which->rows, small_tiles ? 8 : 128) * round_up(divide_up(task->k, block), 4);
-    store_k_major(which, four_bits ? SMM_TYPE_E2M1 : type, round_up(task->k, four_bits ? 2 : 1));
+    store_k_major(which, type, round_up(task->k, type == SMM_TYPE_E2M1 ? 2 : 1));
     which->format.scales = (smm_scales){.type = nvfp4 ? SMM_TYPE_E4M3 : SMM_TYPE_E8M0,
                                         .layout = small_tiles ? SMM_SCALES_TILED_8X4 : SMM_SCALES_TILED_128X4,
                                         .block_rows = 1,
@@ -82,6 +79,13 @@ static void store_microscaled(const options *given, problem *task, operand *whic
     which->scale_count = task->groups * scales;
     which->rule = SMM_SCALE_AMAX;
     which->has_global_scale = nvfp4;
+}
+
+static void store_microscaled(const options *given, problem *task, operand *which, smm_type type) {
+    bool is_mm_fp4 = given->routine == ROUTINE_MM_FP4;
+    bool four_bits = is_mm_fp4 || (given->routine == ROUTINE_MASKED && !given->input_dtype && !given->mat2_dtype);
+    bool small_tiles = is_mm_fp4 && which == &task->a && !given->use_128x4_sf_layout;
+    use_tiled_scales(task, which, four_bits ? SMM_TYPE_E2M1 : type, four_bits && !given->use_mxfp4, small_tiles);
     task->least_cosine = is_mm_fp4 ? 0.97 : 0;
 }
 
@@ -101,6 +105,22 @@ static void store_for_cast(const options *given, problem *task, operand *which, 
     which->format.cast_type = SMM_TYPE_E4M3;
 }
 
+static void store_weight_only(const options *given, problem *task, operand *which, smm_type type) {
+    int64_t format = given->weight_format;
+    if (which == &task->a) {
+        store_16_bits(given, task, which, type);
+    } else if (format == WEIGHT_FP8_ROW || format == WEIGHT_FP8_128X128) {
+        bool by_row = format == WEIGHT_FP8_ROW;
+        store_k_major(which, SMM_TYPE_E4M3, task->k);
+        use_block_scales(task, which, by_row ? 1 : 128, by_row ? task->k : 128, true, 1);
+        which->format.scales.block_k = by_row ? 0 : 128;
+        which->rule = SMM_SCALE_POW2;  // So that a peer's bf16 copy of the weights holds the same values.
+    } else {
+        use_tiled_scales(task, which, format == WEIGHT_MXFP8 ? SMM_TYPE_E4M3 : SMM_TYPE_E2M1, format == WEIGHT_NVFP4,
+                         false);
+    }
+}
+
 static const routine_traits routines[] = {
     [ROUTINE_GROUPWISE] = {SMM_GROUPING_DENSE, DTYPE_E4M3, FP8_TYPES, store_groupwise},
     [ROUTINE_GROUP_GROUPWISE] = {SMM_GROUPING_OFFSETS, DTYPE_E4M3, FP8_TYPES, store_groupwise},
@@ -111,6 +131,7 @@ static const routine_traits routines[] = {
     [ROUTINE_MM_BF16] = {SMM_GROUPING_DENSE, DTYPE_BF16, BIT(DTYPE_BF16), store_16_bits},
     [ROUTINE_MATMUL_GELU] = {SMM_GROUPING_DENSE, DTYPE_F16, HALF_TYPES, store_16_bits},
     [ROUTINE_MATMUL_FP8] = {SMM_GROUPING_DENSE, DTYPE_BF16, HALF_TYPES, store_for_cast},
+    [ROUTINE_WEIGHT_ONLY] = {SMM_GROUPING_DENSE, DTYPE_BF16, HALF_TYPES, store_weight_only},
 };
 
 static bool choose_type(const options *given, const char *flag, int64_t dtype, int64_t allowed, smm_type *type) {
@@ -179,11 +200,12 @@ bool describe_problem(const options *given, problem *out) {
     int64_t a_dtype = given->input_dtype ? given->input_dtype : traits->usual_input;
     bool follows_a = (BIT(traits->usual_input) & HALF_TYPES) != 0;
     int64_t b_dtype = follows_a ? a_dtype : traits->usual_input;
+    b_dtype = given->mat2_dtype && given->routine != ROUTINE_WEIGHT_ONLY ? given->mat2_dtype : b_dtype;
     int64_t out_dtype = follows_a ? a_dtype : DTYPE_BF16;
     smm_type a_type = SMM_TYPE_NONE;
     smm_type b_type = SMM_TYPE_NONE;
     if (!check_rules(given, out) || !choose_type(given, "input_dtype", a_dtype, traits->inputs, &a_type) ||
-        !choose_type(given, "mat2_dtype", given->mat2_dtype ? given->mat2_dtype : b_dtype, traits->inputs, &b_type) ||
+        !choose_type(given, "mat2_dtype", b_dtype, traits->inputs, &b_type) ||
         !choose_type(given, "out_dtype", given->out_dtype ? given->out_dtype : out_dtype, HALF_TYPES | BIT(DTYPE_F32),
                      &out->out_type)) {
         return false;
@@ -215,7 +237,7 @@ smm_gemm_desc gemm_desc(const problem *task) {
         .grouping = task->grouping,
         .a = gemm_operand(&task->a, grouped && !joined_rows),
         .b = gemm_operand(&task->b, grouped),
-        .alpha = {.type = task->a.has_global_scale ? SMM_TYPE_F32 : SMM_TYPE_NONE},
+        .alpha = {.type = task->b.has_global_scale ? SMM_TYPE_F32 : SMM_TYPE_NONE},
         .bias = {.type = task->has_bias ? SMM_TYPE_BF16 : SMM_TYPE_NONE, .column_stride = task->has_bias},
         .d = {.type = task->out_type},
         .activation = task->activation};

@@ -1,10 +1,9 @@
 #include "results.h"
 
-#include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "messages.h"
 #include "numbers.h"
@@ -18,7 +17,7 @@ static const char header[] =
     "local_num_experts,tile_tokens_dim,routing_method,use_shuffled_weight,weight_layout,use_routing_bias,"
     "use_routing_scales_on_input,input_dtype,weight_dtype,gated_act,cutlass_variant,quantized_input,tp_size,tp_rank,"
     "ep_size,ep_rank,refcheck,no_cuda_graph,allow_output_mismatch,random_seed,case_tag,generate_repro_command,"
-    "repro_command";
+    "repro_command\n";
 
 /// A column's value: `text` if there is one, else `real` if `is_real`, else `whole`.
 typedef struct cell {
@@ -30,30 +29,10 @@ typedef struct cell {
     int64_t whole;
 } cell;
 
-static bool cannot_write(const results_file *results) {
-    return FAIL("cannot write --output_path '%s': %s", results->path, strerror(errno));
-}
-
-bool open_results(const char *path, results_file *out) {
-    *out = (results_file){.path = path, .file = path ? fopen(path, "a") : NULL};
-    return !path || out->file || cannot_write(out);
-}
-
-static bool start(results_file *results) {
-    struct stat status;
-    int descriptor = fileno(results->file);
-    results->started = true;
-    return (fstat(descriptor, &status) == 0 && (!S_ISREG(status.st_mode) || ftruncate(descriptor, 0) == 0) &&
-            fprintf(results->file, "%s\n", header) > 0) ||
-           cannot_write(results);
-}
-
-bool close_results(results_file *results, bool keep_old) {
-    if (!results->file) {
-        return true;
-    }
-    bool good = results->started || keep_old || start(results);
-    return (fclose(results->file) == 0 || cannot_write(results)) && good;
+bool close_results(output_file *results) {
+    bool is_empty = results->path && !results->started && !results->holds_old;
+    bool good = !is_empty || write_output(results, header, strlen(header));
+    return close_output(results) && good;
 }
 
 static void write_text(FILE *file, const char *text) {
@@ -81,21 +60,27 @@ static void write_cell(FILE *file, const cell *value) {
     }
 }
 
-static bool write_row(results_file *results, const cell *cells, size_t count) {
-    if (!results->started && !start(results)) {
-        return false;
+static bool write_row(output_file *results, const cell *cells, size_t count) {
+    char *text = NULL;
+    size_t size = 0;
+    FILE *row = open_memstream(&text, &size);
+    if (!row) {
+        return FAIL("out of host memory");
     }
-    for (const char *column = header; column < header + sizeof header;) {
-        size_t length = strcspn(column, ",");
+    fputs(results->started ? "" : header, row);
+    for (const char *column = header; *column;) {
+        size_t length = strcspn(column, ",\n");
         for (const cell *each = cells; each < cells + count; each++) {
             if (!each->omitted && strlen(each->column) == length && strncmp(each->column, column, length) == 0) {
-                write_cell(results->file, each);
+                write_cell(row, each);
             }
         }
-        putc(column[length] ? ',' : '\n', results->file);
+        putc(column[length], row);
         column += length + 1;
     }
-    return fflush(results->file) == 0 || cannot_write(results);
+    bool good = fclose(row) == 0 ? write_output(results, text, size) : FAIL("out of host memory");
+    free(text);
+    return good;
 }
 
 const char *repro_command(const options *given) {
@@ -115,7 +100,7 @@ static const char *boolean(int64_t value) {
     return value ? "True" : "False";
 }
 
-bool report(results_file *results, const options *given, const problem *task, const char *label, timing time) {
+bool report(output_file *results, const options *given, const problem *task, const char *label, timing time) {
     double terabytes_per_s = problem_bytes(task) / (1e9 * time.median_ms);
     say("PERF",
         "%-15s:: median time %.3f ms; std %.3f ms; achieved tflops %.3f TFLOPs/sec; achieved tb_per_sec %.3f TB/sec",
@@ -123,12 +108,14 @@ bool report(results_file *results, const options *given, const problem *task, co
     if (given->verbose) {
         say("INFO", "%s takes %.2f us, deviation %.2f us", label, 1e3 * time.median_ms, 1e3 * time.deviation_ms);
     }
-    if (!results->file) {
+    if (!results->path) {
         return true;
     }
     bool groupwise = given->routine == ROUTINE_GROUPWISE || given->routine == ROUTINE_GROUP_GROUPWISE;
     bool grouped = task->grouping == SMM_GROUPING_OFFSETS || task->grouping == SMM_GROUPING_MASKED;
     const char *recorded = given->repro_command ? given->repro_command : "";
+    char variant[256];
+    format_variant(given, variant, sizeof variant);
     const cell cells[] = {
         {"routine", .text = routine_names[given->routine]},
         {"median_time", .is_real = true, .real = time.median_ms},
@@ -149,6 +136,7 @@ bool report(results_file *results, const options *given, const problem *task, co
         {"num_tokens", task->grouping != SMM_GROUPING_MASKED, .whole = task->groups * task->used_rows},
         {"input_dtype", .text = type_name(task->a.format.type)},
         {"weight_dtype", .text = type_name(task->b.format.type)},
+        {"cutlass_variant", .text = variant},
         {"refcheck", .text = boolean(given->refcheck)},
         {"no_cuda_graph", .text = boolean(given->no_cuda_graph)},
         {"allow_output_mismatch", .text = boolean(given->allow_output_mismatch)},

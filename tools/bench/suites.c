@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 
 #include "case.h"
 #include "messages.h"
@@ -81,7 +82,7 @@ static const suite_traits suites[] = {
 // clang-format on
 
 /// Runs the case behind the columns from `first` to `end`, and fills their cells.
-static bool run_columns(const suite_traits *suite, int first, int end, options *chosen, results_file *results,
+static bool run_columns(const suite_traits *suite, int first, int end, options *chosen, output_file *results,
                         row *out) {
     outcome result;
     for (int i = first; i < end; i++) {
@@ -103,7 +104,7 @@ static bool run_columns(const suite_traits *suite, int first, int end, options *
     return good;
 }
 
-static int run_shape(const suite_traits *suite, int index, const options *given, results_file *results, row *out) {
+static int run_shape(const suite_traits *suite, int index, const options *given, output_file *results, row *out) {
     int failures = 0;
     *out = (row){.passed = true};
     for (int first = 0, end = 0; first < suite->count; first = end) {
@@ -199,7 +200,7 @@ static void print_table(const suite_traits *suite, const row *rows, int count) {
     printf("%d of %d shapes passed\n", passed, count);
 }
 
-int run_suite(const options *given, results_file *results) {
+int run_suite(const options *given, output_file *results) {
     const suite_traits *suite = &suites[given->suite];
     int count = given->limit && given->limit < suite->shapes ? (int)given->limit : suite->shapes;
     int failures = 0;

@@ -5,6 +5,6 @@
 #include "results.h"
 
 /// Runs `given->suite`, and returns the number of cases that failed.
-int run_suite(const options *given, results_file *results);
+int run_suite(const options *given, output_file *results);
 
 #endif

@@ -5,23 +5,12 @@
 
 #include "messages.h"
 
-/// The length of the blank at `text`, or 0. No-break spaces come with text pasted from a web page, and a byte-order
-/// mark can start any line of lists that were joined.
-static size_t blank_length(const char *text) {
-    static const char *const blanks[] = {" ", "\t", "\f", "\v", "\xC2\xA0", "\xEF\xBB\xBF"};
-    for (size_t i = 0; i < COUNT_OF(blanks); i++) {
-        if (strncmp(text, blanks[i], strlen(blanks[i])) == 0) {
-            return strlen(blanks[i]);
-        }
-    }
-    return 0;
-}
+#define BLANKS " \t\f\v"
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
-static const char *skip_blanks(const char *text) {
-    while (blank_length(text)) {
-        text += blank_length(text);
-    }
-    return text;
+/// Also true at the end of the text.
+static bool is_blank(char letter) {
+    return strchr(BLANKS, letter) != NULL;
 }
 
 /// Copies one word without its quoting, and moves both pointers past it.
@@ -29,7 +18,7 @@ static bool copy_word(const char **from, char **to) {
     const char *in = *from;
     char *out = *to;
     char quote = 0;
-    for (; *in && (quote || !blank_length(in)); in++) {
+    for (; *in && (quote || !is_blank(*in)); in++) {
         if (*in == quote) {
             quote = 0;
         } else if (!quote && (*in == '\'' || *in == '"')) {
@@ -53,17 +42,15 @@ static bool copy_word(const char **from, char **to) {
 }
 
 bool split_words(const char *line, words *out) {
-    out->count = 0;
-    if (strlen(line) > MAX_LINE_BYTES) {
-        return FAIL("the line is longer than 64 KiB");
-    }
+    out->word[0] = "scalemm-bench";
+    out->count = 1;
     char *next = out->storage;
-    for (const char *at = skip_blanks(line); *at; at = skip_blanks(at)) {
+    for (const char *at = line + strspn(line, BLANKS); *at; at += strspn(at, BLANKS)) {
         // After the first word only a lone # starts a comment, so that "--case_tag #1" keeps its value.
-        if (*at == '#' && (out->count == 0 || !at[1] || blank_length(at + 1))) {
+        if (*at == '#' && (out->count == 1 || is_blank(at[1]))) {
             break;
         }
-        if (out->count == MAX_WORDS) {
+        if (out->count > MAX_WORDS) {
             return FAIL("the line has more than %d words", MAX_WORDS);
         }
         out->word[out->count++] = next;
@@ -74,51 +61,49 @@ bool split_words(const char *line, words *out) {
     return true;
 }
 
-/// Reads up to LF, CRLF, CR or the end, keeping what fits. Returns the line's full length, or -1 after the last.
-static long read_line(testlist *list) {
-    long length = 0;
-    int byte = getc(list->file);
-    if (byte == EOF) {
-        return -1;
+/// Reads up to the line's end, or one byte past the limit. Unlike getline(), scanf() stops at a lone CR too, and takes
+/// no memory for a line that never ends.
+static size_t read_line(testlist *list) {
+    _Static_assert(sizeof list->line == 65537 + 1, "the width in the format");
+    int length = 0;
+    if (fscanf(list->file, "%65537[^\r\n]%n", list->line, &length) != 1) {
+        list->line[0] = '\0';
     }
-    for (; byte != EOF && byte != '\n' && byte != '\r'; byte = getc(list->file), length++) {
-        if (length < MAX_LINE_BYTES) {
-            list->line[length] = (char)byte;
-        }
-    }
-    if (byte == '\r') {
-        byte = getc(list->file);
-        if (byte != '\n') {
-            ungetc(byte, list->file);
-        }
-    }
-    list->line[length < MAX_LINE_BYTES ? length : MAX_LINE_BYTES] = '\0';
     list->line_number++;
-    return length;
+    return (size_t)length;
+}
+
+/// Moves past what is left of the line, and its LF, CRLF or CR.
+static void leave_line(FILE *file) {
+    int end = fscanf(file, "%*[^\r\n]") == EOF ? EOF : getc(file);
+    if (end == '\r' && (end = getc(file)) != '\n') {
+        ungetc(end, file);
+    }
 }
 
 testlist_step testlist_next(testlist *list) {
-    do {
-        long length = read_line(list);
+    while (!feof(list->file)) {
+        size_t length = read_line(list);
+        if (strlen(list->line) != length) {
+            set_failure("line %ld holds a NUL byte, so it is not text; save it as UTF-8", list->line_number);
+            return TESTLIST_UNREADABLE;
+        }
+        leave_line(list->file);
         if (ferror(list->file)) {
             set_failure("%s", strerror(errno));
             return TESTLIST_UNREADABLE;
         }
-        if (length < 0) {
-            return TESTLIST_END;
-        }
         if (length > MAX_LINE_BYTES) {
-            set_failure("the line has %ld bytes but may have at most 64 KiB", length);
+            set_failure("a line may have at most 64 KiB");
             return TESTLIST_BAD_LINE;
         }
-        if (strlen(list->line) != (size_t)length) {
-            set_failure("line %ld holds a NUL byte, as UTF-16 and binary files do; save it as UTF-8",
-                        list->line_number);
-            return TESTLIST_UNREADABLE;
-        }
-        if (!split_words(list->line, &list->words)) {
+        size_t mark = strlen(BYTE_ORDER_MARK);
+        if (!split_words(list->line + (strncmp(list->line, BYTE_ORDER_MARK, mark) == 0 ? mark : 0), &list->words)) {
             return TESTLIST_BAD_LINE;
         }
-    } while (list->words.count == 0);
-    return TESTLIST_CASE;
+        if (list->words.count > 1) {
+            return TESTLIST_CASE;
+        }
+    }
+    return TESTLIST_END;
 }

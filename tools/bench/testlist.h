@@ -8,20 +8,21 @@
 #define MAX_LINE_BYTES 65536
 #define MAX_WORDS 1024
 
+/// As main() gets them: the program's name comes first.
 typedef struct words {
     int count;
-    char *word[MAX_WORDS];
+    char *word[1 + MAX_WORDS];
     char storage[MAX_LINE_BYTES + 1];
 } words;
 
-/// Splits a line at blanks, obeying quotes and backslashes. A comment gives no words.
+/// Splits a line of at most MAX_LINE_BYTES at blanks, obeying quotes and backslashes. A comment adds no words.
 bool split_words(const char *line, words *out);
 
 /// Set `file` and zero the rest.
 typedef struct testlist {
     FILE *file;
     long line_number;
-    char line[MAX_LINE_BYTES + 1];
+    char line[MAX_LINE_BYTES + 2];
     words words;
 } testlist;
 
