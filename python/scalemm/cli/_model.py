@@ -1,0 +1,60 @@
+"""The MODEL argument: a folder, or a name on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.json"
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
+
+
+def find_model(model: str, *, only: Sequence[str] | None = None, without: Sequence[str] | None = None) -> Path:
+    """The folder that holds the model's config. The patterns choose which files of a model on the hub are fetched."""
+    folder = Path(model).expanduser()
+    if folder.is_file():
+        raise ValueError(f"{model} is a file, but MODEL must be the folder that holds {CONFIG}")
+    if not folder.is_dir():
+        folder = _fetch(model, only, without)
+    if not (folder / CONFIG).is_file():
+        raise ValueError(f"{model} has no {CONFIG}")
+    return folder
+
+
+def _fetch(name: str, only: Sequence[str] | None, without: Sequence[str] | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        patterns: dict[str, Any] = {"allow_patterns": only and list(only), "ignore_patterns": without and list(without)}
+        return Path(snapshot_download(name, **patterns))
+    except errors.HFValidationError:
+        raise ValueError(f"there is no folder {name}, and that is not the form of a name on the hub") from None
+    except errors.GatedRepoError:
+        raise ValueError(f"{name} is gated: ask for access on its page, then run `hf auth login`") from None
+    except errors.RepositoryNotFoundError:
+        raise ValueError(f"there is no folder {name}, nor a model of that name on the hub that you may read") from None
+    except OSError as error:
+        if error.errno is not None and not isinstance(error, ConnectionError):  # The disk's, not the hub's.
+            raise
+        reason: Exception = error
+    except Exception as error:  # The hub's versions use different HTTP libraries, each with its own exceptions.
+        reason = error
+    first_line = str(reason).strip().partition("\n")[0]
+    raise ValueError(f"there is no folder {name}, and it could not be fetched from the hub: {first_line}")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    try:
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return config
