@@ -3,11 +3,11 @@
 // Each step rounds on its own and in a fixed order, so that every kernel makes the same bits of the same sums.
 #pragma once
 
-#include "core/formats.h"
 #include "cuda/device/activation.cuh"
+#include "cuda/device/encode.cuh"
 #include "cuda/device/problem.h"
-#include "cuda/device/ptx/convert.cuh"
 #include "cuda/device/warp.cuh"
+#include "cuda/device/with_type.cuh"
 
 constexpr int kRunColumns = 8;
 
@@ -113,21 +113,6 @@ static __device__ __forceinline__ void smm_activate_run(smm_activation activatio
     }
 }
 
-static __device__ __forceinline__ uint32_t smm_encode_fp8x2(bool e4m3, float first, float second) {
-#if __CUDA_ARCH__ >= 890
-    uint16_t pair;
-    if (e4m3) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-    } else {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-    }
-    return pair;
-#else
-    const smm_format format = e4m3 ? smm_format_of(SMM_TYPE_E4M3) : smm_format_of(SMM_TYPE_E5M2);
-    return smm_encode_narrow(format, first) | smm_encode_narrow(format, second) << 8;
-#endif
-}
-
 template <int kWords>
 static __device__ __forceinline__ void smm_store_words(void *target, const uint32_t *words) {
     if constexpr (kWords == 1) {
@@ -164,36 +149,31 @@ static __device__ __forceinline__ void smm_store_packed(const smm_epilogue &epil
     }
 }
 
-static __device__ __forceinline__ void smm_round_run_to_16bit(smm_type type, const float (&x)[kRunColumns],
-                                                              uint32_t (&words)[kRunColumns / 2]) {
+template <smm_type kType, int kWords>
+static __device__ __forceinline__ void smm_encode_run(const float (&x)[kRunColumns], uint32_t (&words)[kWords]) {
 #pragma unroll
-    for (int i = 0; i < kRunColumns; i += 2) {
-        words[i / 2] = type == SMM_TYPE_BF16 ? smm_cvt_bf16x2(x[i], x[i + 1]) : smm_cvt_f16x2(x[i], x[i + 1]);
+    for (int i = 0; i < kWords; i++) {
+        words[i] = smm_encode_word<kType>(x + i * kRunColumns / kWords);
     }
+}
+
+template <typename Element>
+static __device__ __forceinline__ void smm_store_run_as(const smm_epilogue &epilogue, RunPlace at,
+                                                        const float (&x)[kRunColumns]) {
+    uint32_t words[kRunColumns * sizeof(Element) / 4];
+    smm_with_type<kTypesOfWidth<8 * sizeof(Element)>>(epilogue.d_layout.type,
+                                                      [&]<smm_type kType>() { smm_encode_run<kType>(x, words); });
+    smm_store_packed<Element>(epilogue, at, words);
 }
 
 static __device__ __forceinline__ void smm_store_run(const smm_epilogue &epilogue, RunPlace at,
                                                      const float (&x)[kRunColumns]) {
-    const smm_type type = epilogue.d_layout.type;
-    if (type == SMM_TYPE_BF16 || type == SMM_TYPE_F16) {
-        uint32_t words[kRunColumns / 2];
-        smm_round_run_to_16bit(type, x, words);
-        smm_store_packed<uint16_t>(epilogue, at, words);
-    } else if (type == SMM_TYPE_F32) {
-        uint32_t words[kRunColumns];
-#pragma unroll
-        for (int i = 0; i < kRunColumns; i++) {
-            words[i] = __float_as_uint(x[i]);
-        }
-        smm_store_packed<uint32_t>(epilogue, at, words);
+    if (smm_type_is_in(epilogue.d_layout.type, kTypesOfWidth<16>)) {
+        smm_store_run_as<uint16_t>(epilogue, at, x);
+    } else if (smm_type_is_in(epilogue.d_layout.type, kTypesOfWidth<8>)) {
+        smm_store_run_as<uint8_t>(epilogue, at, x);
     } else {
-        const bool e4m3 = type == SMM_TYPE_E4M3;
-        uint32_t words[kRunColumns / 4];
-#pragma unroll
-        for (int i = 0; i < kRunColumns; i += 4) {
-            words[i / 4] = smm_encode_fp8x2(e4m3, x[i], x[i + 1]) | smm_encode_fp8x2(e4m3, x[i + 2], x[i + 3]) << 16;
-        }
-        smm_store_packed<uint8_t>(epilogue, at, words);
+        smm_store_run_as<uint32_t>(epilogue, at, x);
     }
 }
 
@@ -242,7 +222,8 @@ class SimpleEpilogue {
             smm_activate_run(epilogue_.activation, x);
         }
         uint32_t words[kRunColumns / 2];
-        smm_round_run_to_16bit(epilogue_.d_layout.type, x, words);
+        smm_with_type<SMM_TYPES_16_BIT>(epilogue_.d_layout.type,
+                                        [&]<smm_type kType>() { smm_encode_run<kType>(x, words); });
         uint16_t *target = d_ + row * epilogue_.d_layout.row_stride + (column >> gated_);
         if (gated_) {
             smm_store_words<kRunColumns / 4>(target, words);

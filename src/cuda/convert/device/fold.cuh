@@ -3,7 +3,7 @@
 
 #include "cuda/convert/device/codec.cuh"
 #include "cuda/convert/device/sweep.h"
-#include "cuda/device/folding.cuh"
+#include "cuda/device/decode/weights.cuh"
 
 using smm_folded = smm_chunk<8, SMM_FOLD_CHUNK>;
 

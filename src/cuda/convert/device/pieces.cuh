@@ -7,12 +7,12 @@
 #include "cuda/convert/device/codec.cuh"
 #include "cuda/convert/device/scales.cuh"
 #include "cuda/convert/device/sweep.cuh"
-#include "cuda/device/decoders.cuh"
+#include "cuda/device/decode/weights.cuh"
 
 constexpr smm_type source_type = SMM_SOURCE_TYPE;
 constexpr smm_type scale_type = SMM_SCALE_TYPE;
 constexpr bool has_scales = scale_type != SMM_TYPE_NONE;
-constexpr int source_bits = source_type == SMM_TYPE_E2M1 ? 4 : has_scales ? 8 : 16;
+constexpr int source_bits = smm_width_of(source_type);
 constexpr int piece_stride = 32 * SMM_SWEEP_PIECE;
 constexpr int pieces = SMM_SWEEP_SPAN / piece_stride;
 
@@ -35,10 +35,6 @@ struct smm_piece {
     } else {
         smm_decode_fp8<source_type>(words[0], words[1], pairs);
     }
-}
-
-[[maybe_unused]] SMM_DEVICE float smm_decode_e4m3_scale(uint32_t code) {
-    return smm_cvt_f32_f16(smm_cvt_f16x2_e4m3x2(code));
 }
 
 /// Waits for earlier kernels, calls `start()`, and then `work(piece, target, is_written)` with the whole warp for each

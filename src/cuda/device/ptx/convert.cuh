@@ -2,6 +2,22 @@
 #pragma once
 
 #include <stdint.h>
+#include <string.h>
+
+template <class To, class From>
+static __device__ __forceinline__ To smm_bit_cast(const From &from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+/// Unlike a shift, this costs nothing: a conversion can read either half of a register.
+static __device__ __forceinline__ uint16_t smm_half_of(uint32_t word, int half) {
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+    return halves[half];
+}
 
 static __device__ __forceinline__ uint32_t smm_cvt_bf16x2(float first, float second) {
     uint32_t pair;
@@ -79,4 +95,22 @@ static __device__ __forceinline__ uint32_t smm_prmt(uint32_t low, uint32_t high,
     uint32_t bytes;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
     return bytes;
+}
+
+static __device__ __forceinline__ uint32_t smm_mul_f16x2(uint32_t a, uint32_t b) {
+    uint32_t product;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
+/// The pair of the values' top halves, which loses nothing if they fit in bf16.
+static __device__ __forceinline__ uint32_t smm_cut_to_bf16x2(float first, float second) {
+    return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+}
+
+/// The bits of `chosen` where `mask` is set, and those of `other` elsewhere. Written in C it becomes two instructions.
+static __device__ __forceinline__ uint32_t smm_select_bits(uint32_t mask, uint32_t chosen, uint32_t other) {
+    uint32_t bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(bits) : "r"(mask), "r"(chosen), "r"(other));
+    return bits;
 }

@@ -5,8 +5,7 @@
 // round.
 #pragma once
 
-#include "cuda/device/decoders.cuh"
-#include "cuda/device/folding.cuh"
+#include "cuda/device/decode/weights.cuh"
 #include "cuda/hopper/device/consumer.cuh"
 
 /// The wgmmas along a step.

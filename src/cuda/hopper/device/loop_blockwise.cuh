@@ -4,10 +4,6 @@
 
 #include "cuda/hopper/device/fold_weights.cuh"
 
-static __device__ __forceinline__ float smm_e8m0_value(uint32_t code) {
-    return __uint_as_float(smm_e8m0_pair(code) << 16);
-}
-
 /// The scales of the two rows of A that a thread looks after, for its warpgroup.
 class FoldedRows {
   public:

@@ -6,7 +6,7 @@
 // One-byte scales are multiplied into the weights, exactly. f32 scales join the sums every 128 of K, as for FP8.
 #pragma once
 
-#include "cuda/device/decoders.cuh"
+#include "cuda/device/decode/weights.cuh"
 #include "cuda/hopper/device/consumer.cuh"
 
 constexpr int kRunK = 64;

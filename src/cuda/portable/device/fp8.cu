@@ -127,9 +127,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kGeometry.blocks_by_regis
             multiply_steps<SMM_TYPE_E4M3, SMM_TYPE_E4M3, true>(loader, work, sums);
             return;
         }
-        smm_with_type<SMM_TYPE_E4M3, SMM_TYPE_E5M2>(params.a.layout.type, [&]<smm_type kA>() {
-            smm_with_type<SMM_TYPE_E4M3, SMM_TYPE_E5M2>(
-                params.b.layout.type, [&]<smm_type kB>() { multiply_steps<kA, kB, false>(loader, work, sums); });
+        smm_with_type<SMM_TYPES_FP8>(params.a.layout.type, [&]<smm_type kA>() {
+            smm_with_type<SMM_TYPES_FP8>(params.b.layout.type,
+                                         [&]<smm_type kB>() { multiply_steps<kA, kB, false>(loader, work, sums); });
         });
     });
 }

@@ -4,7 +4,7 @@
 // agree on an order of K, which need not be the stored one. `stage` is an offset in shared memory.
 #pragma once
 
-#include "cuda/device/decoders.cuh"
+#include "cuda/device/decode/weights.cuh"
 #include "cuda/portable/device/loader.cuh"
 
 constexpr int kSlices = kStepK / 16;

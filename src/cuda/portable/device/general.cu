@@ -48,22 +48,8 @@ struct RowReader {
             const int64_t index = smm_tile_scale_index(operand, tile, row, k / static_cast<uint32_t>(scales.block_k));
             scale = smm_load(scales.type, operand.scales, index);
         }
-        switch (operand.layout.type) {
-            case SMM_TYPE_F16:
-                stage_as<SMM_TYPE_F16>(tile, k, target);
-                break;
-            case SMM_TYPE_BF16:
-                stage_as<SMM_TYPE_BF16>(tile, k, target);
-                break;
-            case SMM_TYPE_E4M3:
-                stage_as<SMM_TYPE_E4M3>(tile, k, target);
-                break;
-            case SMM_TYPE_E5M2:
-                stage_as<SMM_TYPE_E5M2>(tile, k, target);
-                break;
-            default:
-                stage_as<SMM_TYPE_E2M1>(tile, k, target);
-        }
+        smm_with_type<SMM_TYPES_16_BIT | SMM_TYPES_QUANTIZED>(
+            operand.layout.type, [&]<smm_type kType>() { stage_as<kType>(tile, k, target); });
         smm_shared_at<float>(scale_target) = scale;
     }
 };

@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-#include "cuda/device/ptx/convert.cuh"
+#include "cuda/device/decode/fp8.cuh"
 #include "cuda/device/ptx/shared.cuh"
 #include "scalemm.h"
 
@@ -45,20 +45,6 @@ static __device__ __forceinline__ float smm_fresh_zero() {
     float zero;
     asm volatile("mov.f32 %0, 0f00000000;" : "=f"(zero));
     return zero;
-}
-
-/// Unlike a shift, this costs nothing: a conversion can read either half of a register.
-static __device__ __forceinline__ uint16_t smm_half_of(uint32_t word, int half) {
-    uint16_t halves[2];
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
-    return halves[half];
-}
-
-/// Two of a word's four FP8 codes, as a pair of f16.
-template <smm_type kType>
-static __device__ __forceinline__ uint32_t smm_widen_fp8(uint32_t codes, int half) {
-    return kType == SMM_TYPE_E4M3 ? smm_cvt_f16x2_e4m3x2(smm_half_of(codes, half))
-                                  : __byte_perm(codes, 0, half == 0 ? 0x1404 : 0x3424);
 }
 
 /// base + index * stride. Written in C, the product is hoisted out of the loop and takes two registers for each row.

@@ -102,17 +102,17 @@ template <smm_portable_kind kOperands>
 static __device__ __forceinline__ void multiply(const smm_portable_params &params, const Work &work, Sums &sums) {
     const smm_operand &b = params.b.layout;
     if constexpr (kOperands == SMM_PORTABLE_16_BIT) {
-        smm_with_type<SMM_TYPE_BF16, SMM_TYPE_F16>(
+        smm_with_type<SMM_TYPES_16_BIT>(
             b.type, [&]<smm_type kType>() { multiply_with<Reader16Bit<kType>>(params, work, sums); });
     } else if constexpr (kOperands == SMM_PORTABLE_DECODE_FP4) {
-        smm_with_type<SMM_TYPE_E4M3, SMM_TYPE_E8M0>(b.scales.type, [&]<smm_type kScale>() {
+        smm_with_type<SMM_TYPES_BYTE_SCALES>(b.scales.type, [&]<smm_type kScale>() {
             multiply_with<ReaderDecoding<SMM_TYPE_E2M1, kScale>>(params, work, sums);
         });
     } else {
-        smm_with_type<SMM_TYPE_E4M3, SMM_TYPE_E5M2>(b.type, [&]<smm_type kB>() {
-            smm_with_type<SMM_TYPE_E8M0, SMM_TYPE_F32>(b.scales.type, [&]<smm_type kScale>() {
-                multiply_with<ReaderDecoding<kB, kScale>>(params, work, sums);
-            });
+        smm_with_type<SMM_TYPES_FP8>(b.type, [&]<smm_type kB>() {
+            smm_with_type<SMM_TYPE_BIT(SMM_TYPE_E8M0) | SMM_TYPE_BIT(SMM_TYPE_F32)>(
+                b.scales.type,
+                [&]<smm_type kScale>() { multiply_with<ReaderDecoding<kB, kScale>>(params, work, sums); });
         });
     }
 }

@@ -84,9 +84,9 @@ struct Loop {
     }
 
     __device__ __forceinline__ void multiply(const smm_portable_params &params, const Job &job, Runs &runs) const {
-        smm_with_type<SMM_TYPE_E4M3, SMM_TYPE_E5M2>(params.b.layout.type, [&]<smm_type kB>() {
-            smm_with_type<SMM_TYPE_E4M3, SMM_TYPE_E5M2>(
-                params.a.layout.type, [&]<smm_type kA>() { multiply_steps<kA, kB>(params, job, runs); });
+        smm_with_type<SMM_TYPES_FP8>(params.b.layout.type, [&]<smm_type kB>() {
+            smm_with_type<SMM_TYPES_FP8>(params.a.layout.type,
+                                         [&]<smm_type kA>() { multiply_steps<kA, kB>(params, job, runs); });
         });
     }
 

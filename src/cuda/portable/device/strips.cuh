@@ -128,11 +128,11 @@ static __device__ __forceinline__ void smm_finish_strip(const smm_portable_param
                 smm_for_run(run, [factor](float v) { return __fmul_rn(v, factor); });
             }
         }
-        smm_with_type<SMM_TYPE_BF16, SMM_TYPE_F16>(d.type, [&]<smm_type kType>() {
+        smm_with_type<SMM_TYPES_16_BIT>(d.type, [&]<smm_type kType>() {
 #pragma unroll
             for (int run = 0; run < kRuns; run++, corner += 8 * d.row_stride) {
                 uint32_t words[kRunColumns / 2];
-                smm_round_run_to_16bit(kType, runs[run], words);
+                smm_encode_run<kType>(runs[run], words);
                 smm_store_global_if(8 * run < rows, corner, {words[0], words[1], words[2], words[3]});
             }
         });

@@ -57,16 +57,6 @@ static __device__ __forceinline__ int smm_lane_b_row(int fragment, int half) {
     return smm_warp_b_row() + 16 * fragment + 8 * half + smm_lane() / 4;
 }
 
-/// Calls `function` with whichever of two types `type` is, as a constant.
-template <smm_type kFirst, smm_type kSecond, typename Function>
-static __device__ __forceinline__ void smm_with_type(smm_type type, Function function) {
-    if (type == kFirst) {
-        function.template operator()<kFirst>();
-    } else {
-        function.template operator()<kSecond>();
-    }
-}
-
 /// A tile, or one share of its K.
 struct Work {
     smm_tile tile;

@@ -4,7 +4,7 @@
 // to four pairs: in the stored order, or, where B is e2m1, with elements i and i + 4 in pair i.
 #pragma once
 
-#include "cuda/device/decoders.cuh"
+#include "cuda/device/decode/weights.cuh"
 #include "cuda/stream/device/copier.cuh"
 
 extern __shared__ __align__(128) char smm_shared[];
@@ -12,24 +12,6 @@ extern __shared__ __align__(128) char smm_shared[];
 template <typename T>
 static __device__ __forceinline__ T &smm_at_shared(uint32_t address) {
     return *static_cast<T *>(__cvta_shared_to_generic(address));
-}
-
-static __device__ __forceinline__ uint32_t smm_mul_f16x2(uint32_t a, uint32_t b) {
-    uint32_t product;
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-    return product;
-}
-
-/// As smm_place_e2m1(), but to f16, and so times 2^-14.
-static __device__ __forceinline__ void smm_place_e2m1_in_f16(uint32_t codes, uint32_t (&pairs)[4]) {
-    constexpr uint32_t kSigns = 0x80808080;
-    constexpr uint32_t kSignAndMagnitude = 0x8E008E00;
-    const uint32_t even = smm_select_bits(kSigns, codes << 4, codes << 1);
-    const uint32_t odd = smm_select_bits(kSigns, codes, codes >> 3);
-    pairs[0] = even << 8 & kSignAndMagnitude;
-    pairs[1] = odd << 8 & kSignAndMagnitude;
-    pairs[2] = even & kSignAndMagnitude;
-    pairs[3] = odd & kSignAndMagnitude;
 }
 
 /// Where a lane's pieces of a row lie in a stage.

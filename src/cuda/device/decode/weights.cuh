@@ -1,55 +1,9 @@
-// Decoders from packed weights and one-byte scales to pairs of bf16. Every result is exact.
-//
-// They take elements in whatever order is cheapest: pair i holds elements i and i + 4 of eight. The order within a dot
-// product is free, and SMM_PREPASS_EXPAND writes the other operand to match.
+// From quantised weights and their one-byte scales to pairs of 16-bit values. Every result is exact.
 #pragma once
 
-#include "cuda/device/ptx/convert.cuh"
-#include "scalemm.h"
-
-/// The bits of `chosen` where `mask` is set, and those of `other` elsewhere. Written in C it becomes two instructions.
-static __device__ __forceinline__ uint32_t smm_select_bits(uint32_t mask, uint32_t chosen, uint32_t other) {
-    uint32_t bits;
-    asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(bits) : "r"(mask), "r"(chosen), "r"(other));
-    return bits;
-}
-
-/// Eight e2m1 codes, each times 2^-126: the magnitude goes to bf16's lowest exponent bits and top mantissa bit, where
-/// 0.5 is a subnormal and needs no special case. The two codes of a byte move their magnitudes and signs together.
-static __device__ __forceinline__ void smm_place_e2m1(uint32_t codes, uint32_t (&pairs)[4]) {
-    constexpr uint32_t kMagnitudes = 0x03FF03FF;
-    constexpr uint32_t kSignAndMagnitude = 0x81C081C0;
-    const uint32_t bytes[2] = {smm_select_bits(kMagnitudes, codes << 2, codes << 8),
-                               smm_select_bits(kMagnitudes, codes >> 6, codes)};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        pairs[i] = bytes[i / 2] << (i % 2 == 0 ? 4 : 0) & kSignAndMagnitude;
-    }
-}
-
-/// The pair of the values' top halves, which loses nothing if they fit in bf16.
-static __device__ __forceinline__ uint32_t smm_cut_to_bf16x2(float first, float second) {
-    return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
-}
-
-/// An e8m0 scale, twice.
-static __device__ __forceinline__ uint32_t smm_e8m0_pair(uint32_t code) {
-    constexpr uint32_t kLeast = 0x00400040;  // 2^-127 is subnormal.
-    const uint32_t pair = max(code * 0x00800080, kLeast);
-    return smm_fma_bf16x2(pair, 0, pair);  // Code 255 has become infinity; this makes it NaN.
-}
-
-/// Eight FP8 codes.
-template <smm_type kType>
-static __device__ __forceinline__ void smm_decode_fp8(uint32_t low_codes, uint32_t high_codes, uint32_t (&pairs)[4]) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const uint32_t codes = __byte_perm(low_codes, high_codes, i < 2 ? 0x5140 : 0x7362);
-        const uint32_t halves = kType == SMM_TYPE_E4M3 ? smm_cvt_f16x2_e4m3x2(codes >> (i % 2 * 16))
-                                                       : __byte_perm(codes, 0, i % 2 == 0 ? 0x1404 : 0x3424);
-        pairs[i] = smm_cut_to_bf16x2(smm_cvt_f32_f16(halves), smm_cvt_f32_f16(halves >> 16));
-    }
-}
+#include "cuda/device/decode/e2m1.cuh"
+#include "cuda/device/decode/e8m0.cuh"
+#include "cuda/device/decode/fp8.cuh"
 
 /// Decodes weights of type kElement and, unless kScale is f32, multiplies them by their scale.
 template <smm_type kElement, smm_type kScale>
@@ -61,7 +15,7 @@ struct WeightDecoder {
 
     static __device__ __forceinline__ uint32_t prepare_scale(uint32_t code) {
         if constexpr (kScale == SMM_TYPE_E4M3) {
-            const float scale = smm_cvt_f32_f16(smm_cvt_f16x2_e4m3x2(code)) * 0x1p118F;
+            const float scale = smm_decode_e4m3_scale(code) * 0x1p118F;
             return smm_cut_to_bf16x2(scale, scale);
         } else {
             return smm_e8m0_pair(code);
