@@ -75,10 +75,11 @@ static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
     return (size_t)snprintf(text, capacity, "%s (%s)\n", state->kernel->name, state->kernel->summary);
 }
 
-static void zero_unused_rows(const smm_gemm_desc *desc, const int32_t *counts, void *d) {
+static void zero_unused_rows(const smm_gemm_desc *desc, const smm_gemm_args *args) {
+    const int32_t *counts = args->counts;
     if (desc->grouping == SMM_GROUPING_OFFSETS) {
-        smm_zero_rows(desc, d, 0, counts[0]);
-        smm_zero_rows(desc, d, counts[desc->groups], desc->m);
+        smm_zero_rows(desc, args, 0, counts[0]);
+        smm_zero_rows(desc, args, counts[desc->groups], desc->m);
         return;
     }
     if (desc->grouping == SMM_GROUPING_ROW_INDEX) {
@@ -86,13 +87,13 @@ static void zero_unused_rows(const smm_gemm_desc *desc, const int32_t *counts, v
         for (int64_t row = 0; row < desc->m; row++) {
             follows_run = counts[row] >= 0 || (follows_run && row % desc->group_alignment != 0);
             if (follows_run && counts[row] < 0) {
-                smm_zero_rows(desc, d, row, row + 1);
+                smm_zero_rows(desc, args, row, row + 1);
             }
         }
         return;
     }
     for (int64_t group = 0; group < desc->groups; group++) {
-        smm_zero_rows(desc, d, counts[group], smm_min(smm_round_up(counts[group], desc->group_alignment), desc->m));
+        smm_zero_rows(desc, args, counts[group], smm_min(smm_round_up(counts[group], desc->group_alignment), desc->m));
     }
 }
 
@@ -112,7 +113,7 @@ static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *st
     free(cast_memory);
     SMM_TRY(status);
     if (desc->zero_unused_rows) {
-        zero_unused_rows(desc, args->counts, args->d);
+        zero_unused_rows(desc, args);
     }
     return SMM_OK;
 }

@@ -1,7 +1,7 @@
 // Each step is a pass over one row of a tile, in a loop that the compiler can vectorise.
 #include "cpu/epilogue.h"
 
-#include <math.h>
+#include "core/scaling.h"
 
 static inline void load_typed(smm_type type, const void *data, int64_t first, int64_t stride, int64_t count,
                               float *values) {
@@ -119,6 +119,27 @@ static inline void store_typed(smm_type type, void *d, int64_t first, int64_t st
     }
 }
 
+// Takes `count` values from `column` of D, which starts a block. Writes their scales, and scales them in place.
+static void scale_blocks(const smm_gemm_desc *desc, float *scales, int64_t group, int64_t row, int64_t column,
+                         int64_t count, float *values) {
+    const smm_scaling scaling = smm_scaling_of_result(desc->d.type, desc->d_rule);
+    const smm_scales *layout = &desc->d_scales;
+    for (int64_t first = 0; first < count; first += SMM_D_SCALE_BLOCK) {
+        const int64_t end = smm_min(first + SMM_D_SCALE_BLOCK, count);
+        uint32_t amax = 0;
+        for (int64_t i = first; i < end; i++) {
+            amax = smm_amax_with(amax, values[i], scaling.finite_only);
+        }
+        const smm_block_scale scale = smm_find_scale(&scaling, amax, 1);
+        const int64_t block = (column + first) / SMM_D_SCALE_BLOCK;
+        scales[group * layout->group_stride + row * layout->row_stride + block * layout->k_stride] =
+            smm_f32_from_bits(scale.code);
+        for (int64_t i = first; i < end; i++) {
+            values[i] = smm_apply_scale(scaling.rule, values[i], scale);
+        }
+    }
+}
+
 static void store_row(const smm_tile *tile, int64_t row, int64_t count, const double *values) {
     const smm_matrix *d = &tile->desc->d;
     const int64_t column = smm_is_gated(tile->desc->activation) ? tile->first_column / 2 : tile->first_column;
@@ -126,6 +147,11 @@ static void store_row(const smm_tile *tile, int64_t row, int64_t count, const do
     float nearest[SMM_TILE_MAX_COLUMNS];
     for (int64_t i = 0; i < count; i++) {
         nearest[i] = (float)values[i];
+    }
+    if (tile->desc->d_scales.type != SMM_TYPE_NONE) {
+        scale_blocks(tile->desc, tile->args->d_scales, tile->segment.group, row, column, count, nearest);
+        store_typed(d->type, tile->args->d, first, d->column_stride, count, nearest);
+        return;
     }
     switch (d->type) {
         case SMM_TYPE_F32:
@@ -162,11 +188,14 @@ void smm_finish_row_f32(const smm_tile *tile, int64_t row, const float *sums) {
     smm_finish_row(tile, row, widened);
 }
 
-void smm_zero_rows(const smm_gemm_desc *desc, void *d, int64_t first, int64_t end) {
+void smm_zero_rows(const smm_gemm_desc *desc, const smm_gemm_args *args, int64_t first, int64_t end) {
     const int64_t columns = smm_output_columns(desc);
     for (int64_t row = first; row < end; row++) {
         for (int64_t column = 0; column < columns; column++) {
-            smm_store_code(desc->d.type, d, row * desc->d.row_stride + column * desc->d.column_stride, 0);
+            smm_store_code(desc->d.type, args->d, row * desc->d.row_stride + column * desc->d.column_stride, 0);
+            if (desc->d_scales.type != SMM_TYPE_NONE && column % SMM_D_SCALE_BLOCK == 0) {
+                scale_blocks(desc, args->d_scales, 0, row, column, 1, &(float){0});
+            }
         }
     }
 }

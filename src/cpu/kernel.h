@@ -10,7 +10,8 @@ enum { SMM_CACHE_LINE = 64 };
 /// What every CPU kernel supports through the code that they share: the casts, the scheduler and the epilogue.
 #define SMM_CPU_SHARED_FEATURES                                                                                 \
     (SMM_FEATURES_OF_CASTS | SMM_FEATURES_OF_ROW_GROUPS | SMM_FEATURES_OF_K_GROUPS | SMM_FEATURES_OF_EPILOGUE | \
-     SMM_FEATURE_ZERO_UNUSED_ROWS | SMM_FEATURE_ZERO_ROWS_AFTER_RUNS | SMM_FEATURE_BATCH_INVARIANT)
+     SMM_FEATURE_D_SCALES | SMM_FEATURE_ZERO_UNUSED_ROWS | SMM_FEATURE_ZERO_ROWS_AFTER_RUNS |                   \
+     SMM_FEATURE_BATCH_INVARIANT)
 
 typedef struct smm_cpu_kernel {
     const char *name;

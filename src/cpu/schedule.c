@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "core/error.h"
+#include "core/scaling.h"
 #include "cpu/kernel.h"
 
 // Decoding an element costs about as much as this many multiply-adds.
@@ -41,6 +42,16 @@ static workload measure(const smm_gemm_desc *desc, const int32_t *counts) {
     return work;
 }
 
+_Static_assert(SMM_TILE_MAX_COLUMNS % (2 * SMM_D_SCALE_BLOCK) == 0, "a tile must hold whole blocks of a gated D");
+
+// A block of D's scales lies within one tile.
+static int64_t column_step(const smm_gemm_desc *desc) {
+    if (desc->d_scales.type == SMM_TYPE_NONE) {
+        return SMM_TILE_COLUMN_STEP;
+    }
+    return smm_is_gated(desc->activation) ? 2 * SMM_D_SCALE_BLOCK : SMM_D_SCALE_BLOCK;
+}
+
 // Large tiles decode each element fewer times; small ones leave fewer threads idle in the last round.
 static void choose_tile(schedule *plan, const workload *work, int threads) {
     const int64_t step = plan->kernel->tile_m;
@@ -51,7 +62,7 @@ static void choose_tile(schedule *plan, const workload *work, int threads) {
         const int64_t rows = smm_round_up(smm_ceil_div(work->most_rows, cuts), step);
         const int64_t row_tiles = work->segments * smm_ceil_div(typical_rows, rows);
         const int64_t height = smm_min(rows, typical_rows);
-        for (int64_t columns = SMM_TILE_MAX_COLUMNS; columns > 0; columns -= SMM_TILE_COLUMN_STEP) {
+        for (int64_t columns = SMM_TILE_MAX_COLUMNS; columns > 0; columns -= column_step(plan->desc)) {
             const int64_t width = smm_min(columns, plan->desc->n);
             const int64_t rounds = smm_ceil_div(row_tiles * smm_ceil_div(plan->desc->n, columns), threads);
             const double cost = (double)rounds * (double)(height * width + DECODE_COST * (height + width));
@@ -127,11 +138,8 @@ smm_status smm_cpu_schedule(const smm_cpu_kernel *kernel, const smm_gemm_desc *d
     if (work.cost < LEAST_PARALLEL_COST) {
         threads = 1;
     }
-    schedule plan = {.kernel = kernel,
-                     .desc = desc,
-                     .args = args,
-                     .tile_rows = kernel->tile_m,
-                     .tile_columns = SMM_TILE_COLUMN_STEP};
+    schedule plan = {
+        .kernel = kernel, .desc = desc, .args = args, .tile_rows = kernel->tile_m, .tile_columns = column_step(desc)};
     choose_tile(&plan, &work, threads);
 
     // Plain malloc, because glibc reuses its blocks from call to call more readily than aligned ones.

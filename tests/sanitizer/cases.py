@@ -8,7 +8,7 @@ import dataclasses
 import random
 
 from support.bad_counts import BAD_COUNTS, bad_case
-from support.binding import Grouping, Type
+from support.binding import Grouping, ScaleRule, Type
 from support.case import K_GROUPINGS
 from support.families import EPILOGUES, FAMILIES, case_of
 from support.groups import grouped
@@ -32,6 +32,7 @@ def of_kernel(kernel):
         makers += [
             kernel.shaped(m - 1, n - 3, 3 * k, settings=":split=2"),
             kernel.shaped(m - 1, 3 * n - 8, 2 * k, settings=":multicast=2", sm_limit=2, **EPILOGUES["gelu"]),
+            kernel.shaped(m + 3, 300, 2 * k, d_type=Type.E4M3, d_rule=ScaleRule.AMAX, d_scale_layout="transposed"),
         ]
     return [Product(case, kernel.device) for case in kernel.one_each(*makers)]
 

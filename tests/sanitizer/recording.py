@@ -3,7 +3,7 @@
 import ctypes
 
 import torch
-from support import quantizing
+from support import binding, quantizing
 from support.binding import OperandArgs, Type
 from support.formats import decode
 from support.problem import Problem
@@ -24,7 +24,8 @@ class Product:
         self._problem = problem = Problem(case, "cpu", planned_for=device)
         self._passed = None
         self.kernel = problem.plan.kernel
-        buffers = [_buffer(problem.d, is_output=True), *map(_buffer, [*problem.inputs(), problem.counts])]
+        buffers = [_buffer(array, is_output=True) for array in problem.outputs()]
+        buffers += map(_buffer, [*problem.inputs(), problem.counts])
         buffers.append(Buffer(problem.workspace.address, problem.workspace.bytes, None))
         desc = problem.case.descriptor()
         label = f"{'; '.join(str(problem.plan).splitlines())}: {problem.case!r}"
@@ -32,7 +33,8 @@ class Product:
 
     def check(self, outputs):
         if outputs != self._passed:
-            ctypes.memmove(self._problem.d.address, outputs[0], self._problem.d.bytes)
+            for array, contents in zip(self._problem.outputs(), outputs, strict=True):
+                ctypes.memmove(array.address, contents, array.bytes)
             self._problem.check()
             self._passed = outputs
 
@@ -61,12 +63,12 @@ def round_trip(scheme, shape, real_type, device, layout=None, counts=None):
     pointers = {"real": real.address, "counts": conversion.counts.data_ptr()}
 
     workspace = torch.empty(quantizing.query(desc, device).workspace_bytes, dtype=torch.uint8)
-    args = quantizing.QuantizeArgs(**pointers, **conversion.addresses())
+    args = binding.QuantizeArgs(**pointers, **conversion.addresses())
     args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace.nbytes
     scratch = [Buffer(workspace.data_ptr(), workspace.nbytes, None)]
     yield _Conversion(label, "smm_quantize", desc, args, [real, conversion.counts], quantized, scratch)
 
-    args = quantizing.DequantizeArgs(quantized=OperandArgs(**conversion.addresses()), **pointers)
+    args = binding.DequantizeArgs(quantized=OperandArgs(**conversion.addresses()), **pointers)
     yield _Conversion(label, "smm_dequantize", desc, args, [*quantized, conversion.counts], [real])
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.binding import Activation, Grouping, Type
+from support.binding import Activation, Grouping, ScaleRule, Type
 from support.checker import (
     FP8_TENSOR_CORE_TOLERANCE,
     assert_within_bound,
@@ -64,6 +64,18 @@ def test_a_stray_write_fails(offset):
     problem = check(grouped(case_of("bf16", 0, 16, 16, d_layout="padded"), Grouping.OFFSETS, [2]), "cpu")
     problem.d.memory[problem.d.start + offset] = 0
     with pytest.raises(AssertionError, match="1 elements outside the result were written"):
+        problem.check()
+
+
+@pytest.mark.parametrize(
+    ("array", "row", "change", "words"),
+    [("d", 0, -2, "1 of 1400 elements"), ("d_scales", 0, 2**14, "1 of D's scales"), ("d_scales", 6, 1, "outside")],
+)
+def test_a_fault_in_a_quantised_result_fails(array, row, change, words):
+    case = case_of("bf16", 0, 200, 16, d_type=Type.E4M3, d_rule=ScaleRule.AMAX)
+    problem = check(grouped(case, Grouping.OFFSETS, [2]), "cpu")
+    getattr(problem, array).codes[0, row, 1] += change
+    with pytest.raises(AssertionError, match=words):
         problem.check()
 
 

@@ -15,12 +15,18 @@ STEP = 128
 
 
 def folding(case, device):
-    """A problem like a quantiser's: e4m3 blocks fill their format, and scales lie within a factor of four."""
+    """A problem like a quantiser's, whose e4m3 blocks fill their format.
+
+    Scales differ 16-fold, but only 4-fold with e4m3 elements, whose folded sums docs/numerics.md bounds only so far.
+    """
     forced = "hopper_fp8_from" if binding.query_device(device).capability == 90 else None
     problem = Problem(case.but(kernel=forced), device)
     generator = torch.Generator().manual_seed(1)
+    reach = 1 if Type.E4M3 in (case.a.type, case.b.type) else 2
     for operand in (problem.a, problem.b):
-        operand.scale_codes.copy_(torch.randint(126, 129, operand.scale_codes.shape, generator=generator))
+        operand.scale_codes.copy_(
+            torch.randint(127 - reach, 128 + reach, operand.scale_codes.shape, generator=generator)
+        )
         if operand.format.type == Type.E4M3:
             values = torch.randn(operand.codes.shape, generator=generator).to(device)
             operand.codes.copy_(encode((values.abs() if case.data == "same_sign" else values) * 128, Type.E4M3))

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support.binding import Type
+from support.binding import ScaleRule, Type
 from support.formats import BITS, CODE_DTYPES
-from support.quantizing import Buffers, Conversion, Layout, Rule, Scheme, all_ones
+from support.quantizing import Buffers, Conversion, Layout, Scheme, all_ones
 
 NUMPY_TYPES = {
     Type.F32: np.float32,
@@ -50,7 +50,7 @@ def around_every_tie(type_):
 
 
 def assert_encodes(codes, real_type, type_, device):
-    scheme = Scheme(type_, rule=Rule.GIVEN)
+    scheme = Scheme(type_, rule=ScaleRule.GIVEN)
     got = Conversion(scheme, codes.view(1, 1, -1), real_type, device).quantize()
     expected = codes_of(values_of(codes, real_type), type_).view(1, 1, -1)
     if type_ != Type.E2M1:
@@ -61,7 +61,7 @@ def assert_encodes(codes, real_type, type_, device):
 
 def dequantized(codes, type_, scale_codes, scale_type, real_type, device):
     """Each row of `codes` times its scale."""
-    scheme = Scheme(type_, scale_type, (1, 0), Rule.GIVEN)
+    scheme = Scheme(type_, scale_type, (1, 0), ScaleRule.GIVEN)
     conversion = Conversion(
         scheme, all_ones((1, *codes.shape), real_type), real_type, device, None, None, scale_codes.view(1, -1, 1)
     )

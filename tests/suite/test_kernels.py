@@ -8,14 +8,9 @@ from support.binding import Grouping, Type
 from support.case import K_GROUPINGS, Spread
 from support.families import EPILOGUES, FAMILIES
 from support.groups import grouped
-from support.kernels import KERNELS
+from support.kernels import each_kernel
 
-
-@pytest.fixture(
-    params=[pytest.param(each, id=each.name, marks=[pytest.mark.gpu] * (each.device == "cuda")) for each in KERNELS]
-)
-def kernel(request):
-    return request.param
+pytestmark = each_kernel
 
 
 def test_formats(kernel):

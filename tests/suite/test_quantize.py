@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 from support import binding, quantizing, storage
-from support.binding import GlobalScale, Type
+from support.binding import GlobalScale, ScaleRule, Type
 from support.formats import BITS, CODE_DTYPES, decode, encode
-from support.quantizing import Buffers, Conversion, Layout, Rule, Scheme, all_ones
+from support.quantizing import Buffers, Conversion, Layout, Scheme, all_ones
 from support.schemes import NVFP4, SCHEMES, given_scales, random_codes, random_layout
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
@@ -132,6 +132,8 @@ def test_nan_and_infinity_spoil_their_own_rows_alone(name, device):
     others = [0, 1, 3, 4, 6, 7]
     assert torch.equal(results[0][others], results[1][others])
     assert results[1][2, 3].isnan()
+    if SCHEMES[name].block[0] == 1:
+        assert results[1][5, 200].isnan()
 
 
 @pytest.mark.gpu
@@ -165,7 +167,7 @@ def test_over_2_to_the_31_elements(name):
     small = Conversion(scheme, random_codes((1, 128, k), Type.BF16), Type.BF16, "cpu")
     expected = small.quantize()
     real = small.real.codes.cuda().repeat(repeats, 1, 1)
-    desc = quantizing.QuantizeDesc(rows=128 * repeats, k=k, rule=scheme.rule, amax_floor=scheme.amax_floor)
+    desc = binding.QuantizeDesc(rows=128 * repeats, k=k, rule=scheme.rule, amax_floor=scheme.amax_floor)
     desc.real = binding.Matrix(type=Type.BF16)
     scales = binding.Scales(type=scheme.scale_type, block_rows=scheme.block[0], block_k=scheme.block[1])
     desc.quantized = binding.Operand(type=scheme.type, scales=scales, global_scale=scheme.global_scale)
@@ -175,14 +177,14 @@ def test_over_2_to_the_31_elements(name):
         for size in (info.data_bytes, info.scales_bytes, info.workspace_bytes)
     )
     operand = {"data": data.data_ptr(), "scales": scales.data_ptr(), "global_scale": global_scale.data_ptr()}
-    args = quantizing.QuantizeArgs(
+    args = binding.QuantizeArgs(
         real=real.data_ptr(), workspace=workspace.data_ptr(), workspace_bytes=len(workspace), **operand
     )
     quantizing.call("smm_quantize", desc, "cuda", args)
     for got, array in ((data, expected.data), (scales, expected.scales)):
         period = array.memory[array.start : array.start + array.bytes].cuda()
         assert torch.equal(got.view(-1, len(period)), period.expand(len(got) // len(period), -1))
-    args = quantizing.DequantizeArgs(quantized=binding.OperandArgs(**operand), real=real.data_ptr())
+    args = binding.DequantizeArgs(quantized=binding.OperandArgs(**operand), real=real.data_ptr())
     quantizing.call("smm_dequantize", desc, "cuda", args)
     assert torch.equal(real, small.dequantize().codes.cuda().expand_as(real))
     del real, data, got
@@ -205,9 +207,9 @@ def assert_matches_peer(scheme, x, data, scales, device, layout=None):
 @pytest.mark.parametrize(
     ("type_", "rule", "mode"),
     [
-        *itertools.product([Type.E4M3, Type.E5M2, Type.E2M1], [Rule.MX_FLOOR], ["FLOOR"]),
-        *itertools.product([Type.E4M3, Type.E5M2, Type.E2M1], [Rule.AMAX], ["RCEIL"]),
-        (Type.E2M1, Rule.MX_ROUNDED, "EVEN"),
+        *itertools.product([Type.E4M3, Type.E5M2, Type.E2M1], [ScaleRule.MX_FLOOR], ["FLOOR"]),
+        *itertools.product([Type.E4M3, Type.E5M2, Type.E2M1], [ScaleRule.AMAX], ["RCEIL"]),
+        (Type.E2M1, ScaleRule.MX_ROUNDED, "EVEN"),
     ],
 )
 def test_mx_matches_torchao(type_, rule, mode, device):

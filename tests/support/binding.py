@@ -1,22 +1,24 @@
-"""include/scalemm.h through ctypes. The library is taken from $SCALEMM_LIBRARY_DIR, or else from build/."""
+"""include/scalemm.h as ctypes, made from what cffi reads in it.
+
+The library is taken from $SCALEMM_LIBRARY_DIR, or else from build/. The structs are ctypes' because those
+take a tensor's address as a plain number and keep a string alive.
+"""
 
 import ctypes
 import enum
 import functools
 import os
-from ctypes import (
-    POINTER,
-    byref,
-    c_bool,
-    c_char,
-    c_char_p,
-    c_int,
-    c_int32,
-    c_int64,
-    c_size_t,
-    c_void_p,
-)
+import re
+from ctypes import byref, c_void_p
 from pathlib import Path
+
+import cffi
+
+ROOT = Path(__file__).resolve().parents[2]
+
+_SOURCE = re.sub(r"#ifdef __cplusplus.*?#endif", "", (ROOT / "include/scalemm.h").read_text(), flags=re.DOTALL)
+_HEADER = cffi.FFI()
+_HEADER.cdef(re.sub(r"^#.*|^SMM_API", "", _SOURCE, flags=re.MULTILINE))
 
 
 class _Enum(enum.IntEnum):
@@ -24,103 +26,84 @@ class _Enum(enum.IntEnum):
         return f"{type(self).__name__}.{self.name}"
 
 
-Status = _Enum("Status", "OK INVALID UNSUPPORTED DEVICE MEMORY", start=0)
-DeviceKind = _Enum("DeviceKind", "CPU CUDA", start=0)
-Type = _Enum("Type", "NONE F32 F16 BF16 E4M3 E5M2 E2M1 E8M0", start=0)
-ScaleLayout = _Enum("ScaleLayout", "STRIDED TILED_128X4 TILED_8X4 TILED_128X4_PER_GROUP", start=0)
-GlobalScale = _Enum("GlobalScale", "NONE MULTIPLIES DIVIDES", start=0)
-ScaleRule = _Enum("ScaleRule", "GIVEN AMAX POW2", start=0)
-Grouping = _Enum("Grouping", "DENSE BATCHED OFFSETS ALIGNED_ENDS MASKED ROW_INDEX K_SIZES K_PACKED", start=0)
-Activation = _Enum("Activation", "NONE RELU GELU GELU_TANH SILU SWIGLU SWIGLU_OSS", start=0)
+def _enum(name, c_name, prefix):
+    values = _HEADER.typeof(c_name).relements
+    return _Enum(name, sorted(((key.removeprefix(prefix), value) for key, value in values.items()), key=lambda p: p[1]))
 
 
-def _struct(name, /, **fields):
-    """A structure whose `size` field, if it has one, fills itself."""
+Status = _enum("Status", "smm_status", "SMM_")
+DeviceKind = _enum("DeviceKind", "smm_device_kind", "SMM_DEVICE_")
+Type = _enum("Type", "smm_type", "SMM_TYPE_")
+ScaleLayout = _enum("ScaleLayout", "smm_scale_layout", "SMM_SCALES_")
+RowOrder = _enum("RowOrder", "smm_row_order", "SMM_ROWS_")
+GlobalScale = _enum("GlobalScale", "smm_global_scale", "SMM_GLOBAL_SCALE_")
+ScaleRule = _enum("ScaleRule", "smm_scale_rule", "SMM_SCALE_")
+Grouping = _enum("Grouping", "smm_grouping", "SMM_GROUPING_")
+Activation = _enum("Activation", "smm_activation", "SMM_ACTIVATION_")
 
-    def initialise(self, **values):
-        ctypes.Structure.__init__(self, **values)
-        if "size" in fields:
+
+class _Struct(ctypes.Structure):
+    """Fills its own `size`, if it has one, and refuses a name that is no field."""
+
+    __slots__ = ()
+
+    def __init__(self, **values):
+        super().__init__(**values)
+        if hasattr(self, "size"):
             self.size = ctypes.sizeof(self)
 
-    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items()), "__init__": initialise})
+
+@functools.cache
+def _struct_with(fields):
+    return type("Struct", (_Struct,), {"_fields_": fields, "__slots__": ()})
 
 
-def _all(ctype, names):
-    return dict.fromkeys(names.split(), ctype)
+def _ctype(c_type):
+    match c_type.kind:
+        case "void":
+            return None
+        case "enum":
+            return ctypes.c_int
+        case "pointer":
+            return ctypes.c_char_p if c_type.item.cname == "char" else c_void_p
+        case "array":
+            return _ctype(c_type.item) * c_type.length
+        case "struct":
+            return _struct_with(tuple((name, _ctype(field.type)) for name, field in c_type.fields))
+    return getattr(ctypes, "c_" + re.sub(r"(?<=\d)_t$|^_", "", c_type.cname).lower())
 
 
-Device = _struct(
-    "Device",
-    size=c_size_t,
-    **_all(c_int32, "kind index capability processors"),
-    **_all(c_int64, "shared_memory_bytes l2_bytes memory_bytes memory_bytes_per_s"),
-    name=c_char * 96,
-)
-Scales = _struct(
-    "Scales", type=c_int, layout=c_int, **_all(c_int64, "block_rows block_k row_stride k_stride group_stride")
-)
-Operand = _struct(
-    "Operand",
-    **_all(c_int, "type row_order"),
-    **_all(c_int64, "row_stride k_stride group_stride"),
-    **_all(c_int32, "alignment scales_alignment"),
-    scales=Scales,
-    global_scale=c_int,
-    global_scale_per_group=c_bool,
-    **_all(c_int, "cast_type cast_rule"),
-)
-Matrix = _struct("Matrix", type=c_int, **_all(c_int64, "row_stride column_stride group_stride"))
-GemmDesc = _struct(
-    "GemmDesc",
-    size=c_size_t,
-    **_all(c_int64, "m n k groups"),
-    **_all(c_int32, "grouping group_alignment"),
-    **_all(Operand, "a b"),
-    **_all(Matrix, "alpha bias c d"),
-    activation=c_int,
-    **_all(c_bool, "has_output_scale batch_invariant b_is_constant zero_unused_rows"),
-    sm_limit=c_int32,
-    expected_rows=c_int64,
-    kernel=c_char_p,
-)
-OperandArgs = _struct("OperandArgs", **_all(c_void_p, "data scales global_scale"))
-GemmArgs = _struct(
-    "GemmArgs",
-    size=c_size_t,
-    **_all(OperandArgs, "a b"),
-    **_all(c_void_p, "counts alpha bias c output_scale d workspace"),
-    workspace_bytes=c_size_t,
-)
-PlanInfo = _struct(
-    "PlanInfo",
-    size=c_size_t,
-    kernel=c_char_p,
-    launches=c_int32,
-    **_all(c_size_t, "workspace_bytes a_bytes a_scales_bytes b_bytes b_scales_bytes d_bytes"),
-)
-KernelInfo = _struct("KernelInfo", size=c_size_t, name=c_char_p, **_all(c_int32, "device_kind tile_m tile_n tile_k"))
+def _struct(c_name):
+    struct = _ctype(_HEADER.typeof(c_name))
+    assert ctypes.sizeof(struct) == _HEADER.sizeof(c_name), c_name
+    return struct
 
-_SIGNATURES = {
-    "smm_last_error": (c_char_p,),
-    "smm_device_query": (c_int, c_int, c_int32, POINTER(Device)),
-    "smm_gemm_validate": (c_int, POINTER(GemmDesc)),
-    "smm_plan_create": (c_int, POINTER(GemmDesc), POINTER(Device), POINTER(c_void_p)),
-    "smm_plan_destroy": (None, c_void_p),
-    "smm_plan_query": (c_int, c_void_p, POINTER(PlanInfo)),
-    "smm_plan_describe": (c_size_t, c_void_p, c_char_p, c_size_t),
-    "smm_gemm": (c_int, c_void_p, POINTER(GemmArgs), c_void_p),
-    "smm_kernel_count": (c_int32,),
-    "smm_kernel_query": (c_int, c_int32, POINTER(KernelInfo)),
-}
+
+Device = _struct("smm_device")
+Scales = _struct("smm_scales")
+Operand = _struct("smm_operand")
+Matrix = _struct("smm_matrix")
+Broadcast = _struct("smm_broadcast")
+GemmDesc = _struct("smm_gemm_desc")
+OperandArgs = _struct("smm_operand_args")
+GemmArgs = _struct("smm_gemm_args")
+PlanInfo = _struct("smm_plan_info")
+KernelInfo = _struct("smm_kernel_info")
+QuantizeDesc = _struct("smm_quantize_desc")
+QuantizeInfo = _struct("smm_quantize_info")
+QuantizeArgs = _struct("smm_quantize_args")
+DequantizeArgs = _struct("smm_dequantize_args")
+RepackDesc = _struct("smm_repack_desc")
+RepackArgs = _struct("smm_repack_args")
 
 
 @functools.cache
 def library():
-    directory = os.environ.get("SCALEMM_LIBRARY_DIR") or Path(__file__).resolve().parents[2] / "build"
-    loaded = ctypes.CDLL(str(Path(directory) / "libscalemm.so"))
-    for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(loaded, name)
-        function.restype, function.argtypes = result, arguments
+    path = str(Path(os.environ.get("SCALEMM_LIBRARY_DIR") or ROOT / "build") / "libscalemm.so")
+    loaded, declared = ctypes.CDLL(path), _HEADER.dlopen(path)
+    for name in re.findall(r"^SMM_API .*?(\w+)\(", _SOURCE, flags=re.MULTILINE):
+        function, signature = getattr(loaded, name), _HEADER.typeof(getattr(declared, name))
+        function.restype, function.argtypes = _ctype(signature.result), [_ctype(each) for each in signature.args]
     return loaded
 
 
@@ -138,8 +121,8 @@ class UnsupportedError(LibraryError):
 
 def raise_for(status):
     if status != Status.OK:
-        error = {Status.INVALID: InvalidError, Status.UNSUPPORTED: UnsupportedError}.get(status, LibraryError)
-        raise error(library().smm_last_error().decode())
+        errors = {Status.ERROR_INVALID: InvalidError, Status.ERROR_UNSUPPORTED: UnsupportedError}
+        raise errors.get(status, LibraryError)(library().smm_last_error().decode())
 
 
 @functools.cache
@@ -151,6 +134,7 @@ def query_device(name):
     return device
 
 
+@functools.cache
 def kernel_table():
     table = [KernelInfo() for _ in range(library().smm_kernel_count())]
     for index, info in enumerate(table):
@@ -179,3 +163,7 @@ class Plan:
 
     def run(self, args, stream=None):
         raise_for(library().smm_gemm(self._handle, byref(args), stream))
+
+    @property
+    def kernel_info(self):
+        return next(info for info in kernel_table() if info.name == self.info.kernel)

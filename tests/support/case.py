@@ -24,6 +24,7 @@ TILED_LAYOUTS = {
 ROW_GROUPINGS = (Grouping.OFFSETS, Grouping.ALIGNED_ENDS, Grouping.ROW_INDEX)
 K_GROUPINGS = (Grouping.K_SIZES, Grouping.K_PACKED)
 GATED = (Activation.SWIGLU, Activation.SWIGLU_OSS)
+CAST_RULES = (ScaleRule.GIVEN, ScaleRule.AMAX, ScaleRule.POW2)
 
 
 def ceil_div(value, step):
@@ -64,7 +65,7 @@ class _Record:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Format(_Record):
-    """How A or B is stored."""
+    """How a scaled matrix is stored."""
 
     type: Type
     scale_type: Type = Type.NONE
@@ -77,6 +78,7 @@ class Format(_Record):
     global_scale_per_group: bool = False
     cast_type: Type = Type.NONE
     cast_rule: ScaleRule = ScaleRule.GIVEN
+    computes_global_scale: bool = False  # For A, where every row is in use.
 
     @property
     def multiplied_type(self):
@@ -104,15 +106,18 @@ class Format(_Record):
         if self.layout != "packed":
             operand.group_stride, operand.row_stride, operand.k_stride = strides_of(self.layout, shape, self.type)
         if self.scale_type != Type.NONE:
-            scales = operand.scales
-            scales.type, scales.block_rows, scales.block_k = self.scale_type, self.block_rows, self.block_k
+            operand.scales = self.scales_descriptor(shape)
             operand.scales_alignment = BITS[self.scale_type] // 8 if self.scale_layout == "odd" else 16
-            if self.scale_layout in TILED_LAYOUTS:
-                scales.layout = TILED_LAYOUTS[self.scale_layout]
-            elif self.scale_layout != "packed":
-                strides = strides_of(self.scale_layout, self.scale_shape(shape), self.scale_type)
-                scales.group_stride, scales.row_stride, scales.k_stride = strides
         return operand
+
+    def scales_descriptor(self, shape):
+        scales = binding.Scales(type=self.scale_type, block_rows=self.block_rows, block_k=self.block_k)
+        if self.scale_layout in TILED_LAYOUTS:
+            scales.layout = TILED_LAYOUTS[self.scale_layout]
+        elif self.scale_layout != "packed":
+            strides = strides_of(self.scale_layout, self.scale_shape(shape), self.scale_type)
+            scales.group_stride, scales.row_stride, scales.k_stride = strides
+        return scales
 
 
 class Spread(NamedTuple):
@@ -139,6 +144,8 @@ class Case(_Record):
     c_layout: str = "packed"  # Or "in_place", with D's type.
     d_type: Type = Type.F32
     d_layout: str = "packed"
+    d_rule: ScaleRule | None = None  # Quantises the result, with an f32 scale for each 1 x 128.
+    d_scale_layout: str = "packed"
     activation: Activation = Activation.NONE
     output_scale: float | None = None
     batch_invariant: bool = False
@@ -168,6 +175,11 @@ class Case(_Record):
         return *self.c_shape[:2], self.n // 2 if self.activation in GATED else self.n
 
     @property
+    def d_format(self):
+        """With a `d_rule`."""
+        return Format(self.d_type, Type.F32, 1, 128, self.d_scale_layout, self.d_layout)
+
+    @property
     def is_exact(self):
         """Whether no step before the last rounding has an error, in any order of summing."""
         return (
@@ -183,10 +195,10 @@ class Case(_Record):
 
     def _spread_descriptor(self, spread):
         if spread is None:
-            return binding.Matrix()
+            return binding.Broadcast()
         strides = strides_of("packed", self.spread_shape(spread), spread.type)
         group, row, column = (stride * (axis in spread.axes) for axis, stride in zip("gmn", strides, strict=True))
-        return binding.Matrix(type=spread.type, row_stride=row, column_stride=column, group_stride=group)
+        return binding.Broadcast(type=spread.type, row_stride=row, column_stride=column, group_stride=group)
 
     def descriptor(self):
         c_layout = self.d_layout if self.c_layout == "in_place" else self.c_layout
@@ -201,6 +213,9 @@ class Case(_Record):
             d=_matrix_descriptor(self.d_type, self.d_layout, self.d_shape),
             has_output_scale=self.output_scale is not None,
             kernel=self.kernel and self.kernel.encode(),
+            d_scales=self.d_format.scales_descriptor(self.d_shape) if self.d_rule else binding.Scales(),
+            d_rule=self.d_rule or 0,
+            a_computes_global_scale=self.a.computes_global_scale,
         )
 
     def plan(self, device):

@@ -15,6 +15,20 @@ MXFP4 = Format(Type.E2M1, Type.E8M0, 1, 32, "128x4")
 NVFP4 = Format(Type.E2M1, Type.E4M3, 1, 16, "128x4", global_scale=GlobalScale.DIVIDES)
 
 
+# The formats of docs/formats.md, as the Python calls lay them out.
+DOCUMENTED_FORMATS = {
+    "bf16": BF16,
+    "f16": F16,
+    "fp8": FP8_TENSOR,
+    "fp8_row": FP8_ROW,
+    "fp8_1x128": FP8_1X128,
+    "fp8_128x128": FP8_128X128,
+    "mxfp8": MXFP8,
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4.but(global_scale=GlobalScale.MULTIPLIES),
+}
+
+
 def cast_to(format_, rule=ScaleRule.AMAX, source=Type.BF16):
     return format_.but(type=source, cast_type=format_.type, cast_rule=rule, scale_layout="packed")
 

@@ -40,10 +40,13 @@ def _row_ranges(case):
 
 
 def rows_reached(case):
-    """With `zero_unused_rows`, every row before this one is written."""
+    """The ranges of rows that are written under `zero_unused_rows`."""
+    alignment = case.group_alignment or 128
     if case.grouping == Grouping.OFFSETS:
-        return case.m
-    return round_up(max(_rising(case), default=0), case.group_alignment or 128)
+        return [slice(case.m)]
+    if case.grouping == Grouping.ROW_INDEX:
+        return [slice(first, round_up(end, alignment)) for _, first, end in _row_ranges(case)]
+    return [slice(round_up(max(_rising(case), default=0), alignment))]
 
 
 def segments_of(case):

@@ -5,7 +5,7 @@ import pytest
 from support import binding
 from support.binding import DeviceKind
 from support.families import FAMILIES, case_of
-from support.problem import check_all
+from support.problem import check, check_all
 
 
 class Kernel:
@@ -40,10 +40,13 @@ class Kernel:
     def shaped(self, m, n, k, **options):
         return lambda family: self.case(family, m, n, k, **options)
 
-    def check(self, cases):
+    def check(self, cases, check=check):
         if not cases:
             pytest.skip(f"{self.name} takes none of these cases on this device")
-        check_all(cases, self.device)
+        check_all(cases, self.device, check)
 
 
 KERNELS = [Kernel(info) for info in binding.kernel_table()]
+each_kernel = pytest.mark.parametrize(
+    "kernel", [pytest.param(each, id=each.name, marks=[pytest.mark.gpu] * (each.device == "cuda")) for each in KERNELS]
+)

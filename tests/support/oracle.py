@@ -106,6 +106,23 @@ def _find_scales(values, format_, global_scale):
     return decode(encode(scales.clamp_min(2.0**-126), format_.scale_type), format_.scale_type)
 
 
+def find_global_scale(values, format_):
+    """For f32 values that are not all zero."""
+    amax = values.abs().amax((1, 2) if format_.global_scale_per_group else (0, 1, 2), keepdim=True)
+    span = torch.full_like(amax, LARGEST[Type.E4M3] * LARGEST[format_.cast_type])
+    return span / amax if format_.global_scale == GlobalScale.DIVIDES else amax / span
+
+
+def find_wrong_scales(scales, expected, format_, rule):
+    """Marks the scales of a quantised result that no values within the bound would get."""
+    magnitudes, largest = expected.value.abs(), LARGEST[format_.type]
+    least = block_maxima(magnitudes - expected.error, format_) / largest * (1 - F32_ROUNDINGS)
+    most = block_maxima(magnitudes + expected.error, format_) / largest * (1 + F32_ROUNDINGS)
+    if rule == ScaleRule.POW2:
+        most = torch.where(_raise_to_power_of_two(scales.float()) == scales, 2 * most, torch.nan)
+    return ~((least.clamp_min(2.0**-126) <= scales) & (scales <= most.clamp_min(2.0**-126)))
+
+
 def _raise_to_power_of_two(values):
     return ((values.view(torch.int32) + 0x7FFFFF) & ~0x7FFFFF).view(torch.float32)
 

@@ -8,6 +8,7 @@ from support import binding, gpu, oracle
 from support.binding import GlobalScale, Grouping, ScaleRule, Type
 from support.case import K_GROUPINGS
 from support.checker import (
+    ELEMENTS_SHOWN,
     FP8_TENSOR_CORE_TOLERANCE,
     SUM_TOLERANCE,
     Expected,
@@ -40,7 +41,10 @@ class Input:
         self.scale_codes = self.global_scale = self.data = self.scales = None
         if format_.passes_scales:
             self.scale_codes = source.scales(format_.scale_shape(shape), format_.scale_type)
-        if format_.global_scale != GlobalScale.NONE:
+        if format_.computes_global_scale:
+            found = oracle.find_global_scale(decode(self.codes, format_.type).float(), format_)
+            self.global_scale = store(encode(found, Type.F32), Type.F32)
+        elif format_.global_scale != GlobalScale.NONE:
             count = groups if format_.global_scale_per_group else 1
             self.global_scale = store(source.scales((count, 1, 1), Type.F32), Type.F32)
 
@@ -66,9 +70,8 @@ class Input:
             self.scales = store_scales(scale_codes, format_.scale_type, format_.scale_layout, case.padding)
 
     def args(self):
-        return binding.OperandArgs(
-            data=self.data.address, scales=_address(self.scales), global_scale=_address(self.global_scale)
-        )
+        global_scale = None if self.format.computes_global_scale else _address(self.global_scale)
+        return binding.OperandArgs(data=self.data.address, scales=_address(self.scales), global_scale=global_scale)
 
     def _global_values(self):
         return None if self.global_scale is None else decode(self.global_scale.codes, Type.F32)
@@ -96,7 +99,7 @@ class Problem:
         source = Source(case.data, case.seed, device)
         self.a = Input(case.a, case.a_shape, case.groups, source)
         self.b = Input(case.b, case.b_shape, case.groups, source)
-        self.alpha = self.bias = self.c = self.c_codes = self.output_scale = None
+        self.alpha = self.bias = self.c = self.c_codes = self.output_scale = self.d_scales = None
         if case.alpha:
             self.alpha = store(source.scales(case.spread_shape(case.alpha), case.alpha.type), case.alpha.type)
         if case.bias:
@@ -108,6 +111,8 @@ class Problem:
             self.output_scale = store(encode(value, Type.F32), Type.F32)
         self.counts = torch.tensor(case.counts, dtype=torch.int32, device=device)
         self.d = Array(case.d_shape, case.d_type, case.d_layout, device)
+        if case.d_rule:
+            self.d_scales = Array(case.d_format.scale_shape(case.d_shape), Type.F32, case.d_scale_layout, device)
         self.workspace = self._new_workspace()
         self.store()
 
@@ -146,13 +151,15 @@ class Problem:
         return Array((1, 1, self.plan.info.workspace_bytes), Type.E8M0, "packed", self.device)
 
     def clear_output(self):
-        self.d.memory.fill_(0xFF)
+        for array in self.outputs():
+            array.memory.fill_(0xFF)
         if self.c is self.d:
             self.d.write(self.c_codes)
-        self._d_before = self.d.memory.clone()
+        self._before = [array.memory.clone() for array in self.outputs()]
 
     def args(self):
-        optional = {name: _address(getattr(self, name)) for name in ("alpha", "bias", "c", "output_scale", "d")}
+        names = "alpha", "bias", "c", "output_scale", "d", "d_scales"
+        optional = {name: _address(getattr(self, name)) for name in names}
         return binding.GemmArgs(
             a=self.a.args(),
             b=self.b.args(),
@@ -167,6 +174,9 @@ class Problem:
         operands = [array for each in (self.a, self.b) for array in (each.data, each.scales, each.global_scale)]
         arrays = [*operands, self.alpha, self.bias, self.c, self.output_scale]
         return [array for array in arrays if array is not None and array is not self.d]
+
+    def outputs(self):
+        return [array for array in (self.d, self.d_scales) if array is not None]
 
     def launch(self):
         """Queues the product on the current stream."""
@@ -187,7 +197,7 @@ class Problem:
 
     @property
     def tolerance(self):
-        return FP8_TENSOR_CORE_TOLERANCE if self.plan.kernel.startswith("hopper_fp8") else SUM_TOLERANCE
+        return FP8_TENSOR_CORE_TOLERANCE if self.plan.kernel_info.sums_in_fp8_tensor_cores else SUM_TOLERANCE
 
     def _expected_product(self):
         a, b = self.a.values(), self.b.values()
@@ -223,31 +233,45 @@ class Problem:
         expected = oracle.apply_epilogue(self._expected_product(), alpha, addends, case.activation, output_scale)
         computed = groups[:, :, None] >= 0
         if case.zero_unused_rows:
-            written = torch.ones_like(computed)
-            written[:, rows_reached(case) :] = False
+            written = torch.zeros_like(computed)
+            for rows in rows_reached(case):
+                written[:, rows] = True
             return Expected(*(part * computed for part in expected)), written
         return expected, computed
 
+    def _faults_in_values(self, expected, written):
+        if self.d_scales is None:
+            wrong = find_wrong(self.output, expected, self.case.is_exact) & written
+            return [explain(self.output, expected, wrong)] if wrong.any() else []
+        format_, scales = self.case.d_format, decode(self.d_scales.codes, Type.F32)
+        wrong = oracle.find_wrong_scales(scales, expected, format_, self.case.d_rule) & written
+        if wrong.any():
+            places = wrong.nonzero()[:ELEMENTS_SHOWN].tolist()
+            return [
+                f"{int(wrong.sum())} of D's scales are wrong: {scales[wrong][:ELEMENTS_SHOWN].tolist()} at {places}"
+            ]
+        scales = oracle.spread_scales(scales, format_, self.case.d_shape)
+        expected = Expected(expected.value / scales, expected.error / scales)
+        wrong = find_wrong(self.output, expected) & written
+        return [explain(self.output, expected, wrong)] if wrong.any() else []
+
+    def _stray_writes(self, written):
+        for name, array, before in zip(("D", "D's scales"), self.outputs(), self._before, strict=False):
+            after = array.memory.clone()
+            view = array.view_of(after)
+            view.copy_(torch.where(written, array.view_of(before), view))
+            if not torch.equal(after, before):
+                offsets = (((after != before).nonzero()[:, 0] - array.start) // array.dtype.itemsize).unique().tolist()
+                yield (
+                    f"{len(offsets)} elements outside the result were written, at offsets {offsets[:8]} to "
+                    f"{offsets[-1]} from {name}, whose shape is {array.shape} and strides are {array.strides}"
+                )
+        if (self.workspace.guards() != 0xFF).any():
+            yield "bytes outside the workspace were written"
+
     def check(self):
         expected, written = self.expected()
-        wrong = find_wrong(self.output, expected, self.case.is_exact) & written
-        after = self.d.memory.clone()
-        view = self.d.view_of(after)
-        view.copy_(torch.where(written, self.d.view_of(self._d_before), view))
-        stray = after != self._d_before
-        faults = torch.stack([wrong.any(), stray.any(), (self.workspace.guards() != 0xFF).any()]).tolist()
-        reports = []
-        if faults[0]:
-            reports.append(explain(self.output, expected, wrong))
-        if faults[1]:
-            offsets = ((stray.nonzero()[:, 0] - self.d.start) // self.d.dtype.itemsize).unique().tolist()
-            reports.append(
-                f"{len(offsets)} elements outside the result were written, at offsets {offsets[:8]} to {offsets[-1]} "
-                f"from D, whose shape is {self.d.shape} and strides are {self.d.strides}"
-            )
-        if faults[2]:
-            reports.append("bytes outside the workspace were written")
-        if reports:
+        if reports := [*self._faults_in_values(expected, written), *self._stray_writes(written)]:
             raise AssertionError("\n".join([str(self), *reports]))
         return self
 

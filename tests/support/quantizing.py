@@ -1,55 +1,27 @@
-"""The quantising part of include/scalemm.h through ctypes, and the same arithmetic in torch alone."""
+"""The quantising part of include/scalemm.h, and the same arithmetic in torch alone."""
 
 import dataclasses
-import enum
-from ctypes import byref, c_bool, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import byref
 
 import torch
 
 from support import binding, gpu, storage
-from support.binding import GlobalScale, Grouping, Type, _all, _struct
+from support.binding import GlobalScale, Grouping, ScaleRule, Type
 from support.case import TILED_LAYOUTS, ceil_div, strides_of
 from support.formats import CODE_DTYPES, LARGEST, decode, encode
-
-Rule = enum.IntEnum("Rule", "GIVEN AMAX POW2 MX_FLOOR MX_ROUNDED POW2_EPSILON RECIPROCAL", start=0)
-
-_EXTENTS = {"size": c_size_t, **_all(c_int64, "rows k groups")}
-QuantizeDesc = _struct(
-    "QuantizeDesc",
-    **_EXTENTS,
-    grouping=c_int,
-    real=binding.Matrix,
-    quantized=binding.Operand,
-    rule=c_int,
-    amax_floor=c_float,
-    compute_global_scale=c_bool,
-    sm_limit=c_int32,
-)
-QuantizeInfo = _struct("QuantizeInfo", **_all(c_size_t, "size workspace_bytes real_bytes data_bytes scales_bytes"))
-QuantizeArgs = _struct(
-    "QuantizeArgs",
-    size=c_size_t,
-    **_all(c_void_p, "real counts data scales global_scale workspace"),
-    workspace_bytes=c_size_t,
-)
-DequantizeArgs = _struct(
-    "DequantizeArgs", size=c_size_t, quantized=binding.OperandArgs, **_all(c_void_p, "counts real")
-)
-RepackDesc = _struct("RepackDesc", **_EXTENTS, **_all(binding.Operand, "source target"), sm_limit=c_int32)
-RepackArgs = _struct("RepackArgs", size=c_size_t, **_all(c_void_p, "from_data from_scales to_data to_scales"))
 
 F32_LEAST_NORMAL = torch.finfo(torch.float32).smallest_normal
 F32_LARGEST = torch.finfo(torch.float32).max
 
 
 def call(name, desc, device, args):
-    stream = c_void_p(gpu.current_stream(device))
+    stream = gpu.current_stream(device)
     function = getattr(binding.library(), name)
     binding.raise_for(function(byref(desc), byref(binding.query_device(device)), byref(args), stream))
 
 
 def query(desc, device):
-    info = QuantizeInfo()
+    info = binding.QuantizeInfo()
     binding.raise_for(
         binding.library().smm_quantize_query(byref(desc), byref(binding.query_device(device)), byref(info))
     )
@@ -63,7 +35,7 @@ class Scheme:
     type: Type
     scale_type: Type = Type.NONE
     block: tuple[int, int] = (0, 0)
-    rule: Rule = Rule.AMAX
+    rule: ScaleRule = ScaleRule.AMAX
     amax_floor: float = 0.0
     global_scale: GlobalScale = GlobalScale.NONE
     global_value: float | None = 1.0
@@ -119,8 +91,10 @@ class Buffers:
 
 def repack_call(source, target, shape):
     """The descriptor and the arguments that copy one Buffers to another."""
-    desc = RepackDesc(groups=shape[0], rows=shape[1], k=shape[2], source=source.operand, target=target.operand)
-    args = RepackArgs(from_data=source.data.address, from_scales=source.scales.address)
+    desc = binding.RepackDesc(
+        groups=shape[0], rows=shape[1], k=shape[2], **{"from": source.operand, "to": target.operand}
+    )
+    args = binding.RepackArgs(from_data=source.data.address, from_scales=source.scales.address)
     args.to_data, args.to_scales = target.data.address, target.scales.address
     return desc, args
 
@@ -139,7 +113,9 @@ class Conversion:
         self.global_scale = torch.full(self.shape[:1], scheme.global_value or -1.0, device=device)
         self.counts = torch.tensor(counts or [0], dtype=torch.int32, device=device)
         groups, rows, k = self.shape
-        self.desc = QuantizeDesc(rows=rows, k=k, groups=groups, quantized=self.buffers.operand, sm_limit=sm_limit)
+        self.desc = binding.QuantizeDesc(
+            rows=rows, k=k, groups=groups, quantized=self.buffers.operand, sm_limit=sm_limit
+        )
         self.desc.grouping = Grouping.MASKED if counts else Grouping.BATCHED
         self.desc.real = binding.Matrix(type=real_type)
         self.desc.real.group_stride, self.desc.real.row_stride, self.desc.real.column_stride = self.real.strides
@@ -157,14 +133,14 @@ class Conversion:
     def quantize(self):
         size = query(self.desc, self.device).workspace_bytes
         workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
-        args = QuantizeArgs(real=self.real.address, counts=self.counts.data_ptr(), **self.addresses())
+        args = binding.QuantizeArgs(real=self.real.address, counts=self.counts.data_ptr(), **self.addresses())
         args.workspace, args.workspace_bytes = workspace.data_ptr(), size
         call("smm_quantize", self.desc, self.device, args)
         return self.buffers
 
     def dequantize(self):
         real = storage.Array(self.shape, self.real.type, self.layout.real, self.device)
-        args = DequantizeArgs(real=real.address, counts=self.counts.data_ptr())
+        args = binding.DequantizeArgs(real=real.address, counts=self.counts.data_ptr())
         args.quantized = binding.OperandArgs(**self.addresses())
         call("smm_dequantize", self.desc, self.device, args)
         return real
@@ -188,14 +164,14 @@ def _power_of_two(exponents):
 
 def _exact_scales(amax, scheme, global_scale):
     largest = torch.tensor(LARGEST[scheme.type])
-    if scheme.rule in (Rule.MX_FLOOR, Rule.MX_ROUNDED):
-        doubles = (amax.frexp().mantissa >= 0.875) & (scheme.rule == Rule.MX_ROUNDED)
+    if scheme.rule in (ScaleRule.MX_FLOOR, ScaleRule.MX_ROUNDED):
+        doubles = (amax.frexp().mantissa >= 0.875) & (scheme.rule == ScaleRule.MX_ROUNDED)
         return _power_of_two(amax.double().log2().floor() - largest.log2().floor() + doubles)
-    if scheme.rule == Rule.POW2_EPSILON:
+    if scheme.rule == ScaleRule.POW2_EPSILON:
         return _power_of_two((amax / largest).double().log2().float().ceil())
     plain = amax / largest
     scales = plain / global_scale if scheme.global_scale == GlobalScale.MULTIPLIES else plain * global_scale
-    rounds_up = scheme.rule == Rule.POW2 or scheme.scale_type == Type.E8M0
+    rounds_up = scheme.rule == ScaleRule.POW2 or scheme.scale_type == Type.E8M0
     return _power_of_two(scales.double().log2().ceil()) if rounds_up else scales
 
 
@@ -209,16 +185,16 @@ def reference_global_scales(values, scheme):
 def reference_quantize(values, scheme, scale_codes=None):
     """The element and scale codes of f32 values."""
     global_scale = reference_global_scales(values, scheme)
-    if scheme.rule == Rule.RECIPROCAL:
+    if scheme.rule == ScaleRule.RECIPROCAL:
         factors = (torch.tensor(LARGEST[scheme.type]) / _block_amax(values, scheme)).clamp_max(1 / F32_LEAST_NORMAL)
         return encode(values * scheme.spread(factors, values.shape), scheme.type), encode(1 / factors, Type.F32)
-    if scheme.rule != Rule.GIVEN:
+    if scheme.rule != ScaleRule.GIVEN:
         exact = _exact_scales(_block_amax(values, scheme), scheme, global_scale)
         scale_codes = encode(
             exact.clamp_min(F32_LEAST_NORMAL) if scheme.scale_type == Type.F32 else exact, scheme.scale_type
         )
     scales = _spread_scales(scale_codes, scheme, values.shape)
-    if scheme.rule == Rule.POW2_EPSILON:
+    if scheme.rule == ScaleRule.POW2_EPSILON:
         return encode(values / (scales + 1e-8), scheme.type), scale_codes
     factors = 1 / (scales * global_scale) if scheme.global_scale == GlobalScale.MULTIPLIES else global_scale / scales
     return encode(values * factors.clamp_max(F32_LARGEST), scheme.type), scale_codes

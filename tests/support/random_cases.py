@@ -6,6 +6,7 @@ import random
 
 from support.binding import Activation, GlobalScale, Grouping, ScaleRule, Type
 from support.case import (
+    CAST_RULES,
     GATED,
     K_GROUPINGS,
     STRIDED_LAYOUTS,
@@ -52,7 +53,7 @@ class _Draw(random.Random):
         if self.random() < (0.8 if format_.type in NARROW_TYPES else 0.2):
             format_ = self.scaled(format_, self.choice([Type.F32, Type.E4M3, Type.E8M0]))
         if format_.type in NARROW_TYPES and self.random() < 0.2:
-            rule = self.choice(list(ScaleRule)) if format_.scale_type != Type.NONE else ScaleRule.GIVEN
+            rule = self.choice(CAST_RULES) if format_.scale_type != Type.NONE else ScaleRule.GIVEN
             format_ = format_.but(type=self.choice([Type.F16, Type.BF16]), cast_type=format_.type, cast_rule=rule)
             format_ = format_ if rule == ScaleRule.GIVEN else format_.but(scale_layout="packed")
         return format_.but(global_scale=self.sometimes(list(GlobalScale), GlobalScale.NONE))
@@ -112,7 +113,7 @@ def random_case(seed, largest=(300, 400, 1200)):
         round_up(k, 2 if Type.E2M1 in (a.multiplied_type, b.multiplied_type) else 1),
         a,
         b,
-        batch_invariant=draw.random() < 0.15,
+        batch_invariant=draw.random() < 0.15 and not _finds_scales_across(a, Grouping.DENSE),
         b_is_constant=draw.random() < 0.5,
         zero_unused_rows=grouping in (Grouping.OFFSETS, Grouping.ALIGNED_ENDS) and draw.random() < 0.5,
         sm_limit=draw.sometimes([1, 2, 7, 112, 1000], 0),
@@ -128,3 +129,14 @@ def random_case(seed, largest=(300, 400, 1200)):
     if grouping in K_GROUPINGS:
         alignment = draw.choice([2, 16, 48, 128, 128, 256])
     return grouped(case, grouping, sizes, alignment)
+
+
+def random_quantizing_case(seed):
+    """A random case whose result leaves with scales."""
+    draw, case = _Draw(-seed - 1), random_case(seed, (200, 900, 500))
+    return case.but(
+        c_layout="packed" if case.c_layout == "in_place" else case.c_layout,
+        d_type=draw.sometimes([Type.E5M2], Type.E4M3),
+        d_rule=draw.sometimes([ScaleRule.POW2], ScaleRule.AMAX),
+        d_scale_layout=draw.choice(STRIDED_LAYOUTS),
+    )

@@ -4,31 +4,31 @@ import dataclasses
 
 import torch
 
-from support.binding import GlobalScale, Type
+from support.binding import GlobalScale, ScaleRule, Type
 from support.case import STRIDED_LAYOUTS
 from support.formats import BITS, encode
-from support.quantizing import Layout, Rule, Scheme
+from support.quantizing import Layout, Scheme
 
 NVFP4 = Scheme(Type.E2M1, Type.E4M3, (1, 16), global_scale=GlobalScale.DIVIDES, global_value=37.3)
 SCHEMES = {
-    "unscaled": Scheme(Type.E4M3, rule=Rule.GIVEN),
-    "given_tensor": Scheme(Type.E5M2, Type.F32, rule=Rule.GIVEN),
-    "given_blocks": dataclasses.replace(NVFP4, rule=Rule.GIVEN),
+    "unscaled": Scheme(Type.E4M3, rule=ScaleRule.GIVEN),
+    "given_tensor": Scheme(Type.E5M2, Type.F32, rule=ScaleRule.GIVEN),
+    "given_blocks": dataclasses.replace(NVFP4, rule=ScaleRule.GIVEN),
     "tensor": Scheme(Type.E4M3, Type.F32),
-    "tensor_reciprocal": Scheme(Type.E5M2, Type.F32, rule=Rule.RECIPROCAL, amax_floor=1e-12),
+    "tensor_reciprocal": Scheme(Type.E5M2, Type.F32, rule=ScaleRule.RECIPROCAL, amax_floor=1e-12),
     "row": Scheme(Type.E4M3, Type.F32, (1, 0)),
     "1x128": Scheme(Type.E4M3, Type.F32, (1, 128), amax_floor=1e-4),
-    "1x128_pow2": Scheme(Type.E5M2, Type.F32, (1, 128), Rule.POW2, 1e-4),
+    "1x128_pow2": Scheme(Type.E5M2, Type.F32, (1, 128), ScaleRule.POW2, 1e-4),
     "128x128": Scheme(Type.E4M3, Type.F32, (128, 128)),
-    "128x128_epsilon": Scheme(Type.E4M3, Type.F32, (128, 128), Rule.POW2_EPSILON, 1e-4),
+    "128x128_epsilon": Scheme(Type.E4M3, Type.F32, (128, 128), ScaleRule.POW2_EPSILON, 1e-4),
     "128x1": Scheme(Type.E4M3, Type.F32, (128, 1), amax_floor=1e-4),
-    "column": Scheme(Type.E5M2, Type.F32, (0, 1), Rule.POW2),
+    "column": Scheme(Type.E5M2, Type.F32, (0, 1), ScaleRule.POW2),
     "3x48": Scheme(Type.E2M1, Type.F32, (3, 48)),
     "mxfp8": Scheme(Type.E4M3, Type.E8M0, (1, 32)),
-    "mxfp8_floor": Scheme(Type.E5M2, Type.E8M0, (1, 32), Rule.MX_FLOOR),
+    "mxfp8_floor": Scheme(Type.E5M2, Type.E8M0, (1, 32), ScaleRule.MX_FLOOR),
     "mxfp4": Scheme(Type.E2M1, Type.E8M0, (1, 32)),
     "mxfp4_16": Scheme(Type.E2M1, Type.E8M0, (1, 16)),
-    "mxfp4_rounded": Scheme(Type.E2M1, Type.E8M0, (1, 32), Rule.MX_ROUNDED),
+    "mxfp4_rounded": Scheme(Type.E2M1, Type.E8M0, (1, 32), ScaleRule.MX_ROUNDED),
     "nvfp4": NVFP4,
     "nvfp4_computed": dataclasses.replace(NVFP4, global_value=None),
     "nvfp4_multiplier": dataclasses.replace(NVFP4, global_scale=GlobalScale.MULTIPLIES, global_value=None),
@@ -46,7 +46,7 @@ def random_codes(shape, real_type, seed=0):
 
 
 def given_scales(scheme, shape):
-    if scheme.rule != Rule.GIVEN or scheme.scale_type == Type.NONE:
+    if scheme.rule != ScaleRule.GIVEN or scheme.scale_type == Type.NONE:
         return None
     return encode(
         torch.rand(scheme.scale_shape(shape), generator=torch.Generator().manual_seed(1)) + 0.1, scheme.scale_type

@@ -13,7 +13,8 @@ from support.relocation import relocated
 
 def check_staged(case, device):
     problem = Problem(case, "cpu", planned_for=device)
-    arrays = [problem.d, problem.workspace, *problem.inputs()]
+    outputs = [*problem.outputs(), problem.workspace]
+    arrays = [*outputs, *problem.inputs()]
     # The length of each array's memory keeps the next one aligned.
     parts = [*(array.memory for array in arrays), problem.counts.view(torch.uint8)]
     sizes = [len(part) for part in parts]
@@ -27,7 +28,8 @@ def check_staged(case, device):
     if device != "cpu":
         gpu.synchronize(problem)
 
-    after, written = staged.cpu(), sizes[0] + sizes[1]
+    after, written = staged.cpu(), sum(sizes[: len(outputs)])
     assert torch.equal(after[written:], before[written:]), f"{problem}\nan input was written"
-    problem.d.memory[:], problem.workspace.memory[:] = after[:written].split(sizes[:2])
+    for array, contents in zip(outputs, after.split(sizes), strict=False):
+        array.memory[:] = contents
     return problem.check()
