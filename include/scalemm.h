@@ -364,7 +364,7 @@ SMM_API smm_status smm_kernel_query(int32_t index, smm_kernel_info *info);
 /// Quantising works in f32. A block's scale follows `rule`, and is then multiplied by a global scale that DIVIDES or
 /// divided by one that MULTIPLIES, before it is rounded to its type. Each element becomes x * (1 / scale), rounded to
 /// nearest even and saturated. An f32 scale is never below 2^-126. NaN and infinity count towards amax only where
-/// `block_rows` is 1, so they never spoil another row. There they make a one-byte scale NaN.
+/// `block_rows` is 1, so they never spoil another row. There neither reads back finite.
 typedef struct smm_quantize_desc {
     size_t size;
     int64_t rows;  ///< rows, k and groups are each below 2^31.

@@ -121,13 +121,12 @@ SMM_INLINE smm_block_scale smm_find_scale(const smm_scaling *scaling, uint32_t a
         return block;
     }
     float scale = smm_exact_scale(scaling, amax, global);
-    // One-byte scales saturate, so a block with an infinity would read back as finite values.
-    const float byte_scale = amax_bits >= SMM_F32_INFINITY ? smm_f32_from_bits(SMM_F32_NAN) : scale;
     if (scaling->type == SMM_TYPE_E4M3) {
-        block.code = smm_encode_e4m3(byte_scale);
+        // The scale saturates, so an infinity would read back finite. Under the largest e8m0 it overflows again.
+        block.code = smm_encode_e4m3(amax_bits >= SMM_F32_INFINITY ? smm_f32_from_bits(SMM_F32_NAN) : scale);
         scale = smm_decode_e4m3(block.code);
     } else if (scaling->type == SMM_TYPE_E8M0) {
-        block.code = smm_encode_e8m0(byte_scale);
+        block.code = smm_encode_e8m0(scale);
         scale = smm_decode_e8m0(block.code);
     } else {
         scale = scale < FLT_MIN ? FLT_MIN : scale;

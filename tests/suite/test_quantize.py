@@ -133,7 +133,7 @@ def test_nan_and_infinity_spoil_their_own_rows_alone(name, device):
     assert torch.equal(results[0][others], results[1][others])
     assert results[1][2, 3].isnan()
     if SCHEMES[name].block[0] == 1:
-        assert results[1][5, 200].isnan()
+        assert not results[1][5, 200].isfinite()
 
 
 @pytest.mark.gpu
