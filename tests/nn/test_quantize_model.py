@@ -68,13 +68,6 @@ def test_experts_stand_in_for_those_of_transformers(device, kind):
     assert logits(model).isfinite().all()
 
 
-def test_experts_with_another_activation_are_left_with_a_warning():
-    model = language_model("qwen3_moe", hidden_act="gelu")
-    with pytest.warns(UserWarning, match="layers.0.mlp.experts: left unquantised"):
-        nn.quantize_model(model, "fp8")
-    assert {name.split(".")[3] for name in quantized_names(model)} == {"self_attn"}
-
-
 @pytest.mark.parametrize(
     ("change", "settings", "message"),
     [
@@ -82,7 +75,7 @@ def test_experts_with_another_activation_are_left_with_a_warning():
         (None, {"input_format": "bf16"}, "input_format is 'bf16'"),
         (None, {"skip": "head"}, "skip holds 'head', which matches no module"),
         (None, {"skip": "*"}, "no layer to quantise"),
-        (lambda model: model.append(torch.nn.Linear(7, 8)), {}, "3 has 7 input features but nvfp4 needs an even"),
+        (lambda model: model.append(torch.nn.Linear(7, 8, dtype=BF16)), {}, "3 has 7 input features but nvfp4"),
         (lambda model: model[2].weight[3, 3].fill_(torch.nan), {}, "2 has a weight that .* holds NaN"),
         (lambda model: model[2].double(), {}, "the dtype of 2 is torch.float64"),
     ],

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from scalemm import FORMATS
 from scalemm._checks import check_choice, check_rank, choose
-from scalemm._quantized import FORMATS
 from scalemm.nn._layers import GroupedLinear
+
+_Activation = Callable[[Tensor], Tensor]
 
 
 class Experts(torch.nn.Module):
-    """Sends each token through the gated MLPs that a router chose for it, and sums their weighted results.
+    """Sends each token through the MLPs that a router chose for it, and sums their weighted results.
 
     The host never learns the routing, so a call can be captured in a CUDA graph.
 
@@ -21,14 +24,32 @@ class Experts(torch.nn.Module):
         gate: The gate and up projections as one, with a gated activation. With `up`, the gate projection alone.
         down: The down projection.
         up: The up projection, where its scales cannot be joined with those of the gate. It costs a third product.
+        activation: A function to use where no fused activation fits, and `gate` has none. It is given the results of
+            `gate` and of any `up` side by side, and gives the input of `down`.
     """
 
-    def __init__(self, gate: GroupedLinear, down: GroupedLinear, up: GroupedLinear | None = None) -> None:
+    # The defaults are also those of layers that were pickled without these.
+    activation: _Activation | None = None
+    norm: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Applied to each result of `down`, with the index of its expert, before the results are weighted."""
+    is_interleaved = False
+    """Whether a function in `activation` reads gate and up in turn, as "swiglu_oss" does."""
+
+    def __init__(
+        self,
+        gate: GroupedLinear,
+        down: GroupedLinear,
+        up: GroupedLinear | None = None,
+        *,
+        activation: _Activation | None = None,
+    ) -> None:
         super().__init__()
-        check_choice("gate.activation", gate.activation, ("swiglu", "swiglu_oss") if up is None else ("silu",))
+        fused = ("swiglu", "swiglu_oss") if up is None else ("silu",)
+        check_choice("gate.activation", gate.activation, fused if activation is None else (None,))
+        halves = activation is not None and up is None and gate.out_features == 2 * down.in_features
         self.num_experts = gate.weight.shape[0]
         shapes = {
-            "down": (down, (self.num_experts, gate.in_features, gate.out_features)),
+            "down": (down, (self.num_experts, gate.in_features, gate.out_features // (2 if halves else 1))),
             "up": (up, gate.weight.shape),
         }
         for name, (layer, shape) in shapes.items():
@@ -37,6 +58,14 @@ class Experts(torch.nn.Module):
                 if layer.weight.shape != shape:
                     raise ValueError(f"{name} has shape {layer.weight.shape} but must have shape {shape}")
         self.gate, self.up, self.down = gate, up, down
+        vars(self)["activation"] = activation  # Never as a child: a model holds its activation under another name.
+
+    @property
+    def arrangement(self) -> str:
+        """The first rows: gate then up ("swiglu"), the two in turn ("swiglu_oss"), or up alone ("ungated")."""
+        if self.is_interleaved or self.gate.activation == "swiglu_oss":
+            return "swiglu_oss"
+        return "ungated" if self.up is None and self.gate.weight.shape[1] == self.down.in_features else "swiglu"
 
     @classmethod
     def from_float(
@@ -48,7 +77,7 @@ class Experts(torch.nn.Module):
         down_bias: Tensor | None = None,
         *,
         input_format: str | None = None,
-        activation: str = "swiglu",
+        activation: str | _Activation = "swiglu",
     ) -> Self:
         """Quantises `gate_up` (E, 2 I, H), with rows in the order that `activation` reads, and `down` (E, H, I)."""
 
@@ -56,6 +85,8 @@ class Experts(torch.nn.Module):
             return GroupedLinear.from_float(weight, format, bias, input_format=input_format, activation=activation)
 
         check_rank("gate_up", gate_up, 3)
+        if callable(activation):
+            return cls(layer(gate_up, gate_up_bias), layer(down, down_bias), activation=activation)
         block_rows = choose("format", format, FORMATS).block_rows or 1
         if activation != "swiglu" or gate_up.shape[1] // 2 % block_rows == 0:
             return cls(layer(gate_up, gate_up_bias, activation), layer(down, down_bias))
@@ -66,26 +97,45 @@ class Experts(torch.nn.Module):
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """`x` is (..., H); `indices` and `weights` are (..., top_k). An index that names no expert adds nothing."""
-        if indices.shape != weights.shape or indices.shape[:-1] != x.shape[:-1] or indices.is_floating_point():
-            raise ValueError(
-                f"indices is {indices.dtype} {tuple(indices.shape)} and weights is {tuple(weights.shape)}, but they "
-                f"must be an integer and a weight for each choice of each token of x {tuple(x.shape)}"
-            )
-        if weights.requires_grad and torch.is_grad_enabled():
-            raise ValueError("weights requires grad, but scalemm computes no gradients: call under torch.no_grad()")
-        order, m_indptr = _route(indices.flatten(), self.num_experts)
+        indices = checked_indices(x, indices, weights)
+        is_routed = (indices >= 0) & (indices < self.num_experts)
+        # Choices of no expert go last, past the rows of every group.
+        chosen, order = indices.where(is_routed, self.num_experts).flatten().int().sort(stable=True)
+        bounds = torch.arange(self.num_experts + 1, dtype=torch.int32, device=indices.device)
+        m_indptr = torch.searchsorted(chosen, bounds, out_int32=True)
         rows = x.reshape(-1, x.shape[-1]).index_select(0, order // indices.shape[-1])
-        hidden = self.gate(rows, m_indptr)
-        if self.up is not None:
-            hidden = hidden * self.up(rows, m_indptr)
-        by_expert = self.down(hidden, m_indptr)
+        by_expert = self.down(self._hidden(rows, m_indptr), m_indptr)
+        if self.norm is not None:
+            by_expert = self.norm(by_expert, chosen.clamp(max=self.num_experts - 1))
         # Unlike a scattered addition, this sums each token's terms in a fixed order.
         by_token = torch.empty_like(by_expert).index_copy_(0, order, by_expert).view(*indices.shape, x.shape[-1])
-        return (by_token * weights.float().unsqueeze(-1)).sum(-2).to(out_dtype or x.dtype)
+        return (by_token * weights.float().where(is_routed, 0).unsqueeze(-1)).sum(-2).to(out_dtype or x.dtype)
+
+    def _hidden(self, rows: Tensor, m_indptr: Tensor) -> Tensor:
+        gate: Tensor = self.gate(rows, m_indptr)
+        up = None if self.up is None else self.up(rows, m_indptr)
+        if self.activation is None:
+            return gate if up is None else gate * up
+        return self.activation(gate if up is None else torch.cat((gate, up), -1))
 
 
-def _route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The order that sorts `choices` by expert, and where each expert's run starts. Choices of no expert go last."""
-    keys, order = choices.int().where((choices >= 0) & (choices < experts), experts).sort(stable=True)
-    bounds = torch.arange(experts + 1, dtype=torch.int32, device=choices.device)
-    return order, torch.searchsorted(keys, bounds, out_int32=True)
+class BatchedExperts(Experts):
+    """Llama 4's experts. Each is given every token: weighted if the token chose it, and zero if not."""
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        batches = x.view(self.num_experts, -1, x.shape[-1])
+        experts = torch.arange(self.num_experts, device=x.device).view(-1, 1, 1)
+        # A row of zeros would give zeros, so the weights of an idle expert need not be read.
+        indices = experts.where((batches != 0).any(-1, keepdim=True), -1)
+        return super().forward(batches, indices, torch.ones_like(indices)).view(-1, x.shape[-1])
+
+
+def checked_indices(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """As int64, since comparisons and differences wrap around in narrow types, and are missing in unsigned ones."""
+    is_integer = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
+    if not is_integer or indices.ndim == 0 or indices.shape != weights.shape or indices.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"indices is {indices.dtype} {tuple(indices.shape)} and weights is {tuple(weights.shape)}, but they "
+            f"must be an integer and a weight for each choice of each token of x {tuple(x.shape)}"
+        )
+    return indices.long()

@@ -9,24 +9,39 @@ import torch
 from torch import Tensor
 
 import scalemm
+from scalemm import FORMATS, Quantized
 from scalemm._checks import check_choice, check_rank
-from scalemm._forms import Activation, activation_named
-from scalemm._quantized import FORMATS, Quantized
+from scalemm.nn._weight import LayerWeight
 
-_PARTS = ("data", "scales", "global_scale")
-_INTEGERS = {1: torch.uint8, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def has_tensor_scale(format: str) -> bool:
+    """Whether one scale of the format, be it the global one, is for the whole tensor."""
+    spec = FORMATS[format]
+    return spec.has_global_scale or not (spec.block_rows or spec.block_k)
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """That which torch.nn.Linear would give."""
+    device = x.device.type
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else x.dtype
 
 
 class QuantizedLayer(torch.nn.Module):
     """What `Linear` and `GroupedLinear` share. The weight's parts are buffers, which no change of dtype touches."""
 
+    buffer_names = (*Quantized.PARTS, "input_scale")
     weight_rank: ClassVar[int]
     data: Tensor
     scales: Tensor
     global_scale: Tensor | None
-    bias: Tensor | None
+    bias: Any
     input_scale: Tensor | None
-    """A checkpoint's calibrated multiplier for activations. It is kept for saving, and is not applied."""
+    """A calibrated multiplier for inputs, or one for each group. It is applied if `input_format` has such a scale."""
+    weight_dtype = torch.bfloat16
+    """The dtype that the weight would have unquantised. Models convert their inputs to it."""
 
     def __init__(
         self,
@@ -36,20 +51,16 @@ class QuantizedLayer(torch.nn.Module):
         input_format: str | None = None,
         activation: str | None = None,
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # Not that of torch.nn.Linear, which would make a weight.
         if not isinstance(weight, Quantized) or not isinstance(weight.data, Tensor):
             raise ValueError(f"weight is a {type(weight).__name__} but must be a Quantized of PyTorch tensors")
         check_rank("weight", weight.data, self.weight_rank)
         check_choice("input_format", input_format, (None, *FORMATS))
         if bias is not None and bias.shape != weight.shape[:-1]:
             raise ValueError(f"bias has shape {tuple(bias.shape)} but must have shape {weight.shape[:-1]}")
-        rows, self.in_features = weight.shape[-2:]
-        self.is_gated = activation_named(activation) >= Activation.SWIGLU
-        if self.is_gated and rows % 2:
-            raise ValueError(f"weight has {rows} rows but {activation} needs an even number")
-        self.out_features = rows // 2 if self.is_gated else rows
-        self.format, self.input_format, self.activation = weight.format, input_format, activation
+        self.format, self.input_format, self.in_features = weight.format, input_format, weight.shape[-1]
         self._hold(weight)
+        self.set_activation(activation)
         self.register_buffer("input_scale", None)
         self.bias = None if bias is None else torch.nn.Parameter(bias.detach().clone(), requires_grad=False)
 
@@ -67,41 +78,73 @@ class QuantizedLayer(torch.nn.Module):
         return cls(scalemm.quantize(weight, format), bias, input_format=input_format, activation=activation)
 
     @property
-    def weight(self) -> Quantized:
-        return Quantized(self.format, self.data, self.scales, self.global_scale)
+    def weight(self) -> LayerWeight:
+        dtype: Any = self.weight_dtype
+        return LayerWeight(self.format, self.data, self.scales, self.global_scale, dtype)
+
+    def set_activation(self, activation: str | None) -> None:
+        rows, is_gated = self.data.shape[-2], scalemm.is_gated(activation)
+        if is_gated and rows % 2:
+            raise ValueError(f"weight has {rows} rows but {activation} needs an even number")
+        self.activation, self.is_gated, self.out_features = activation, is_gated, rows // 2 if is_gated else rows
+
+    def _quantized(self) -> Quantized:
+        return Quantized.from_parts(self.format, self._buffers)
 
     def _hold(self, weight: Quantized) -> None:
-        self.register_buffer("data", weight.data)
-        self.register_buffer("scales", weight.scales.reshape(weight.stored_scales.shape))
-        # One shape, whether it was computed or loaded, so that either state_dict fits the other.
-        self.register_buffer("global_scale", None if weight.global_scale is None else weight.global_scale.reshape(-1))
+        for name, part in weight.parts().items():
+            self.register_buffer(name, part)
+        self.scales = self.scales.view(getattr(torch, FORMATS[self.format].stored_scale_dtype))
+        if self.global_scale is not None:
+            # One shape, whether it was computed or loaded, so that either state_dict fits the other.
+            self.global_scale = self.global_scale.reshape(-1)
 
-    def _operand(self, rows: Tensor) -> Tensor | Quantized:
-        """The rows of activations as the product takes them."""
-        if rows.requires_grad and torch.is_grad_enabled():
-            raise ValueError("x requires grad, but scalemm computes no gradients: call under torch.no_grad()")
-        if rows.shape[-1] != self.in_features:
-            raise ValueError(f"x has {rows.shape[-1]} features but must have {self.in_features}")
-        if self.input_format is not None:
-            return scalemm.quantize(rows, self.input_format)
-        return rows.bfloat16() if rows.dtype == torch.float32 else rows
+    def _applied_scale(self) -> Tensor | None:
+        return self.input_scale if self.input_format is not None and has_tensor_scale(self.input_format) else None
+
+    def _checked_input(self, x: Tensor) -> Tensor:
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"x has {x.shape[-1] if x.ndim else 'no'} features but must have {self.in_features}")
+        if x.dtype != torch.float32:
+            return x
+        dtype = result_dtype(x)
+        return x.bfloat16() if dtype == torch.float32 and self.input_format is None else x.to(dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Shows the buffers to `.to()`, `.half()` and their kin as integers, which those move but do not convert."""
+        """Lets `.to()`, `.half()`, `.type()` and their kin move the weight, but not convert it."""
 
         def apply(tensor: Tensor) -> Tensor:
-            if not any(tensor is buffer for buffer in self._buffers.values()):
+            if not any(tensor is self._buffers[name] for name in self.buffer_names):
                 return fn(tensor)
-            return fn(tensor.view(_INTEGERS[tensor.itemsize])).view(tensor.dtype)
+            integers = tensor.view(_INTEGERS[tensor.itemsize])
+            probe = fn(integers.new_empty(0))  # Only .type() converts integers too.
+            return (fn(integers) if probe.dtype == integers.dtype else integers.to(probe.device)).view(tensor.dtype)
 
+        if (dtype := fn(self.data.new_empty(0, dtype=self.weight_dtype)).dtype).is_floating_point:
+            self.weight_dtype = dtype
         super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
-        self._hold(self.weight.to(self.data.device))  # A move closes the gaps that align rows.
+        self._hold(self._quantized().to(self.data.device))  # A move closes the gaps that align rows.
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if self.scales.dtype != (dtype := getattr(torch, FORMATS[self.format].scale_dtype)):
+            destination[f"{prefix}scales"] = self.scales.view(dtype)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
+        """PyTorch would convert a part of another dtype, and so change the weight without a word."""
+        for name, own in self._quantized().parts().items():
+            if own is not None and isinstance(part := state_dict.get(prefix + name), Tensor):
+                public = getattr(torch, FORMATS[self.format].scale_dtype) if name == "scales" else own.dtype
+                if part.dtype not in (own.dtype, public):
+                    raise ValueError(f"{prefix}{name} is {part.dtype} but this {self.format} layer needs {public}")
+                state_dict[prefix + name] = part.view(own.dtype)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **more)
 
     def __getstate__(self) -> dict[str, Any]:
         # PyTorch cannot unpickle its FP8 dtypes, but a Quantized can.
-        buffers = self._buffers | dict.fromkeys(_PARTS)
-        return {**self.__dict__, "_compiled_call_impl": None, "_buffers": buffers, "weight": self.weight}
+        buffers = self._buffers | dict.fromkeys(Quantized.PARTS)
+        return {**self.__dict__, "_compiled_call_impl": None, "_buffers": buffers, "weight": self._quantized()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         weight = state.pop("weight")
@@ -114,23 +157,28 @@ class QuantizedLayer(torch.nn.Module):
         return ", ".join([*settings, f"bias={self.bias is not None}"])
 
 
-class Linear(QuantizedLayer):
+class Linear(QuantizedLayer, torch.nn.Linear):
     """`activation(x @ weight.T + bias)` for a quantised `weight` (N, K).
 
     With an `input_format`, `x` is quantised on each call. Without one it is used as it is, or as bfloat16 if it is
-    float32.
+    float32. The class derives from torch.nn.Linear so that libraries such as PEFT take it for one.
     """
 
     weight_rank = 2
 
     def forward(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-        """The result has the dtype of `x` unless `out_dtype` is given."""
-        rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
-        operand, out = self._operand(rows), None
-        if out_dtype is not None or x.dtype == torch.float32:
-            out = rows.new_empty((rows.shape[0], self.out_features), dtype=out_dtype)
-        result: Tensor = scalemm.linear(operand, self.weight, self.bias, activation=self.activation, out=out)
-        return result.view(*x.shape[:-1], self.out_features)
+        """The result has the dtype of `x`, or that of autocast, unless `out_dtype` is given."""
+        result: Tensor = _product(
+            scalemm.linear,
+            self._checked_input(x),
+            self._quantized(),
+            self.bias,
+            activation=self.activation,
+            input_format=self.input_format,
+            input_scale=self._applied_scale(),
+            out_dtype=out_dtype or result_dtype(x),
+        )
+        return result
 
 
 class GroupedLinear(QuantizedLayer):
@@ -140,6 +188,42 @@ class GroupedLinear(QuantizedLayer):
 
     def forward(self, x: Tensor, m_indptr: Tensor) -> Tensor:
         """Group `g` is rows `m_indptr[g]` to `m_indptr[g + 1]` of `x` (T, K). Other rows of the result are zero."""
-        operand = self._operand(x)
-        result: Tensor = scalemm.grouped_linear(operand, self.weight, m_indptr, self.bias, activation=self.activation)
-        return result.to(x.dtype)
+        check_rank("x", x, 2)
+        rows, format, scale = self._checked_input(x), self.input_format, self._applied_scale()
+        if format is not None and scale is None and (has_tensor_scale(format) or FORMATS[format].block_rows > 1):
+            # A scale will be found from several rows, and those of no group must have no say in it.
+            numbers = _row_numbers(x).unsqueeze(1)
+            rows = rows.where((numbers >= m_indptr[0]) & (numbers < m_indptr[-1]), 0)
+        elif format is not None and scale is not None and scale.numel() > 1:
+            if FORMATS[format].has_global_scale:
+                scale = scale.amax()  # A product has one global scale, and the largest clips no group's inputs.
+            else:
+                groups = torch.searchsorted(m_indptr[1:-1], _row_numbers(x), right=True)
+                format, scale = "fp8_row", scale[groups].unsqueeze(1)
+        result: Tensor = _product(
+            scalemm.grouped_linear,
+            rows,
+            self._quantized(),
+            m_indptr,
+            self.bias,
+            activation=self.activation,
+            input_format=format,
+            input_scale=scale,
+            out_dtype=result_dtype(x),
+        )
+        return result
+
+
+def _row_numbers(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
+
+
+def _product(call: Any, x: Tensor, weight: Quantized, *rest: Any, **settings: Any) -> Tensor:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError("x requires grad, but scalemm computes no gradients: call under torch.no_grad()")
+    rows, activation = x.reshape(-1, x.shape[-1]), settings["activation"]
+    n = weight.shape[-2] // (2 if activation in ("swiglu", "swiglu_oss") else 1)
+    out = rows.new_zeros((rows.shape[0], n), dtype=settings["out_dtype"])
+    operand = scalemm.quantize(rows, settings["input_format"]) if settings["input_format"] else rows
+    call(operand, weight, *rest, activation=activation, out=out)
+    return out.view(*x.shape[:-1], n)

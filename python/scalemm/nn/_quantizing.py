@@ -5,65 +5,77 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 import torch
 from torch.nn import Module
 from tqdm.auto import tqdm
 
+from scalemm import FORMATS
 from scalemm._checks import check_choice
-from scalemm._quantized import FORMATS
+from scalemm.nn._choosing import OUTPUT_HEAD, reasons_to_leave, skipped_names, unknown_layers
 from scalemm.nn._experts import Experts
 from scalemm.nn._layers import Linear
+from scalemm.nn._originals import float_biases, float_weights, refresh_weights
 from scalemm.nn._siblings import fused_sets, quantize_under
-from scalemm.nn._sites import Site, find_sites, float_biases, float_weights, is_float_experts, outline_of, replace
+from scalemm.nn._sites import Site, find_sites, replace
 
 _Model = TypeVar("_Model", bound=Module)
-_OUTPUT_HEAD = "lm_head"
+_NAMES_IN_A_WARNING = 4
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """Whether the pattern fits some run of the name's dotted parts."""
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def _odd_width(module: Module, formats: Collection[str]) -> tuple[int, str] | None:
+    """A count of input features that does not fill the bytes of a format, with that format."""
+    widths = [weight.shape[-1] for weight in float_weights(module)]
+    return next(((k, format) for k in widths for format in formats if k % FORMATS[format].elements_per_byte), None)
 
 
-def _tied_modules(model: Module) -> set[Module]:
-    owners = defaultdict(set)
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            if parameter.ndim > 1:
-                owners[parameter].add(module)
-    return {module for modules in owners.values() if len(modules) > 1 for module in modules}
+def choose_sites(model: Module, format: str, input_format: str | None, skip: Collection[str]) -> list[Site]:
+    """Those that `quantize_model` replaces. The model may be on the meta device."""
+    formats, skip = (format, input_format or format), (skip,) if isinstance(skip, str) else skip
+    sites, modules = find_sites(model), dict(model.named_modules(remove_duplicate=False))
+    skipped, left = skipped_names(modules, skip), reasons_to_leave(modules, sites)
+    chosen, surprises = [], defaultdict(list)
+    for name in unknown_layers(modules, sites):
+        if name not in skipped:
+            surprises[f"no quantised layer computes what this {type(modules[name]).__name__} does"].append(name)
+    for site in sites:
+        name = site.names[0]
+        if name in left or not skipped.isdisjoint(site.names):
+            continue
+        if not (odd := _odd_width(modules[name], formats)):
+            chosen.append(site)
+        elif hasattr(model, "config"):  # The user chose a published architecture, and not its layers.
+            surprises[f"{odd[1]} needs an even number of input features"].append(name)
+        else:
+            raise ValueError(f"{name} has {odd[0]} input features but {odd[1]} needs an even number")
+    for reason, names in surprises.items():
+        more = f" and {len(names) - _NAMES_IN_A_WARNING} more" if len(names) > _NAMES_IN_A_WARNING else ""
+        warnings.warn(f"{', '.join(names[:_NAMES_IN_A_WARNING])}{more}: left unquantised, as {reason}", stacklevel=4)
+    return chosen
 
 
-def _choose_sites(model: Module, skip: Collection[str]) -> list[Site]:
-    sites, tied = find_sites(model), _tied_modules(model)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for pattern in skip:
-        if pattern != _OUTPUT_HEAD and not any(_matches(name, pattern) for name in modules):
-            raise ValueError(f"skip holds {pattern!r}, which matches no module of the model")
-    wanted = {name for name in modules if not any(_matches(name, pattern) for pattern in skip)}
-    if others := sorted(name for name in wanted if is_float_experts(modules[name]) and not outline_of(modules[name])):
-        warnings.warn(f"{', '.join(others)}: left unquantised, as these are not SwiGLU experts", stacklevel=3)
-    return [
-        site
-        for site in sites
-        if wanted.issuperset(site.names)
-        and modules[site.names[0]] not in tied
-        and not isinstance(modules[site.names[0]], (Linear, Experts))
-    ]
-
-
-def _check_weights(name: str, module: Module, formats: Collection[str]) -> None:
+def _checked_amax(name: str, module: Module) -> float:
+    """The largest magnitude in the module's weights."""
+    refresh_weights(module)
+    amax = 0.0
     for weight in float_weights(module):
         check_choice(f"the dtype of {name}", weight.dtype, (torch.bfloat16, torch.float16, torch.float32))
         check_choice(f"the device of {name}", weight.device.type, ("cpu", "cuda"))
-        for format in formats:
-            if weight.shape[-1] % FORMATS[format].elements_per_byte:
-                raise ValueError(f"{name} has {weight.shape[-1]} input features but {format} needs an even number")
-        if weight.numel() == 0 or not torch.stack(weight.aminmax()).isfinite().all():
+        if weight.numel() == 0 or not (ends := torch.stack(weight.aminmax())).isfinite().all():
             raise ValueError(f"{name} has a weight that is empty or holds NaN or infinity")
+        amax = max(amax, float(ends.abs().max()))
+    return amax
+
+
+def _quantized(module: Module, site: Site, format: str, input_format: str | None, amax: float | None) -> Module:
+    weights, biases = float_weights(module), float_biases(module)
+    if arrangement := site.outline.activation:
+        activation = torch.nn.Identity() if arrangement == "ungated" else arrangement  # replace() puts in the model's.
+        return Experts.from_float(
+            weights[0], weights[1], format, *biases, input_format=input_format, activation=activation
+        )
+    return Linear(quantize_under(weights[0], format, amax), biases[0], input_format=input_format)
 
 
 @torch.no_grad()
@@ -72,13 +84,13 @@ def quantize_model(
     format: str,
     *,
     input_format: str | None = None,
-    skip: Collection[str] = (_OUTPUT_HEAD,),
+    skip: Collection[str] = (OUTPUT_HEAD,),
     progress: bool = True,
 ) -> _Model:
-    """Replaces the model's linear layers and SwiGLU experts with quantised ones, and returns the model.
+    """Replaces the model's linear layers and experts with quantised ones, and returns the model.
 
-    Every layer is checked before any is replaced, and each old weight is let go before the next is quantised. A layer
-    whose weight is tied to another module's is left as it is.
+    Every layer is checked before any is replaced, and each old weight is let go before the next is quantised. Layers
+    that a model needs unquantised, such as routers and those with tied weights, are left as they are.
 
     Args:
         format: That of the weights, as for `scalemm.quantize`.
@@ -88,26 +100,14 @@ def quantize_model(
     """
     check_choice("format", format, FORMATS)
     check_choice("input_format", input_format, (None, *FORMATS))
-    sites = _choose_sites(model, (skip,) if isinstance(skip, str) else skip)
+    sites = choose_sites(model, format, input_format, skip)
     if not sites:
         raise ValueError("model has no layer to quantise: each is skipped, tied, already quantised or of another kind")
-    for site in sites:
-        _check_weights(site.names[0], model.get_submodule(site.names[0]), {format, input_format or format})
-    shared = {}
+    amax = {site.names[0]: _checked_amax(site.names[0], model.get_submodule(site.names[0])) for site in sites}
+    shared: dict[str, float] = {}
     for names in fused_sets({site.names[0]: site.outline.shape[1] for site in sites if not site.outline.is_experts}):
-        amax = max(float(float_weights(model.get_submodule(name))[0].abs().max()) for name in names)
-        shared |= dict.fromkeys(names, amax)
+        shared |= dict.fromkeys(names, max(amax[name] for name in names))
     for site in tqdm(sites, desc=f"Quantising to {format}", unit="layer", disable=not progress):
-        module = model.get_submodule(site.names[0])
-        weights, biases = float_weights(module), float_biases(module)
-        if gating := site.outline.activation:
-            gate_up, down = weights
-            layer: Module = Experts.from_float(
-                gate_up, down, format, *biases, input_format=input_format, activation=gating
-            )
-        else:
-            layer = Linear(
-                quantize_under(weights[0], format, shared.get(site.names[0])), biases[0], input_format=input_format
-            )
-        replace(model, site, layer)
+        name = site.names[0]
+        replace(model, site, _quantized(model.get_submodule(name), site, format, input_format, shared.get(name)))
     return model

@@ -25,6 +25,9 @@ _RANGES = {"fp8": 448, "nvfp4": 448 * 6}
 _READS_ANOTHER_INPUT = re.compile(r"\d+|(.*_)?(o|out|down|wo|w2|c_proj|dense|fc2)(_proj|_lin)?|proj|output", re.I)
 """The steps of a Sequential, and the names of the projections that end a block."""
 
+_WRAPPED = re.compile(r"(\.base_layer|\.linear)+$")
+"""A projection may be a wrapper around its linear layer, as under PEFT."""
+
 
 def fused_sets(in_features: Mapping[str, int]) -> list[list[str]]:
     """Given linear layers by name, the sets of them that an engine may fuse.
@@ -34,7 +37,7 @@ def fused_sets(in_features: Mapping[str, int]) -> list[list[str]]:
     """
     sets = defaultdict(list)
     for name, width in in_features.items():
-        parent, _, child = name.rpartition(".")
+        parent, _, child = _WRAPPED.sub("", name).rpartition(".")
         if not _READS_ANOTHER_INPUT.fullmatch(child):
             sets[parent, width].append(name)
     return [names for names in sets.values() if len(names) > 1]

@@ -1,20 +1,23 @@
-"""The places in a model where a quantised layer can stand."""
+"""The places in a model where a quantised layer can stand, and how it takes over from the module that is there."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from importlib import import_module
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from scalemm.nn._experts import Experts
-from scalemm.nn._layers import Linear
+from scalemm.nn import _originals
+from scalemm.nn._experts import BatchedExperts, Experts
+from scalemm.nn._layers import Linear, QuantizedLayer
 from scalemm.nn._parallel import ParallelLayer
 
-_EXPERTS_WEIGHTS = ("gate_up_proj", "down_proj")
-_EXPERTS_BIASES = ("gate_up_proj_bias", "down_proj_bias")
+_LINEAR_STATE = frozenset((*Linear.buffer_names, "bias"))
+_EXPERTS_STATE = frozenset(("gate", "up", "down"))
+_LINEAR_NAMES = _LINEAR_STATE | {"format", "input_format", "activation", "is_gated", "weight_dtype"}
+_EXPERTS_NAMES = _EXPERTS_STATE | {"activation", "arrangement", "is_interleaved", "norm"}
 
 
 class Outline(NamedTuple):
@@ -24,48 +27,25 @@ class Outline(NamedTuple):
     """(N, K) of a linear layer, or the (E, H, I) of experts."""
     has_bias: bool
     activation: str | None = None
+    """For experts, their `Experts.arrangement`."""
 
     @property
     def is_experts(self) -> bool:
         return len(self.shape) == 3
 
 
-def float_weights(module: Any) -> list[Tensor]:
-    """The weights, with K last, of a module that `outline_of` knows and that is not yet quantised."""
-    if hasattr(module, "gate_up_proj"):
-        weights = [getattr(module, name) for name in _EXPERTS_WEIGHTS]
-        return [weight.mT if module.is_transposed else weight for weight in weights]
-    return [module.weight if isinstance(module, torch.nn.Linear) else module.weight.T]
+def _state_names(module: Module) -> Collection[str]:
+    """The attributes that hold a layer's weights and biases, be it quantised or not."""
+    if isinstance(module, (Linear, Experts)):
+        return _EXPERTS_STATE if isinstance(module, Experts) else _LINEAR_STATE
+    return _originals.source_names(module)
 
 
-def float_biases(module: Module) -> list[Any]:
-    return [getattr(module, name, None) for name in (_EXPERTS_BIASES if hasattr(module, "gate_up_proj") else ("bias",))]
-
-
-def _is_linear(module: Module) -> bool:
-    kind = type(module)
-    if (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D"):
-        return True
-    # MultiheadAttention marks its projection with this subclass, and reads the weight without calling it.
-    read_directly = torch.nn.modules.linear.NonDynamicallyQuantizableLinear
-    return kind.forward is torch.nn.Linear.forward and kind is not read_directly
-
-
-def _gating_of(module: Any, width: int) -> str | None:
-    """The fused activation that matches that of transformers' experts. Models differ in ways that no flag tells."""
-    probe = torch.arange(width, device="cpu").sin() * torch.tensor([[1.0], [10.0], [1000.0]], device="cpu")
-    gate, up = probe.chunk(2, -1)
-    oss_gate, oss_up = probe[:, 0::2].clamp(max=7), probe[:, 1::2].clamp(-7, 7)
-    known = {
-        "swiglu": torch.nn.functional.silu(gate) * up,
-        "swiglu_oss": oss_gate * torch.sigmoid(1.702 * oss_gate) * (oss_up + 1),
-    }
-    found = module._apply_gate(probe)
-    return next((name for name, values in known.items() if torch.allclose(found, values, atol=1e-6)), None)
-
-
-def is_float_experts(module: Module) -> bool:
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+def _extras(module: Module) -> dict[str, Any]:
+    """What the module holds besides its weights, which hooks and parents may use."""
+    members = {**vars(module), **module._parameters, **module._buffers, **module._modules}
+    names = members.keys() - _originals.MACHINERY - {*_state_names(module)}
+    return {name: member for name, member in members.items() if name in names}
 
 
 def outline_of(module: Module) -> Outline | None:
@@ -73,17 +53,18 @@ def outline_of(module: Module) -> Outline | None:
     if isinstance(module, Linear):
         return Outline(module.weight.shape, module.bias is not None, module.activation)
     if isinstance(module, Experts):
-        gating = module.gate.activation if module.up is None else "swiglu"
-        return Outline(module.down.weight.shape, module.down.bias is not None, gating)
-    if _is_linear(module):
-        return Outline(tuple(float_weights(module)[0].shape), module.bias is not None)
-    if is_float_experts(module):
-        state = set(module.state_dict())
-        if state in ({*_EXPERTS_WEIGHTS}, {*_EXPERTS_WEIGHTS, *_EXPERTS_BIASES}):
-            gate_up, down = float_weights(module)
-            if gating := _gating_of(module, gate_up.shape[1]):
-                return Outline(tuple(down.shape), _EXPERTS_BIASES[0] in state, gating)
-    return None
+        return Outline(module.down.weight.shape, module.down.bias is not None, module.arrangement)
+    if _originals.is_plain_linear(module):
+        arrangement, taken = None, _LINEAR_NAMES
+    elif _originals.is_stacked_experts(module):
+        arrangement, taken = _originals.arrangement_of(module), _EXPERTS_NAMES
+    else:
+        return None
+    is_patched = "forward" in vars(module) and "_hf_hook" not in vars(module)
+    if is_patched or not taken.isdisjoint(_extras(module)):
+        return None
+    shape = tuple(_originals.float_weights(module)[-1].shape)
+    return Outline(shape, _originals.float_biases(module)[-1] is not None, arrangement)
 
 
 class Site(NamedTuple):
@@ -98,38 +79,83 @@ def find_sites(model: Module) -> list[Site]:
     if outline_of(model) is not None:
         raise ValueError("model is a single layer, which cannot be replaced in place: put it in a torch.nn.Sequential")
     sites: dict[Module, Site] = {}
+    inside: str | None = None
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ParallelLayer):
             raise ValueError(f"{name or 'model'} holds one rank's share: quantise, load and save before sharding")
-        if outline := outline_of(module):
+        # What a layer holds, such as a parametrisation, goes with it.
+        if not (inside and name.startswith(inside)) and (outline := outline_of(module)):
             sites.setdefault(module, Site([], outline)).names.append(name)
+            inside = f"{name}."
     return list(sites.values())
 
 
 def replace(model: Module, site: Site, layer: Module) -> None:
-    layer.train(model.get_submodule(site.names[0]).training)
+    """Puts `layer`, which need only fit the site's outline, in the site, with all else that made its module behave."""
+    module = model.get_submodule(site.names[0])
+    if isinstance(layer, Experts):
+        layer = _computing_as(module, layer)
+    layer.train(module.training)
+    dtype = _dtype_of(module)
+    for part in layer.modules():
+        if isinstance(part, QuantizedLayer):
+            part.weight_dtype = dtype
+    _take_extras(module, layer)
+    _take_hooks(module, layer)
     for name in site.names:
         model.set_submodule(name, layer)
-        steps = name.split(".")
-        for depth in range(len(steps)):
-            _leave_fused_path(model.get_submodule(".".join(steps[:depth])))
 
 
-def _leave_fused_path(ancestor: Module) -> None:
-    """In inference PyTorch's encoders would otherwise read their layers' weights without calling the layers."""
-    if isinstance(ancestor, torch.nn.TransformerEncoderLayer):
-        ancestor.activation_relu_or_gelu = 0
-    elif isinstance(ancestor, torch.nn.TransformerEncoder):
-        ancestor.use_nested_tensor = False
+def _dtype_of(module: Module) -> Any:
+    if isinstance(module, (Linear, Experts)):
+        return (module.down if isinstance(module, Experts) else module).weight_dtype
+    return _originals.float_weights(module)[0].dtype
+
+
+def _computing_as(module: Module, layer: Experts) -> Experts:
+    """Experts with the weights of `layer`, and the activation, norm and call of `module`."""
+    if isinstance(module, Experts):
+        kind, activation, norm = type(module), module.activation, module.norm
+    else:
+        kind = BatchedExperts if _originals.takes_batches(module) else Experts
+        activation, norm = _originals.own_activation(module), _originals.own_norm(module)
+    is_interleaved = layer.arrangement == "swiglu_oss"
+    if activation is not None:
+        layer.gate.set_activation(None)
+    experts = kind(layer.gate, layer.down, layer.up, activation=activation)
+    experts.is_interleaved, experts.norm = is_interleaved, norm
+    return experts
+
+
+def _take_extras(module: Module, layer: Module) -> None:
+    ours = _EXPERTS_NAMES if isinstance(layer, Experts) else _LINEAR_NAMES
+    for name, member in _extras(module).items():
+        if name in module._buffers:
+            layer.register_buffer(name, member, persistent=name not in module._non_persistent_buffers_set)
+        elif name not in ours and name not in vars(layer):
+            setattr(layer, name, member)
+
+
+def _take_hooks(module: Module, layer: Module) -> None:
+    """The tables themselves move, so that the handles of their hooks can still remove them."""
+    for name, hooks in vars(module).items():
+        if name.startswith(("_forward_hooks", "_forward_pre_hooks", "_backward_", "_is_full_backward_hook")):
+            vars(layer)[name] = hooks
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if isinstance(hook, _originals.WEIGHT_HOOKS):
+            del layer._forward_pre_hooks[key]
+    if "_hf_hook" in vars(module):  # Accelerate's, which move the inputs of a model that lies on several devices.
+        import_module("accelerate.hooks").add_hook_to_module(layer, module._hf_hook)
 
 
 def state_outside(model: Module, layers: Collection[str]) -> dict[Tensor, list[str]]:
-    """The tensors of the state_dict that belong to none of `layers`, each with all of its names."""
-    prefixes = tuple(f"{layer}." for layer in layers)
+    """The tensors of the state_dict but for the weights and biases of `layers`, each with all of its names."""
+    inside = {f"{layer}.{name}" for layer in layers for name in _state_names(model.get_submodule(layer))}
     names: dict[Tensor, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor):
             raise ValueError(f"{name} is a {type(tensor).__name__}, but safetensors holds only tensors")
-        if not name.startswith(prefixes):
+        steps = name.split(".")
+        if not any(".".join(steps[: depth + 1]) in inside for depth in range(len(steps))):
             names.setdefault(tensor, []).append(name)
     return names
