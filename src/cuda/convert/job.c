@@ -66,13 +66,13 @@ static int64_t block_width(const smm_conversion *conversion) {
 }
 
 static bool reads_common_source(const smm_conversion *conversion) {
-    return smm_is_plain(conversion) && smm_type_bits(conversion->from.layout.type) == 16;
+    return smm_is_plain(conversion) && smm_type_is_in(conversion->from.layout.type, SMM_TYPES_16_BIT);
 }
 
 // What SMM_QUANTIZE_CAST and SMM_QUANTIZE_FP8_BLOCKS have in common.
 static bool is_common_fp8(const smm_conversion *conversion) {
     const smm_operand *to = &conversion->to.layout;
-    return reads_common_source(conversion) && to->type != SMM_TYPE_E2M1 && smm_type_bits(to->scales.type) != 8 &&
+    return reads_common_source(conversion) && smm_type_is_fp8(to->type) && smm_has_f32_or_no_scales(to) &&
            to->global_scale == SMM_GLOBAL_SCALE_NONE && to->row_order == SMM_ROWS_IN_ORDER;
 }
 

@@ -4,6 +4,10 @@
 
 #include "cuda/convert/device/job.h"
 
+static inline bool smm_has_f32_or_no_scales(const smm_operand *operand) {
+    return operand->scales.type == SMM_TYPE_F32 || operand->scales.type == SMM_TYPE_NONE;
+}
+
 smm_divisor smm_divisor_of(int64_t value);
 
 smm_scale_map smm_scale_map_of(const smm_scales *scales, int64_t k_blocks);

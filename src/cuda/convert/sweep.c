@@ -3,6 +3,7 @@
 #include "cuda/convert/device/sweep.h"
 #include "cuda/convert/job.h"
 #include "cuda/convert/sweep_choice.h"
+#include "cuda/occupancy.h"
 
 extern smm_cuda_image smm_image_sweep_retile;
 
@@ -20,8 +21,6 @@ enum {
     // Of the blocks, for one SM. To spread them more thinly would keep the next kernel from setting up beside them.
     LEAST_SHARE = 4,
     MOST_SHARE = 16,
-    RESERVED_SHARED_BYTES = 1024,  // What the driver takes for each block.
-    SHARED_GRAIN = 128,
 };
 
 static smm_sweep_side side_of(const smm_side *side) {
@@ -139,12 +138,10 @@ static void describe(const smm_conversion *conversion, int64_t sms, smm_sweep *s
     }
 }
 
-// A launch starts as the SMs of the one before come free, and would crowd onto the first few. Asking for shared memory
-// that it does not use leaves each SM room for its share of the blocks alone.
+// As little shared memory as keeps each SM to its share of the blocks, so that the next kernel has the rest.
 static uint32_t spreading_bytes(int64_t blocks, const smm_device *device) {
     const int64_t share = smm_max(smm_ceil_div(blocks, device->processors), LEAST_SHARE);
-    const int64_t one_too_many = (device->shared_memory_bytes + RESERVED_SHARED_BYTES) / (share + 1);
-    return share < MOST_SHARE ? (uint32_t)(one_too_many - RESERVED_SHARED_BYTES + SHARED_GRAIN) : 0;
+    return share < MOST_SHARE ? (uint32_t)(smm_shared_bytes_each(device, share + 1) + SMM_SHARED_GRANULE) : 0;
 }
 
 static smm_status launch_sweep(smm_cuda_launch launch, int32_t sm_limit, const smm_device *device, void *stream) {

@@ -79,7 +79,7 @@ static bool can_cast(const smm_conversion *conversion) {
     const smm_operand *to = &conversion->to.layout;
     const smm_reduction reduction = smm_choose_reduction(conversion);
     const bool has_one_f32_scale = conversion->row_blocks == 1 && conversion->k_blocks == 1 &&
-                                   smm_type_bits(to->scales.type) != 8 && to->global_scale == SMM_GLOBAL_SCALE_NONE;
+                                   smm_has_f32_or_no_scales(to) && to->global_scale == SMM_GLOBAL_SCALE_NONE;
     return has_one_f32_scale && stores_vectors(conversion) && to->row_order == SMM_ROWS_IN_ORDER &&
            conversion->scaling.rule != SMM_SCALE_POW2_EPSILON &&
            (reduction == SMM_REDUCTION_NONE || reduction == SMM_REDUCTION_SLOTS) &&
@@ -99,7 +99,8 @@ static bool has_common_layout(const smm_conversion *conversion) {
     if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
         return can_cast(conversion);
     }
-    return can_decode(conversion) && smm_type_bits(conversion->to.layout.type) == 16 && stores_vectors(conversion);
+    return can_decode(conversion) && smm_type_is_in(conversion->to.layout.type, SMM_TYPES_16_BIT) &&
+           stores_vectors(conversion);
 }
 
 static bool has_fitting_size(const smm_conversion *conversion) {

@@ -1,10 +1,9 @@
 // The cost model: predicts the time of each way to launch a kernel, from what limits an SM and what limits the card.
 #include <math.h>
 
-#include "core/formats.h"
 #include "cuda/hopper/hopper.h"
 
-enum { MOST_SPLIT = 8, MOST_STAGES = 16 };
+enum { MOST_STAGES = 16 };
 
 // What one step of a main loop costs an SM, in nanoseconds.
 typedef struct loop_costs {
@@ -77,7 +76,7 @@ static const struct {
 };
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
-static const float cluster_reach[MOST_SPLIT + 1] = {0, 1, 1, 0.89F, 0.91F, 0.8F, 0.775F, 0.75F, 0.8F};
+static const float cluster_reach[SMM_MOST_SPLIT + 1] = {0, 1, 1, 0.89F, 0.91F, 0.8F, 0.775F, 0.75F, 0.8F};
 
 // What is known of a kernel on a product before its launch is chosen.
 typedef struct workload {
@@ -101,7 +100,8 @@ static float soft_max(float a, float b) {
     return sqrtf(sqrtf(a * a * a * a + b * b * b * b));
 }
 
-float smm_hopper_typical_rows(const smm_gemm_desc *desc) {
+// The rows that a group is expected to have.
+static float typical_rows(const smm_gemm_desc *desc) {
     if (desc->expected_rows > 0 && !smm_grouping_is_static(desc->grouping) && !smm_groups_along_k(desc->grouping)) {
         return (float)smm_min(desc->expected_rows, desc->m);
     }
@@ -122,16 +122,16 @@ static float pieces(float rows, int32_t size, bool exact) {
     return (fmaxf(ceilf(0.6F * ratio), 1) + ceilf(0.87F * ratio) + ceilf(1.13F * ratio) + ceilf(1.4F * ratio)) / 4;
 }
 
-static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
-                                  const smm_device *device) {
+static workload describe_workload(const smm_hopper_kernel *kernel, const smm_product *product) {
+    const smm_gemm_desc *desc = &product->desc;
+    const smm_device *device = product->device;
     const bool is_static = smm_grouping_is_static(desc->grouping);
-    const bool along_k = smm_groups_along_k(desc->grouping);
-    const bool exact = is_static || along_k;
+    const bool exact = is_static || smm_groups_along_k(desc->grouping);
     const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
-    const float rows = fmaxf(smm_hopper_typical_rows(desc), 0.01F);
+    const float rows = fmaxf(typical_rows(desc), 0.01F);
     const float row_tiles = pieces(rows, kernel->tile_m, exact);
     const float groups = (float)smm_max(desc->groups, 1) * fminf(rows, 1);
-    const int64_t k = along_k ? desc->k / smm_max(desc->groups, 1) : desc->k;
+    const int64_t k = smm_likely_k(desc);
     const float a_bytes = groups * rows * (float)smm_type_bytes(desc->a.type, k);
     const float b_bytes = groups * (float)desc->n * (float)smm_type_bytes(desc->b.type, k);
     const float bytes = fmaxf(a_bytes + b_bytes + groups * rows * (float)smm_type_bytes(desc->d.type, desc->n), 1);
@@ -140,7 +140,7 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_gem
     return (workload){
         .kernel = kernel,
         .desc = desc,
-        .sms = smm_usable_sms(desc, device),
+        .sms = product->sms,
         .is_static = is_static,
         .rounds_in_registers = smm_hopper_rounds_in_registers(kernel, desc),
         .row_tiles = groups * row_tiles,
@@ -173,7 +173,7 @@ static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
 }
 
 // `sharing` is the number of blocks on the busiest SM.
-static float step_ns(const workload *load, const smm_hopper_launch *launch, float rows, float sharing) {
+static float step_ns(const workload *load, const smm_candidate *launch, float rows, float sharing) {
     const smm_hopper_kernel *kernel = load->kernel;
     const loop_costs *loop = &costs.loops[kernel->loop];
     const float a_row_kib = (float)smm_type_bytes(load->desc->a.type, kernel->tile_k) / 1024;
@@ -185,10 +185,10 @@ static float step_ns(const workload *load, const smm_hopper_launch *launch, floa
     const float stage_rows = smm_hopper_converts_b(kernel->loop) ? rows : (float)kernel->tile_m;
     const float stages = floorf(((float)room / 1024 - 4) / (stage_rows * a_row_kib + b_kib));
     const float latency = costs.memory_latency / fminf(stages, MOST_STAGES);
-    const float l2 = costs.l2_kib * (float)launch->blocks * (a_kib / (float)launch->multicast + b_kib);
+    const float l2 = costs.l2_kib * (float)launch->blocks * (a_kib / (float)launch->settings.multicast + b_kib);
     const float work = sharing * soft_max(compute_ns(kernel, rows), costs.feed_kib * (a_kib + b_kib));
     const float time = soft_max(soft_max(work, l2), soft_max(chain / (float)kernel->teams, latency)) *
-                       (launch->multicast > 1 ? 1 + costs.lockstep : 1);
+                       (launch->settings.multicast > 1 ? 1 + costs.lockstep : 1);
     if (kernel->loop != SMM_LOOP_FP8) {
         return time;
     }
@@ -207,31 +207,33 @@ static float finish_ns(const workload *load, float rows) {
 }
 
 // What a launch takes besides its main loops and their epilogues.
-static float overhead_ns(const workload *load, const smm_hopper_launch *launch) {
+static float overhead_ns(const workload *load, const smm_candidate *launch) {
+    const smm_settings *settings = &launch->settings;
     const smm_hopper_kernel *kernel = load->kernel;
     const loop_costs *loop = &costs.loops[kernel->loop];
-    const float split = (float)launch->split;
+    const float split = (float)settings->cluster_split;
     const float squares_in_a_row = (float)kernel->tile_n / (64 * 64) / split;
     const float sent_rows = smm_hopper_is_swapped(kernel->loop) ? (float)kernel->tile_m : load->tile_rows;
     const float received = sent_rows * squares_in_a_row * (split - 1) * (float)kernel->teams;
     return costs.fixed + costs.last_store * load->tile_rows * squares_in_a_row +
-           (2 * launch->blocks > load->sms ? loop->crowded : 0) + (launch->multicast > 1 ? loop->multicast : 0) +
-           (launch->split > 1 ? loop->split + loop->exchange * received : 0) +
-           (kernel->teams > 1 ? costs.team_fixed : 0) + (launch->balance != SMM_BALANCE_NONE ? costs.balancing : 0) +
+           (2 * launch->blocks > load->sms ? loop->crowded : 0) + (settings->multicast > 1 ? loop->multicast : 0) +
+           (settings->cluster_split > 1 ? loop->split + loop->exchange * received : 0) +
+           (kernel->teams > 1 ? costs.team_fixed : 0) +
+           (settings->dealing != SMM_DEAL_WHOLE_TILES ? costs.balancing : 0) +
            (kernel->loop == SMM_LOOP_FOLD ? costs.fold_prepass : 0);
 }
 
 // How many tiles the busiest block takes, in units of one with `*rows`.
-static float count_rounds(const workload *load, const smm_hopper_launch *launch, float waves, float *rows) {
+static float count_rounds(const workload *load, const smm_settings *settings, float waves, float *rows) {
     const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
     if (!load->is_static) {
-        const bool sorts = launch->balance == SMM_BALANCE_SORTED && waves < SMM_MOST_SORTED_ROUNDS;
+        const bool sorts = settings->dealing == SMM_DEAL_TALLEST_FIRST && waves < SMM_MOST_SORTED_ROUNDS;
         return fmaxf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), 1);
     }
     const int64_t parts = smm_ceil_div(load->desc->m, part_rows);
     const int64_t row_tiles = smm_max(smm_ceil_div(load->desc->m, load->kernel->tile_m), 1);
     const uint32_t length = (uint32_t)ceilf(waves * (float)parts / (float)row_tiles - 0.001F);
-    if (launch->balance == SMM_BALANCE_NONE || waves > SMM_MOST_SHARED_ROUNDS ||
+    if (settings->dealing == SMM_DEAL_WHOLE_TILES || waves > SMM_MOST_SHARED_ROUNDS ||
         !smm_equal_shares_pay(length, (uint32_t)ceilf(waves), (uint32_t)smm_ceil_div(parts, row_tiles), (uint32_t)parts,
                               (uint32_t)row_tiles)) {
         return ceilf(waves);
@@ -241,27 +243,29 @@ static float count_rounds(const workload *load, const smm_hopper_launch *launch,
 }
 
 // Sets the launch's `blocks` and `nanoseconds`, or returns false if it cannot be made.
-static bool predict(const workload *load, smm_hopper_launch *launch) {
-    const int32_t cluster = launch->split * launch->multicast;
-    const int32_t room = load->sms * launch->per_sm / cluster;
-    const int64_t columns = smm_ceil_div(load->desc->n, (int64_t)load->kernel->tile_n * launch->multicast);
+static bool predict(const workload *load, smm_candidate *launch) {
+    const smm_settings *settings = &launch->settings;
+    const int32_t cluster = settings->cluster_split * settings->multicast;
+    const int32_t room = load->sms * settings->per_sm / cluster;
+    const int64_t columns = smm_ceil_div(load->desc->n, (int64_t)load->kernel->tile_n * settings->multicast);
     const int64_t most_tiles = smm_max(smm_most_tiles(load->desc, load->kernel->tile_m, columns), 1);
-    if (room == 0 || most_tiles > INT32_MAX || (launch->split * load->kernel->teams > 1 && most_tiles > room)) {
+    if (room == 0 || most_tiles > INT32_MAX ||
+        (settings->cluster_split * load->kernel->teams > 1 && most_tiles > room)) {
         return false;
     }
     // Where the tiles are known, no more blocks are launched than finish in as few rounds.
-    const int64_t clusters = launch->balance != SMM_BALANCE_NONE ? room
+    const int64_t clusters = settings->dealing != SMM_DEAL_WHOLE_TILES ? room
                              : load->is_static ? smm_ceil_div(most_tiles, smm_ceil_div(most_tiles, room))
                                                : smm_min(most_tiles, room);
     launch->blocks = (int32_t)clusters * cluster;
     const float at_once = fmaxf(fminf((float)clusters, floorf((float)room * cluster_reach[cluster])), 1);
     float rows = load->padded_rows;
-    const float rounds = count_rounds(load, launch, load->row_tiles * (float)columns / at_once, &rows);
-    const bool may_double = launch->per_sm > 1 && launch->blocks != load->sms;
+    const float rounds = count_rounds(load, settings, load->row_tiles * (float)columns / at_once, &rows);
+    const bool may_double = settings->per_sm > 1 && launch->blocks != load->sms;
     const float sharing = !may_double                  ? 1
                           : launch->blocks > load->sms ? 2
                                                        : 1 + (float)launch->blocks / (float)load->sms;
-    const float steps = (float)smm_ceil_div(load->steps, launch->split);
+    const float steps = (float)smm_ceil_div(load->steps, settings->cluster_split);
     const float finish = finish_ns(load, rows);
     const float busy = rounds * steps * step_ns(load, launch, rows, sharing) + (rounds - 1) * finish;
     const float contended = load->a_share * (1 - 1 / (float)smm_max(columns, 1)) + load->contended_b_share;
@@ -271,41 +275,14 @@ static bool predict(const workload *load, smm_hopper_launch *launch) {
     return true;
 }
 
-static bool is_allowed(const workload *load, const smm_forcing *forcing, const smm_hopper_launch *launch) {
-    const smm_hopper_kernel *kernel = load->kernel;
-    const int32_t team_size = smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
-    const bool shares_fit =
-        smm_hopper_inbox_bytes(kernel->tile_m, kernel->tile_n, team_size, kernel->teams, launch->split) <=
-        smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams);
-    return smm_forcing_allows(forcing, SMM_SETTING_SPLIT, launch->split) &&
-           smm_forcing_allows(forcing, SMM_SETTING_MULTICAST, launch->multicast) &&
-           smm_forcing_allows(forcing, SMM_SETTING_PER_SM, launch->per_sm) &&
-           smm_forcing_allows(forcing, SMM_SETTING_BALANCE, launch->balance) &&
-           (launch->per_sm == 1 || load->desc->sm_limit == 0) && (launch->multicast == 1 || kernel->tile_m >= 64) &&
-           (launch->balance == SMM_BALANCE_NONE || launch->split == 1) &&
-           (launch->balance != SMM_BALANCE_SHARES || smm_hopper_may_deal_parts(kernel, load->desc)) &&
-           (launch->balance != SMM_BALANCE_SORTED || smm_hopper_may_sort_tiles(kernel, load->desc)) &&
-           (launch->split * kernel->teams == 1 || (shares_fit && load->is_static && !load->desc->batch_invariant));
-}
-
-bool smm_hopper_improve_launch(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const smm_device *device,
-                               const smm_forcing *forcing, smm_hopper_launch *best) {
-    const workload load = describe_workload(kernel, desc, device);
-    bool improved = false;
-    for (int32_t per_sm = 1; per_sm <= kernel->residents; per_sm++) {
-        for (int32_t balance = SMM_BALANCE_NONE; balance <= SMM_BALANCE_SORTED; balance++) {
-            for (int32_t split = 0; split <= MOST_SPLIT; split++) {  // 0 stands for multicast, which excludes a split.
-                smm_hopper_launch launch = {.split = split == 0 ? 1 : split,
-                                            .multicast = split == 0 ? 2 : 1,
-                                            .per_sm = per_sm,
-                                            .balance = balance};
-                if (is_allowed(&load, forcing, &launch) && predict(&load, &launch) &&
-                    (best->blocks == 0 || launch.nanoseconds < best->nanoseconds)) {
-                    *best = launch;
-                    improved = true;
-                }
-            }
+int smm_hopper_predict(const smm_hopper_kernel *kernel, const smm_product *product, smm_candidate *candidates,
+                       int count) {
+    const workload load = describe_workload(kernel, product);
+    int kept = 0;
+    for (int i = 0; i < count; i++) {
+        if (predict(&load, &candidates[i])) {
+            candidates[kept++] = candidates[i];
         }
     }
-    return improved;
+    return kept;
 }

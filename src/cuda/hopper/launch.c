@@ -1,6 +1,5 @@
 // From a choice and its buffers to the argument of a Hopper kernel.
 #include "core/error.h"
-#include "core/formats.h"
 #include "cuda/hopper/hopper.h"
 
 extern smm_cuda_image smm_image_group_maps;
@@ -58,16 +57,11 @@ static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc
     return (1U << smm_min(parts, most)) - 1;
 }
 
-// The pre-pass of a loop pads A's rows to a multiple of this, and may move elements into the padding.
-static int64_t k_padding(smm_hopper_loop loop) {
-    return loop == SMM_LOOP_FOLD ? SMM_HOPPER_SCALE_K : loop == SMM_LOOP_DECODE ? 64 : 1;
-}
-
 // A load takes a warp about a hundred clocks to start, so there is a map for each height, and a step takes one load.
 static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
                         smm_hopper_params *params) {
     const int32_t terms = kernel->loop == SMM_LOOP_DECODE && kernel->a_type == SMM_TYPE_F16 ? 2 : 1;
-    const int64_t k = smm_round_up(desc->k, k_padding(kernel->loop)) * terms;
+    const int64_t k = smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run) * terms;
     const uint32_t boxes =
         (uint32_t)smm_type_bytes(desc->a.type, (int64_t)kernel->tile_k * terms) / SMM_HOPPER_BOX_BYTES;
     smm_cuda_tensor tensor =
@@ -127,7 +121,7 @@ static smm_status map_b(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
     }
     if (b->row_order == SMM_ROWS_SHUFFLED) {
         params->b_reorder_shift = reorder_rows(&tensor, 4, 8, 8, 32);
-    } else if (desc->activation == SMM_ACTIVATION_SWIGLU) {
+    } else if (smm_gating_of(desc->activation) == SMM_GATING_HALVES) {
         params->b_reorder_shift = reorder_rows(&tensor, 2, 1, (uint64_t)desc->n / 2, 1);
     }
     return encode(&tensor, &params->b);
@@ -170,7 +164,8 @@ static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand 
         .row_bytes = (int32_t)k_blocks,
         .k_shift = scales->block_k == 32 ? 1 : 0,
         .tiled = tiled,
-        .in_bulk = tiled && operand->row_order == SMM_ROWS_IN_ORDER && desc->activation != SMM_ACTIVATION_SWIGLU &&
+        .in_bulk = tiled && operand->row_order == SMM_ROWS_IN_ORDER &&
+                   smm_gating_of(desc->activation) != SMM_GATING_HALVES &&
                    ((uintptr_t)data | (uint64_t)scales->group_stride) % 16 == 0,
         .row_order = operand->row_order,
     };
@@ -203,13 +198,13 @@ static smm_status route_a_scales(const smm_hopper_kernel *kernel, const smm_gemm
 }
 
 // With no tile to follow, it is quicker for the warps to write their own sums than to hand them over.
-static bool has_one_round(const smm_hopper_kernel *kernel, const smm_cuda_choice *choice) {
-    const smm_gemm_desc *desc = &choice->prepasses.rewritten;
-    const int32_t multicast = choice->settings[SMM_SETTING_MULTICAST];
+static bool has_one_round(const smm_hopper_kernel *kernel, const smm_call *call) {
+    const smm_gemm_desc *desc = &call->product->desc;
+    const int32_t multicast = call->launch->settings.multicast;
     const int64_t tiles =
         smm_most_tiles(desc, kernel->tile_m, smm_ceil_div(desc->n, (int64_t)kernel->tile_n * multicast));
-    return choice->settings[SMM_SETTING_BALANCE] == SMM_BALANCE_NONE &&
-           tiles * multicast * choice->settings[SMM_SETTING_SPLIT] <= choice->blocks;
+    return call->launch->settings.dealing == SMM_DEAL_WHOLE_TILES &&
+           tiles * multicast * call->launch->settings.cluster_split <= call->launch->blocks;
 }
 
 // The rows of D that are finished, column after column, before the next are begun.
@@ -223,11 +218,11 @@ static int64_t band_rows(const smm_gemm_desc *desc, const smm_device *device) {
     return smm_min(smm_max(device->l2_bytes / 6 / row_bytes, 2048), 8192);
 }
 
-static smm_first_wave first_wave(const smm_hopper_kernel *kernel, const smm_cuda_choice *choice,
+static smm_first_wave first_wave(const smm_hopper_kernel *kernel, const smm_call *call,
                                  const smm_hopper_params *params) {
-    const smm_gemm_desc *desc = &choice->prepasses.rewritten;
+    const smm_gemm_desc *desc = &call->product->desc;
     if (desc->grouping != SMM_GROUPING_DENSE || smm_hopper_converts_b(kernel->loop) || params->a_maps == 0 ||
-        params->b_reorder_shift != 0 || !has_one_round(kernel, choice)) {
+        params->b_reorder_shift != 0 || !has_one_round(kernel, call)) {
         return (smm_first_wave){.row_tiles = 1};
     }
     const int64_t row_tiles = smm_ceil_div(desc->m, kernel->tile_m);
@@ -246,9 +241,9 @@ static smm_first_wave first_wave(const smm_hopper_kernel *kernel, const smm_cuda
 }
 
 // Sets the order of tiles and what is fetched into L2 when.
-static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice *choice, const smm_device *device,
-                         smm_hopper_params *params) {
-    const smm_gemm_desc *desc = &choice->prepasses.rewritten;
+static void plan_traffic(const smm_hopper_kernel *kernel, const smm_call *call, smm_hopper_params *params) {
+    const smm_device *device = call->product->device;
+    const smm_gemm_desc *desc = &call->product->desc;
     const bool is_static = smm_grouping_is_static(desc->grouping);
     const int64_t column_tiles = smm_ceil_div(desc->n, (int64_t)kernel->tile_n * params->multicast);
     const int64_t b_step_bytes = kernel->tile_n * smm_type_bytes(desc->b.type, kernel->tile_k);
@@ -256,16 +251,17 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_cuda_choice 
     params->schedule.band = (int32_t)smm_ceil_div(band_rows(desc, device), smm_max(kernel->tile_m, 128));
     // A pre-pass that expands A is short, and deeper prefetching would hold up its loads.
     const int64_t early_bytes = device->l2_bytes / (smm_hopper_converts_b(kernel->loop) ? 16 : 4);
-    const int64_t early_steps = early_bytes / smm_max(choice->blocks * b_step_bytes, 1);
+    const int64_t early_steps = early_bytes / smm_max(call->launch->blocks * b_step_bytes, 1);
     const bool can_guess = desc->grouping != SMM_GROUPING_ROW_INDEX && !smm_groups_along_k(desc->grouping);
     params->early_steps = can_guess ? (int32_t)early_steps : 0;
-    params->first_wave = first_wave(kernel, choice, params);
+    params->first_wave = first_wave(kernel, call, params);
     params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
 }
 
 // Queues the pre-pass that adapts the maps in `params` to each group.
-static smm_status make_group_maps(const smm_gemm_desc *desc, const smm_device *device, const smm_gemm_args *args,
-                                  void *stream, smm_hopper_params *params) {
+static smm_status make_group_maps(const smm_call *call, smm_hopper_params *params) {
+    const smm_gemm_desc *desc = &call->product->desc;
+    const smm_gemm_args *args = &call->args;
     smm_group_maps_params maps = {
         .operands = {{params->a[__builtin_ctz(params->a_maps)], args->a.data, desc->m},
                      {params->b, args->b.data, desc->n}},
@@ -275,10 +271,10 @@ static smm_status make_group_maps(const smm_gemm_desc *desc, const smm_device *d
     };
     maps.schedule.m = maps.schedule.column_tiles = maps.schedule.band = 1;  // So that a tile is a group.
     params->group_maps = maps.result;
-    const int64_t sms = smm_usable_sms(desc, device);
+    const int64_t sms = call->product->sms;
     const smm_cuda_launch launch = {
         .image = &smm_image_group_maps, .blocks = (uint32_t)smm_min(desc->groups, sms), .threads = 32, .params = &maps};
-    return smm_cuda_run(device, &launch, stream);
+    return smm_cuda_run(call->product->device, &launch, call->stream);
 }
 
 // Blocks go wherever there is room, so two that could share an SM often would, leaving another idle. To keep them
@@ -287,15 +283,13 @@ static uint32_t shared_bytes(const smm_hopper_kernel *kernel, int32_t per_sm) {
     return (uint32_t)smm_hopper_shared_bytes(kernel->residents) + (per_sm < kernel->residents ? 1024 : 0);
 }
 
-smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *given,
-                          void *stream) {
-    const smm_hopper_kernel *kernel = &smm_hopper_kernels[choice->kernel];
-    smm_gemm_desc moved;
-    const smm_gemm_desc *desc = smm_hopper_move_column_scales(kernel, &choice->prepasses.rewritten, &moved);
-    smm_gemm_args buffers = *given;
-    buffers.alpha = desc == &moved ? given->b.scales : given->alpha;
-    const smm_gemm_args *args = &buffers;
+smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call) {
+    const smm_gemm_desc *desc = &call->product->desc;
+    const smm_gemm_args *args = &call->args;
+    const smm_settings *settings = &call->launch->settings;
     smm_hopper_params params = {
+        .schedule = call->schedule,
+        .epilogue = call->epilogue,
         .a_scales = scale_words(desc, &desc->a, args->a.scales),
         .b_scales = scale_words(desc, &desc->b, args->b.scales),
         .a_type = desc->a.type,
@@ -303,22 +297,22 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         .a_group_step = desc->a.group_stride != 0,
         .b_group_step = desc->b.group_stride != 0,
         .d_group_step = desc->d.group_stride != 0,
-        .split = choice->settings[SMM_SETTING_SPLIT],
-        .multicast = choice->settings[SMM_SETTING_MULTICAST],
+        .split = settings->cluster_split,
+        .multicast = settings->multicast,
     };
     const int32_t scale_columns = smm_hopper_scale_columns(kernel->tile_n);
     params.b_scales.entry_shift =
         smm_hopper_columns_share_scales(desc, scale_columns) ? __builtin_ctz(scale_columns) : 0;
     params.split_reciprocal = (uint32_t)smm_ceil_div(1 << 16, params.split);
-    params.may_deal_parts = choice->settings[SMM_SETTING_BALANCE] == SMM_BALANCE_SHARES;
-    params.may_sort_tiles = choice->settings[SMM_SETTING_BALANCE] == SMM_BALANCE_SORTED;
+    params.may_deal_parts = settings->dealing == SMM_DEAL_EQUAL_SHARES;
+    params.may_sort_tiles = settings->dealing == SMM_DEAL_TALLEST_FIRST;
     if (kernel->loop == SMM_LOOP_FOLD) {
         const unsigned char *codes =
-            (const unsigned char *)args->a.data + smm_round_up(desc->k, k_padding(kernel->loop));
+            (const unsigned char *)args->a.data + smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run);
         params.a_codes = (smm_row_codes){codes, desc->a.group_stride, desc->a.row_stride};
     }
     params.rounds_in_registers = (uintptr_t)args->d % 16 == 0 && smm_hopper_rounds_in_registers(kernel, desc);
-    params.tma_store = params.rounds_in_registers && !has_one_round(kernel, choice);
+    params.tma_store = params.rounds_in_registers && !has_one_round(kernel, call);
     if (desc->k > 0 && desc->groups > 0) {
         SMM_TRY(map_a(kernel, desc, args->a.data, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));
@@ -327,7 +321,6 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
         SMM_TRY(map_d(kernel, desc, args->d, &params));
     }
     SMM_TRY(route_a_scales(kernel, desc, &params));
-    smm_epilogue_prepare(desc, args, &params.epilogue);
     if (smm_scales_are_a_factor(desc, &desc->a.scales)) {
         smm_epilogue_take_scales(&params.epilogue, 0, &desc->a.scales, args->a.scales);
     }
@@ -339,18 +332,17 @@ smm_status smm_hopper_run(const smm_cuda_choice *choice, const smm_device *devic
     }
     params.only_rounds = params.tma_store && params.epilogue.only_factors && !params.epilogue.has_factors &&
                          kernel->loop != SMM_LOOP_DECODE;
-    SMM_TRY(smm_schedule_prepare(desc, args->counts, args->workspace, device, stream, &params.schedule));
-    plan_traffic(kernel, choice, device, &params);
+    plan_traffic(kernel, call, &params);
     if (smm_hopper_needs_group_maps(desc)) {
-        SMM_TRY(make_group_maps(desc, device, args, stream, &params));
+        SMM_TRY(make_group_maps(call, &params));
     }
     const smm_cuda_launch launch = {
         .image = kernel->image,
-        .blocks = (uint32_t)choice->blocks,
+        .blocks = (uint32_t)call->launch->blocks,
         .threads = 128 * (uint32_t)(smm_hopper_consumers(kernel) + 1),
-        .shared_bytes = shared_bytes(kernel, choice->settings[SMM_SETTING_PER_SM]),
+        .shared_bytes = shared_bytes(kernel, settings->per_sm),
         .cluster = (uint32_t)(params.split * params.multicast),
         .params = &params,
     };
-    return smm_cuda_run(device, &launch, stream);
+    return smm_cuda_run(call->product->device, &launch, call->stream);
 }

@@ -1,44 +1,78 @@
-// A family of GPU kernels. The back end offers a descriptor to each in turn, the most specialised first.
+// What a family of GPU kernels tells the planner. It chooses nothing, and knows nothing of forcing.
 #ifndef SMM_CUDA_PLAN_FAMILY_H
 #define SMM_CUDA_PLAN_FAMILY_H
 
 #include "cuda/device/problem.h"
+#include "cuda/driver.h"
 #include "cuda/plan/forcing.h"
+#include "cuda/plan/operand_facts.h"
 #include "cuda/plan/prepass.h"
 
-/// What a family chose. It is the back end's state in a plan.
-typedef struct smm_cuda_choice {
-    const struct smm_cuda_family *family;
-    smm_prepasses prepasses;
-    int32_t kernel;  ///< Among the family's.
+enum { SMM_HOPPER_CAPABILITY = 90, SMM_MOST_CANDIDATES = 64 };
+
+/// Families that count an SM's clocks predict for 2 GHz.
+#define SMM_NANOSECONDS_PER_CLOCK 0.5
+
+/// What the rows of all tables have in common.
+typedef struct smm_kernel_row {
+    const char *name;
+    int32_t tile_m;
+    int32_t tile_n;
+    int32_t tile_k;
+    bool sums_in_fp8;  ///< On the FP8 tensor cores.
+} smm_kernel_row;
+
+/// A product on a card: as the caller described it, or as a route leaves it.
+typedef struct smm_product {
+    smm_gemm_desc desc;
+    smm_operand_facts a;
+    smm_operand_facts b;
+    const smm_device *device;
+    int32_t sms;  ///< That it may use.
+} smm_product;
+
+/// What must happen to a product before a kernel can take it.
+typedef struct smm_route {
+    smm_prepass_kind a;
+    smm_prepass_kind b;
+    bool defers_column_scales;  ///< Scales of B's rows that cover all of K go to the epilogue, where they can.
+    int32_t rank;               ///< Within a family the lowest rank wins, whatever the times.
+} smm_route;
+
+/// A way to launch a kernel.
+typedef struct smm_candidate {
+    smm_settings settings;
     int32_t blocks;
-    int32_t settings[SMM_SETTING_COUNT];  ///< 0 for those that the family does not have.
-    size_t workspace_bytes;               ///< The main kernel's own, with smm_schedule_workspace_bytes() first.
-    int32_t launches;                     ///< The same, but for the one that a row index needs.
-} smm_cuda_choice;
+    int32_t helpers;         ///< The family's own launches besides the main one,
+    size_t workspace_bytes;  ///< and its own workspace.
+    double nanoseconds;      ///< Predicted.
+} smm_candidate;
 
-typedef struct smm_cuda_family {
+/// All that a family needs to queue the kernel that was chosen. The pre-passes are queued, and the context is current.
+typedef struct smm_call {
+    const smm_product *product;  ///< As the route leaves it.
+    const smm_route *route;
+    const smm_candidate *launch;
+    smm_gemm_args args;     ///< They follow the route. The workspace is the family's own, on 128 bytes.
+    smm_schedule schedule;  ///< But for `column_tiles` and `band`.
+    smm_epilogue epilogue;
+    void *stream;
+} smm_call;
+
+/// `index` is that of a kernel in the family's table.
+typedef struct smm_family {
     int32_t kernel_count;
-    void (*kernel_query)(int32_t index, smm_kernel_info *info);
-    /// Fills `choice`, which starts as zeros, or returns false if no kernel that `forcing` allows can do the product.
-    bool (*choose)(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
-                   smm_cuda_choice *choice);
-    /// Queues `choice->prepasses.rewritten`. `args` follow the pre-passes; their workspace is the main kernel's own,
-    /// on 128 bytes. The device's context is current.
-    smm_status (*run)(const smm_cuda_choice *choice, const smm_device *device, const smm_gemm_args *args, void *stream);
-} smm_cuda_family;
+    smm_kernel_row (*row)(int32_t index);
+    /// Fills `route`, which starts as zeros, or returns false if the kernel cannot take the caller's formats.
+    bool (*route)(int32_t index, const smm_product *given, smm_route *route);
+    /// Lists the kernel's legal launches for the product that its route leaves, and returns their count.
+    int (*list)(int32_t index, const smm_product *product, smm_candidate candidates[SMM_MOST_CANDIDATES]);
+    smm_status (*run)(int32_t index, const smm_call *call);
+} smm_family;
 
-/// An operand's element type once any cast has been made.
-static inline smm_type smm_multiplied_type(const smm_operand *operand) {
-    return operand->cast_type != SMM_TYPE_NONE ? operand->cast_type : operand->type;
-}
-
-/// The SMs that a product may use.
-static inline int32_t smm_usable_sms(const smm_gemm_desc *desc, const smm_device *device) {
-    return desc->sm_limit != 0 ? desc->sm_limit : device->processors;
-}
-
-enum { SMM_RESERVED_SHARED_BYTES = 1024 };  ///< What the driver takes for each block.
+extern const smm_family smm_stream_family;
+extern const smm_family smm_hopper_family;
+extern const smm_family smm_portable_family;
 
 /// The rows that a group is likely to have.
 static inline int64_t smm_likely_rows(const smm_gemm_desc *desc) {
@@ -48,23 +82,25 @@ static inline int64_t smm_likely_rows(const smm_gemm_desc *desc) {
     return smm_d_has_group_axis(desc->grouping) ? desc->m : smm_ceil_div(desc->m, smm_max(desc->groups, 1));
 }
 
+/// The K of an average group.
+static inline int64_t smm_likely_k(const smm_gemm_desc *desc) {
+    return smm_groups_along_k(desc->grouping) ? desc->k / smm_max(desc->groups, 1) : desc->k;
+}
+
+/// Whether a tuned kernel's steps fit K, and any groups along it.
+static inline bool smm_k_suits_steps(const smm_gemm_desc *desc) {
+    return desc->k <= SMM_LONGEST_TUNED_K &&
+           (!smm_groups_along_k(desc->grouping) || desc->group_alignment % SMM_SCALE_STEP == 0);
+}
+
+/// Whether several blocks may share a tile's K. That changes the order of sums, and needs the count of tiles.
+static inline bool smm_may_split_k(const smm_gemm_desc *desc) {
+    return smm_grouping_is_static(desc->grouping) && !desc->batch_invariant;
+}
+
 /// The whole rounds in which `workers` get through `work`; at least one.
 static inline double smm_rounds(double work, int32_t workers) {
     return work > workers ? (double)(int64_t)((work < 1e15 ? work - 1 : 1e15) / workers) + 1 : 1;
 }
-
-/// Whether no other launch setting is forced than this one.
-static inline bool smm_forcing_sets_only(const smm_forcing *forcing, smm_setting setting) {
-    for (int other = 0; other < SMM_SETTING_COUNT; other++) {
-        if (other != (int)setting && forcing->settings[other] != 0) {
-            return false;
-        }
-    }
-    return true;
-}
-
-extern const smm_cuda_family smm_stream_family;
-extern const smm_cuda_family smm_hopper_family;
-extern const smm_cuda_family smm_portable_family;
 
 #endif

@@ -50,13 +50,15 @@ bool smm_prepass_can_fold(const smm_gemm_desc *desc) {
     return smm_sweep_image(&rewrite.elements) != NULL;
 }
 
-void smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b, smm_prepasses *prepasses) {
-    *prepasses = (smm_prepasses){.a.kind = a, .b.kind = b, .rewritten = *desc};
+smm_prepasses smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b,
+                                 smm_gemm_desc *rewritten) {
+    smm_prepasses prepasses = {.a.kind = a, .b.kind = b};
+    *rewritten = *desc;
     if (a == SMM_PREPASS_NONE && b == SMM_PREPASS_NONE) {
-        return;
+        return prepasses;
     }
-    smm_prepass *passes[] = {&prepasses->a, &prepasses->b};
-    smm_operand *results[] = {&prepasses->rewritten.a, &prepasses->rewritten.b};
+    smm_prepass *passes[] = {&prepasses.a, &prepasses.b};
+    smm_operand *results[] = {&rewritten->a, &rewritten->b};
     // A rewrite unpacks groups that were packed along K, and then the other operand must follow.
     const bool unpacks = desc->grouping == SMM_GROUPING_K_PACKED;
     rewrites all;
@@ -67,17 +69,18 @@ void smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepa
         }
         if (passes[i]->kind != SMM_PREPASS_NONE) {
             const smm_rewrite *rewrite = add_rewrite(desc, i, passes[i]->kind, &all);
-            place_rewrite(rewrite, passes[i], &prepasses->workspace_bytes);
+            place_rewrite(rewrite, passes[i], &prepasses.workspace_bytes);
             *results[i] = rewrite->result;
         }
     }
-    if (prepasses->b.kind != SMM_PREPASS_NONE) {
-        prepasses->rewritten.b_is_constant = false;  // The kernel just before writes it.
+    if (prepasses.b.kind != SMM_PREPASS_NONE) {
+        rewritten->b_is_constant = false;  // The kernel just before writes it.
     }
     if (unpacks) {
-        prepasses->rewritten.grouping = SMM_GROUPING_K_SIZES;
+        rewritten->grouping = SMM_GROUPING_K_SIZES;
     }
-    prepasses->launches = smm_cuda_count_launches(all.conversions, all.count);
+    prepasses.launches = smm_cuda_count_launches(all.conversions, all.count);
+    return prepasses;
 }
 
 smm_status smm_prepasses_run(const smm_gemm_desc *desc, const smm_prepasses *prepasses, const smm_device *device,

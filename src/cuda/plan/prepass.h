@@ -45,8 +45,7 @@ typedef struct smm_prepass {
 typedef struct smm_prepasses {
     smm_prepass a;
     smm_prepass b;
-    smm_gemm_desc rewritten;  ///< What the main kernel is to compute.
-    size_t workspace_bytes;   ///< Used from the rounded start; the main kernel's own workspace follows.
+    size_t workspace_bytes;  ///< Used from the rounded start; the main kernel's own workspace follows.
     int32_t launches;
 } smm_prepasses;
 
@@ -54,7 +53,9 @@ typedef struct smm_prepasses {
 /// neither empty nor too large for a sweep.
 bool smm_prepass_can_fold(const smm_gemm_desc *desc);
 
-void smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b, smm_prepasses *prepasses);
+/// `rewritten` is what the main kernel is then to compute.
+smm_prepasses smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b,
+                                 smm_gemm_desc *rewritten);
 
 /// Queues the pre-passes, both operands in one launch where it can, and points `args` at their results.
 /// `args->workspace` is already rounded. Call it between smm_cuda_enter() and smm_cuda_leave().

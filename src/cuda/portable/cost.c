@@ -5,16 +5,15 @@
 
 static const double memory_latency = 1200;
 
-static double tiles_of(const smm_portable_launch *launch, const smm_gemm_desc *desc) {
-    return (double)desc->groups * (double)smm_ceil_div(smm_likely_rows(desc), launch->tile_m) *
-           (double)smm_portable_column_tiles(desc);
-}
-
-static double steps_of(const smm_portable_launch *launch, const smm_gemm_desc *desc) {
-    const int64_t k = smm_groups_along_k(desc->grouping) ? desc->k / smm_max(desc->groups, 1) : desc->k;
-    const int32_t step_k = smm_portable_geometry_of(launch->kind, launch->tile_m).step_k;
-    return (double)smm_ceil_div(smm_ceil_div(k, step_k), launch->splits);
-}
+// A launch of a kernel on a product.
+typedef struct workload {
+    const smm_portable_kernel *kernel;
+    const smm_product *product;
+    int32_t splits;
+    int32_t residents;
+    double pieces;  // Tiles, times their splits.
+    double steps;   // Of each.
+} workload;
 
 // ---- Tiled kernels ----
 
@@ -36,24 +35,24 @@ static const tiled_costs tiled[] = {
 };
 
 // A step is bound by an SM's throughput, or, where too few warps share the SM, by latency.
-static double tiled_clocks(const smm_portable_launch *launch, const smm_gemm_desc *desc, const smm_device *device) {
+static double tiled_clocks(const workload *load) {
+    const smm_portable_kernel *kernel = load->kernel;
+    const int32_t sms = load->product->sms;
     const double copied_bytes_per_clock = 24;
     const double starting = 3300;
-    const tiled_costs *costs = &tiled[launch->kind];
-    const smm_portable_geometry geometry = smm_portable_geometry_of(launch->kind, launch->tile_m);
+    const tiled_costs *costs = &tiled[kernel->kind];
+    const smm_portable_geometry geometry = smm_portable_geometry_of(kernel->kind, kernel->tile_m);
 
-    const double flops = 2.0 * launch->tile_m * SMM_PORTABLE_TILE_N * geometry.step_k;
+    const double flops = 2.0 * kernel->tile_m * SMM_PORTABLE_TILE_N * geometry.step_k;
     const double computing = flops / costs->flops_per_clock + costs->decoding;
     const double step = fmax(computing, geometry.stage_bytes / copied_bytes_per_clock);
     const double lone_factor = geometry.threads > SMM_PORTABLE_TILE_N ? 1 : 1.3;
     const double lone_step = fmax(computing * lone_factor, memory_latency / fmax(geometry.stages - 1, 1));
-    const double steps = steps_of(launch, desc);
-    const double pieces = tiles_of(launch, desc) * launch->splits;
-    const double storing = costs->storing * launch->tile_m;
-    const double rounds = smm_rounds(pieces, smm_portable_slots(launch, desc, device));
-    const double turns = rounds * smm_rounds(ceil(pieces / rounds), smm_usable_sms(desc, device));
-    const double by_throughput = turns * (steps * step + storing);
-    const double by_latency = rounds * (steps * lone_step + storing + memory_latency);
+    const double storing = costs->storing * kernel->tile_m;
+    const double rounds = smm_rounds(load->pieces, sms * load->residents);
+    const double turns = rounds * smm_rounds(ceil(load->pieces / rounds), sms);
+    const double by_throughput = turns * (load->steps * step + storing);
+    const double by_latency = rounds * (load->steps * lone_step + storing + memory_latency);
     return starting + fmax(by_throughput, by_latency) + costs->overlap * (by_throughput + by_latency);
 }
 
@@ -63,11 +62,11 @@ static double tiled_clocks(const smm_portable_launch *launch, const smm_gemm_des
 static const double lone_strips = 1.34;
 
 // The time that an SM gives to `tiles` that have `bands` between them.
-static double strip_work(const smm_portable_launch *launch, const smm_gemm_desc *desc, double tiles, double bands) {
+static double strip_work(const workload *load, double tiles, double bands) {
     const double band_step = 268;
     const double tile_step = 267;
-    const double band_storing = launch->splits == 1 ? 232 : 350;
-    return steps_of(launch, desc) * (tiles * tile_step + bands * band_step) + bands * band_storing;
+    const double band_storing = load->splits == 1 ? 232 : 350;
+    return load->steps * (tiles * tile_step + bands * band_step) + bands * band_storing;
 }
 
 // An SM's blocks take its tiles in pairs, and one that is left over runs alone.
@@ -77,32 +76,42 @@ static double turns_of_whole_tiles(double pieces, int32_t processors) {
     return most == 1 && pieces > 0.75 * processors ? 1.45 : (double)most + (double)(most % 2) * (lone_strips - 1);
 }
 
-static double strips_clocks(const smm_portable_launch *launch, const smm_gemm_desc *desc, const smm_device *device) {
+static double strips_clocks(const workload *load, int32_t shared_rounds) {
     const double starting = 7700;
-    const int32_t processors = smm_usable_sms(desc, device);
-    const int32_t tile_bands = launch->tile_m / SMM_PORTABLE_BAND_ROWS;
-    const double bands = (double)smm_min(tile_bands, smm_ceil_div(smm_likely_rows(desc), SMM_PORTABLE_BAND_ROWS));
-    const double tile = strip_work(launch, desc, 1, bands);
-    if (launch->shared_rounds == 0) {
-        return starting + turns_of_whole_tiles(tiles_of(launch, desc) * launch->splits, processors) * tile;
+    const int32_t processors = load->product->sms;
+    const int32_t tile_bands = load->kernel->tile_m / SMM_PORTABLE_BAND_ROWS;
+    const int64_t likely_bands = smm_ceil_div(smm_likely_rows(&load->product->desc), SMM_PORTABLE_BAND_ROWS);
+    const double tile = strip_work(load, 1, (double)smm_min(tile_bands, likely_bands));
+    if (shared_rounds == 0) {
+        return starting + turns_of_whole_tiles(load->pieces, processors) * tile;
     }
-    const smm_shares shares = smm_portable_shares(launch, desc, device);
-    const double residents = smm_portable_residents(launch, desc, device);
-    const double length = smm_rounds(shares.places, smm_portable_slots(launch, desc, device));
+    const smm_shares shares = smm_portable_shares(load->kernel, load->product, shared_rounds);
+    const double residents = load->residents;
+    const double length = smm_rounds(shares.places, processors * load->residents);
     const double tiles = ceil(length / tile_bands);
     // Two of the longer shares may meet on an SM, or not.
     const double places = (smm_rounds(shares.places, processors) + residents * length) / 2;
-    const double by_throughput = strip_work(launch, desc, residents * (tiles + 1), places);
+    const double by_throughput = strip_work(load, residents * (tiles + 1), places);
     // However short a tile is, each step waits for its copies. A share that runs into the next column has one more.
-    const double by_latency = (tiles + (length > 2)) * steps_of(launch, desc) * 1.5 * memory_latency;
+    const double by_latency = (tiles + (length > 2)) * load->steps * 1.5 * memory_latency;
     return starting + shares.whole_rounds * residents * tile + fmax(by_throughput, by_latency);
 }
 
-double smm_portable_estimate(const smm_portable_launch *launch, const smm_gemm_desc *desc, const smm_device *device) {
-    const bool strips = smm_portable_has_strips(launch->kind);
-    const tiled_costs *costs = &tiled[strips ? SMM_PORTABLE_FP8 : launch->kind];
-    const int32_t processors = smm_usable_sms(desc, device);
-    const double partial = smm_portable_partial_bytes(desc, launch->splits);
-    return (strips ? strips_clocks(launch, desc, device) : tiled_clocks(launch, desc, device)) +
-           (launch->splits == 1 ? 0 : costs->reducing + partial / (costs->reduced_bytes_per_clock * processors));
+double smm_portable_clocks(const smm_portable_kernel *kernel, const smm_product *product,
+                           const smm_settings *settings) {
+    const smm_gemm_desc *desc = &product->desc;
+    const int32_t splits = settings->workspace_split;
+    const int32_t step_k = smm_portable_geometry_of(kernel->kind, kernel->tile_m).step_k;
+    const double row_tiles = (double)desc->groups * (double)smm_ceil_div(smm_likely_rows(desc), kernel->tile_m);
+    const workload load = {.kernel = kernel,
+                           .product = product,
+                           .splits = splits,
+                           .residents = smm_portable_residents(kernel, product),
+                           .pieces = row_tiles * (double)smm_portable_column_tiles(desc) * splits,
+                           .steps = (double)smm_ceil_div(smm_ceil_div(smm_likely_k(desc), step_k), splits)};
+    const bool strips = smm_portable_has_strips(kernel->kind);
+    const tiled_costs *costs = &tiled[strips ? SMM_PORTABLE_FP8 : kernel->kind];
+    const double partial = smm_portable_partial_bytes(desc, splits);
+    return (strips ? strips_clocks(&load, settings->shared_rounds) : tiled_clocks(&load)) +
+           (splits == 1 ? 0 : costs->reducing + partial / (costs->reduced_bytes_per_clock * product->sms));
 }

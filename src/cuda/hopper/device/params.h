@@ -4,6 +4,7 @@
 
 #include <stdalign.h>
 
+#include "core/conversion.h"
 #include "cuda/device/problem.h"
 
 typedef enum smm_hopper_loop {
@@ -26,13 +27,30 @@ enum {
 #define SMM_VARIANT_FACT static inline
 #endif
 
-/// Whether B passes through registers. A then comes from a pre-pass.
+typedef struct smm_hopper_traits {
+    bool is_swapped;
+    bool converts_b;   ///< B passes through registers. A then comes from a pre-pass,
+    int a_run;         ///< which pads its rows to a multiple of this, and may move elements into the padding.
+    bool sums_in_fp8;  ///< On the FP8 tensor cores, which keep fewer bits than f32.
+} smm_hopper_traits;
+
+SMM_VARIANT_FACT smm_hopper_traits smm_hopper_traits_of(smm_hopper_loop loop) {
+    const smm_hopper_traits rows[] = {
+        {false, false, 1, true},              // SMM_LOOP_FP8
+        {true, false, 1, true},               // SMM_LOOP_FP8_SWAPPED
+        {false, false, 1, false},             // SMM_LOOP_16BIT
+        {true, true, SMM_EXPAND_RUN, false},  // SMM_LOOP_DECODE
+        {true, true, SMM_FOLD_RUN, true},     // SMM_LOOP_FOLD
+    };
+    return rows[loop];
+}
+
 SMM_VARIANT_FACT bool smm_hopper_converts_b(smm_hopper_loop loop) {
-    return loop == SMM_LOOP_DECODE || loop == SMM_LOOP_FOLD;
+    return smm_hopper_traits_of(loop).converts_b;
 }
 
 SMM_VARIANT_FACT bool smm_hopper_is_swapped(smm_hopper_loop loop) {
-    return loop == SMM_LOOP_FP8_SWAPPED || smm_hopper_converts_b(loop);
+    return smm_hopper_traits_of(loop).is_swapped;
 }
 
 /// The warpgroups among which a tile's sums are divided. A kernel has these once for each of its teams, which take

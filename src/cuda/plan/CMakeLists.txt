@@ -1,0 +1,1 @@
+target_sources(scalemm_objects PRIVATE forcing.c operand_facts.c planner.c prepass.c problem.c)

@@ -1,0 +1,167 @@
+#include "cuda/plan/planner.h"
+
+#include <string.h>
+
+#include "core/backend.h"
+#include "core/error.h"
+
+// The first that has a launch gets the product.
+static const smm_family *const families[] = {&smm_stream_family, &smm_hopper_family, &smm_portable_family};
+enum { FAMILY_COUNT = sizeof families / sizeof families[0] };
+
+int32_t smm_planner_kernel_count(void) {
+    int32_t count = 0;
+    for (int i = 0; i < FAMILY_COUNT; i++) {
+        count += families[i]->kernel_count;
+    }
+    return count;
+}
+
+smm_kernel_row smm_planner_kernel(int32_t index) {
+    int family = 0;
+    while (family + 1 < FAMILY_COUNT && index >= families[family]->kernel_count) {
+        index -= families[family++]->kernel_count;
+    }
+    return families[family]->row(index);
+}
+
+// ---- Routes ----
+
+static void find_facts(smm_product *product) {
+    product->a = smm_operand_facts_of(&product->desc.a, product->desc.k);
+    product->b = smm_operand_facts_of(&product->desc.b, product->desc.k);
+}
+
+// Makes an alpha of scales that are one for each row of B.
+static bool defer_column_scales(smm_gemm_desc *desc) {
+    const smm_scales scales = desc->b.scales;
+    // A kernel that applies them in its loop rounds differently, so a batch-invariant product keeps to those.
+    if (scales.type != SMM_TYPE_F32 || scales.block_rows != 1 || scales.row_stride == 0 || scales.block_k < desc->k ||
+        desc->k == 0 || desc->alpha.type != SMM_TYPE_NONE || desc->b.row_order != SMM_ROWS_IN_ORDER ||
+        smm_groups_along_k(desc->grouping) || desc->batch_invariant) {
+        return false;
+    }
+    desc->alpha =
+        (smm_broadcast){.type = SMM_TYPE_F32, .column_stride = scales.row_stride, .group_stride = scales.group_stride};
+    desc->b.scales = (smm_scales){.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS};
+    return true;
+}
+
+static void follow_route(const smm_product *given, smm_route route, smm_routed *routed) {
+    routed->route = route;
+    routed->product = *given;
+    routed->prepasses = smm_prepasses_plan(&given->desc, route.a, route.b, &routed->product.desc);
+    routed->alpha_is_b_scales = route.defers_column_scales && defer_column_scales(&routed->product.desc);
+    find_facts(&routed->product);
+}
+
+static bool are_same_route(const smm_route *one, const smm_route *other) {
+    return one->a == other->a && one->b == other->b && one->defers_column_scales == other->defers_column_scales &&
+           one->rank == other->rank;
+}
+
+// ---- Ranking ----
+
+// Whether the streaming kernels come before the others. They decode B afresh for each tile of rows, and Hopper's own
+// are as quick where neither operand needs decoding, or where A has more rows than one mma takes. With 4-bit weights,
+// whose bytes are few beside A's, that holds from half as many rows.
+static bool streams_first(const smm_product *given, const smm_forcing *forcing) {
+    const smm_gemm_desc *desc = &given->desc;
+    // Groups differ in size, so some must be expected to have half as many rows again.
+    const int64_t typical = smm_likely_rows(desc);
+    const int64_t rows = smm_grouping_is_static(desc->grouping) ? typical : smm_min(typical + typical / 2, desc->m);
+    if (given->device->capability != SMM_HOPPER_CAPABILITY || forcing->prefix_length > 0) {
+        return rows <= 16 || forcing->prefix_length > strlen("portable_");
+    }
+    return rows <= (desc->b.type == SMM_TYPE_E2M1 ? 4 : 8) &&
+           !(desc->a.scales.type == SMM_TYPE_F32 && desc->b.scales.type == SMM_TYPE_F32);
+}
+
+// Takes the fastest launch of a kernel that `forcing` allows, if it beats `choice`.
+static void consider_launches(const smm_family *family, int32_t kernel, const smm_routed *routed,
+                              const smm_forcing *forcing, smm_choice *choice) {
+    smm_candidate candidates[SMM_MOST_CANDIDATES];
+    const int count = family->list(kernel, &routed->product, candidates);
+    const bool outranks = choice->family == NULL || routed->route.rank < choice->routed.route.rank;
+    const smm_candidate *best = outranks ? NULL : &choice->launch;
+    for (int i = 0; i < count; i++) {
+        if (smm_forcing_allows_settings(forcing, &candidates[i].settings) &&
+            (best == NULL || candidates[i].nanoseconds < best->nanoseconds)) {
+            best = &candidates[i];
+        }
+    }
+    if (best != NULL && best != &choice->launch) {
+        *choice = (smm_choice){.family = family, .kernel = kernel, .routed = *routed, .launch = *best};
+    }
+}
+
+// A whole name means that kernel alone, even if longer names start with it.
+static int32_t find_named_kernel(const smm_family *family, const smm_forcing *forcing) {
+    for (int32_t i = 0; i < family->kernel_count && forcing->prefix_length > 0; i++) {
+        const char *name = family->row(i).name;
+        if (smm_forcing_allows_kernel(forcing, name) && name[forcing->prefix_length] == '\0') {
+            return i;
+        }
+    }
+    return -1;
+}
+
+static void consider_family(const smm_family *family, const smm_product *given, const smm_forcing *forcing,
+                            smm_choice *choice) {
+    const int32_t named = find_named_kernel(family, forcing);
+    smm_routed routed = {.route.rank = -1};
+    for (int32_t i = 0; i < family->kernel_count; i++) {
+        smm_route route = {0};
+        if ((named >= 0 && i != named) || !smm_forcing_allows_kernel(forcing, family->row(i).name) ||
+            !family->route(i, given, &route) || (choice->family != NULL && route.rank > choice->routed.route.rank)) {
+            continue;
+        }
+        if (!are_same_route(&route, &routed.route)) {
+            follow_route(given, route, &routed);
+        }
+        consider_launches(family, i, &routed, forcing, choice);
+    }
+}
+
+static smm_status refuse(const smm_gemm_desc *desc, const smm_forcing *forcing) {
+    if (desc->kernel == NULL) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED, "no GPU kernel can do this product; pass CPU buffers instead");
+    }
+    for (int32_t i = 0; i < smm_planner_kernel_count(); i++) {
+        if (smm_forcing_allows_kernel(forcing, smm_planner_kernel(i).name)) {
+            return smm_fail(SMM_ERROR_UNSUPPORTED,
+                            "kernel is \"%s\", which cannot do this product on this card; leave the choice to the plan",
+                            desc->kernel);
+        }
+    }
+    return smm_fail(SMM_ERROR_UNSUPPORTED, "kernel is \"%s\" but the name of no GPU kernel starts so", desc->kernel);
+}
+
+// ---- The workspace ----
+
+static void lay_out_workspace(smm_choice *choice) {
+    const smm_prepasses *prepasses = &choice->routed.prepasses;
+    const size_t schedule_bytes = smm_schedule_workspace_bytes(&choice->routed.product.desc);
+    choice->schedule_offset = (size_t)smm_round_up((int64_t)prepasses->workspace_bytes, SMM_WORKSPACE_ALIGNMENT);
+    choice->family_offset = choice->schedule_offset + schedule_bytes;
+    const size_t end = choice->family_offset + choice->launch.workspace_bytes;
+    choice->workspace_bytes = end == 0 ? 0 : end + SMM_WORKSPACE_ALIGNMENT;
+    choice->launches = prepasses->launches + (schedule_bytes > 0) + 1 + choice->launch.helpers;
+}
+
+smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *device, smm_choice *choice) {
+    smm_forcing forcing;
+    SMM_TRY(smm_forcing_parse(desc->kernel, &forcing));
+    smm_product given = {.desc = *desc, .device = device, .sms = desc->sm_limit ? desc->sm_limit : device->processors};
+    given.desc.kernel = NULL;
+    find_facts(&given);
+    choice->family = NULL;
+    for (int i = streams_first(&given, &forcing) ? 0 : 1; i < FAMILY_COUNT && choice->family == NULL; i++) {
+        consider_family(families[i], &given, &forcing, choice);
+    }
+    if (choice->family == NULL) {
+        return refuse(desc, &forcing);
+    }
+    lay_out_workspace(choice);
+    return SMM_OK;
+}

@@ -1,0 +1,38 @@
+// The planner. It routes a product to each kernel that can take it, and chooses among the launches that those list.
+#ifndef SMM_CUDA_PLAN_PLANNER_H
+#define SMM_CUDA_PLAN_PLANNER_H
+
+#include "cuda/plan/family.h"
+
+enum { SMM_WORKSPACE_ALIGNMENT = 128 };
+
+/// A product after a route.
+typedef struct smm_routed {
+    smm_route route;
+    smm_prepasses prepasses;
+    bool alpha_is_b_scales;
+    smm_product product;
+} smm_routed;
+
+/// The back end's state in a plan.
+typedef struct smm_choice {
+    const smm_family *family;
+    int32_t kernel;  ///< Among the family's.
+    smm_routed routed;
+    smm_candidate launch;
+    int32_t launches;
+    // In the workspace, after its start is rounded up. The pre-passes' results come first.
+    size_t schedule_offset;
+    size_t family_offset;
+    size_t workspace_bytes;  ///< With room for that rounding.
+} smm_choice;
+
+int32_t smm_planner_kernel_count(void);
+
+/// `index` counts the kernels of all families.
+smm_kernel_row smm_planner_kernel(int32_t index);
+
+/// `device` must outlive `choice`.
+smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *device, smm_choice *choice);
+
+#endif

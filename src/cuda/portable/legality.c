@@ -1,0 +1,67 @@
+// Which products the portable kernels can do, and after which pre-passes.
+#include "cuda/portable/portable.h"
+
+enum {
+    MOST_PARTIAL_BYTES = 64 << 20,
+    MOST_SHARED_TILES = 1 << 27,  // Keeps the places of their bands within 31 bits.
+};
+
+// Whether a tile's rows of B are neighbours and share their scales.
+static bool suits_strips(const smm_gemm_desc *desc) {
+    const smm_scales *scales = &desc->b.scales;
+    return desc->b.row_order == SMM_ROWS_IN_ORDER && smm_gating_of(desc->activation) != SMM_GATING_HALVES &&
+           scales->block_rows % SMM_PORTABLE_TILE_N == 0 &&
+           (uint64_t)(scales->k_stride | desc->a.scales.k_stride) <= UINT32_MAX;
+}
+
+static bool takes_formats(smm_portable_kind kind, const smm_product *given) {
+    const smm_gemm_desc *desc = &given->desc;
+    const smm_operand_facts *a = &given->a;
+    const smm_operand_facts *b = &given->b;
+    const bool are_fp8 =
+        smm_type_is_fp8(a->type) && smm_type_is_fp8(b->type) && a->has_step_scales && b->has_step_scales;
+    const bool expands_a = a->expands_exactly && !smm_groups_along_k(desc->grouping);
+    switch (kind) {
+        case SMM_PORTABLE_FP8:
+            return are_fp8;
+        case SMM_PORTABLE_FP8_STRIPS:
+            return are_fp8 && suits_strips(desc);
+        case SMM_PORTABLE_16_BIT:
+            return smm_is_half(a->type) && a->type == b->type && desc->a.scales.type == SMM_TYPE_NONE &&
+                   desc->b.scales.type == SMM_TYPE_NONE;
+        case SMM_PORTABLE_DECODE_FP4:
+            return expands_a && b->type == SMM_TYPE_E2M1 && b->has_scale_runs;
+        case SMM_PORTABLE_DECODE_FP8:
+            return expands_a && smm_type_is_fp8(b->type) &&
+                   (desc->b.scales.type == SMM_TYPE_E8M0 ? b->has_scale_runs : b->has_step_scales);
+        case SMM_PORTABLE_GENERAL:
+            return true;
+    }
+    return false;
+}
+
+static smm_prepass_kind prepass_for(smm_portable_kind kind, const smm_operand_facts *operand) {
+    if (operand->is_cast) {
+        return SMM_PREPASS_CAST;
+    }
+    return kind == SMM_PORTABLE_GENERAL || operand->has_aligned_rows ? SMM_PREPASS_NONE : SMM_PREPASS_REALIGN;
+}
+
+bool smm_portable_route(const smm_portable_kernel *kernel, const smm_product *given, smm_route *route) {
+    const smm_portable_kind kind = kernel->kind;
+    const bool decodes = kind == SMM_PORTABLE_DECODE_FP4 || kind == SMM_PORTABLE_DECODE_FP8;
+    route->a = decodes ? SMM_PREPASS_EXPAND : prepass_for(kind, &given->a);
+    route->b = prepass_for(kind, &given->b);
+    // The first order of sums that fits is kept whatever the shape. Strips add theirs as the other FP8 kernels do.
+    route->rank = (int32_t)(smm_portable_has_strips(kind) ? SMM_PORTABLE_FP8 : kind);
+    return takes_formats(kind, given) && (kind == SMM_PORTABLE_GENERAL || smm_k_suits_steps(&given->desc));
+}
+
+bool smm_portable_allows(const smm_gemm_desc *desc, int64_t tiles, const smm_settings *settings) {
+    const int32_t splits = settings->workspace_split;
+    if (settings->shared_rounds > 0) {
+        return smm_grouping_is_static(desc->grouping) && splits == 1 && tiles > 0 && tiles <= MOST_SHARED_TILES;
+    }
+    return tiles <= INT32_MAX &&
+           (splits == 1 || (smm_may_split_k(desc) && smm_portable_partial_bytes(desc, splits) <= MOST_PARTIAL_BYTES));
+}

@@ -1,0 +1,32 @@
+// Which products the streaming kernels can do. They read their operands in place.
+#include "cuda/stream/stream.h"
+
+// A kernel counts the bytes of a group's scales in 32 bits.
+static bool has_scales_in_reach(const smm_gemm_desc *desc, const smm_scales *scales, int64_t rows) {
+    const int64_t padded_rows = smm_padded_group_row(rows + 128, desc->groups);
+    const double row_bytes = (double)(scales->layout == SMM_SCALES_STRIDED ? 4 * scales->row_stride : desc->k / 16 + 4);
+    return (double)padded_rows * row_bytes + 4.0 * (double)scales->k_stride < UINT32_MAX;
+}
+
+static bool has_format(const smm_gemm_desc *desc, const smm_operand *operand, const smm_operand_facts *facts,
+                       int64_t rows, smm_stream_format format) {
+    const smm_stream_traits traits = smm_stream_traits_of(format);
+    const smm_scales *scales = &operand->scales;
+    if (operand->type != traits.element || scales->type != traits.scale || facts->is_cast || !facts->has_aligned_rows ||
+        desc->k * traits.bits % (8 * SMM_CHUNK_BYTES) != 0 || !has_scales_in_reach(desc, scales, rows)) {
+        return false;
+    }
+    if (facts->has_byte_scales) {
+        return facts->has_scale_words && scales->block_k * traits.span_scale_bytes == SMM_STREAM_SPAN;
+    }
+    const bool rows_by_shift = scales->block_rows >= rows || (scales->block_rows & (scales->block_rows - 1)) == 0;
+    return facts->has_step_scales && (scales->type == SMM_TYPE_NONE || rows_by_shift);
+}
+
+bool smm_stream_takes(const smm_stream_kernel *kernel, const smm_product *product) {
+    const smm_gemm_desc *desc = &product->desc;
+    return desc->k > 0 && desc->k <= SMM_LONGEST_TUNED_K &&
+           has_format(desc, &desc->a, &product->a, desc->m, kernel->a) &&
+           has_format(desc, &desc->b, &product->b, desc->n, kernel->b) &&
+           smm_stream_most_tiles(kernel, desc) <= INT32_MAX;
+}
