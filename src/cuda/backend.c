@@ -3,6 +3,7 @@
 
 #include <assert.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "core/error.h"
 #include "cuda/convert/quantize.h"
@@ -31,21 +32,26 @@ static smm_status plan_gemm(smm_plan *plan) {
     return SMM_OK;
 }
 
+enum { STEPS_TEXT_BYTES = 128 };
+
+static void describe_prepasses(const smm_prepasses *prepasses, char steps[STEPS_TEXT_BYTES]) {
+    const smm_prepass_kind kinds[] = {prepasses->a.kind, prepasses->b.kind};
+    for (int i = 0; i < 2; i++) {
+        const size_t length = strlen(steps);
+        if (kinds[i] != SMM_PREPASS_NONE) {
+            (void)snprintf(steps + length, STEPS_TEXT_BYTES - length, "%s %c\n", smm_prepass_name(kinds[i]), 'a' + i);
+        }
+    }
+}
+
 static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
-    static const char *const steps[][2] = {
-        [SMM_PREPASS_NONE] = {"", ""},
-        [SMM_PREPASS_REALIGN] = {"realign a\n", "realign b\n"},
-        [SMM_PREPASS_CAST] = {"cast a\n", "cast b\n"},
-        [SMM_PREPASS_EXPAND] = {"expand a\n", "expand b\n"},
-        [SMM_PREPASS_FOLD] = {"fold a\n", "fold b\n"},
-        [SMM_PREPASS_FOLD_INTERLEAVED] = {"fold a\n", "fold b\n"},
-    };
     const smm_choice *choice = (const smm_choice *)plan->state;
-    const smm_prepasses *prepasses = &choice->routed.prepasses;
+    char steps[STEPS_TEXT_BYTES] = "";
     char settings[SMM_SETTINGS_TEXT_BYTES];
+    describe_prepasses(&choice->offer.casts, steps);
+    describe_prepasses(&choice->routed.prepasses, steps);
     smm_settings_print(&choice->launch.settings, settings);
-    return (size_t)snprintf(text, capacity, "%s%s%s%s%s on %d blocks, %zu bytes of workspace\n",
-                            steps[prepasses->a.kind][0], steps[prepasses->b.kind][1],
+    return (size_t)snprintf(text, capacity, "%s%s%s%s on %d blocks, %zu bytes of workspace\n", steps,
                             plan->desc.grouping == SMM_GROUPING_ROW_INDEX ? "find runs of rows\n" : "",
                             plan->info.kernel, settings, choice->launch.blocks, plan->info.workspace_bytes);
 }
@@ -61,7 +67,9 @@ static smm_status queue_steps(const smm_plan *plan, const smm_gemm_args *args, v
     const smm_gemm_desc *desc = &routed->product.desc;
     smm_call call = {&routed->product, &routed->route, &choice->launch, *args, .stream = stream};
     call.args.workspace = workspace_at(args, 0);
-    SMM_TRY(smm_prepasses_run(&plan->desc, &routed->prepasses, &plan->device, &call.args, stream));
+    SMM_TRY(smm_prepasses_run(&plan->desc, &choice->offer.casts, &plan->device, &call.args, stream));
+    call.args.workspace = workspace_at(args, choice->prepasses_offset);
+    SMM_TRY(smm_prepasses_run(&choice->offer.product.desc, &routed->prepasses, &plan->device, &call.args, stream));
     SMM_TRY(smm_schedule_prepare(desc, args->counts, workspace_at(args, choice->schedule_offset), &plan->device, stream,
                                  &call.schedule));
     if (routed->alpha_is_b_scales) {

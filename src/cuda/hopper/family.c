@@ -13,10 +13,28 @@ static const smm_hopper_kernel kernels[] = {
 #undef SMM_KERNEL
 };
 
+static smm_features features_of(const smm_hopper_kernel *kernel) {
+    static const smm_features of_loops[] = {
+        [SMM_LOOP_FP8] = SMM_FEATURES_OF_PLAIN_FP8 | SMM_FEATURES_OF_K_GROUPS | SMM_FEATURE_BATCH_INVARIANT,
+        [SMM_LOOP_FP8_SWAPPED] = SMM_FEATURES_OF_PLAIN_FP8 | SMM_FEATURES_OF_K_GROUPS | SMM_FEATURE_BATCH_INVARIANT,
+        [SMM_LOOP_16BIT] = SMM_FEATURES_OF_16_BIT | SMM_FEATURES_OF_K_GROUPS | SMM_FEATURE_BATCH_INVARIANT,
+        [SMM_LOOP_DECODE] = SMM_FEATURES_OF_EXPANDED_A | SMM_FEATURE_BATCH_INVARIANT,
+        // One row that cannot be folded changes the route, and so the last bits, of all in its tile.
+        [SMM_LOOP_FOLD] = SMM_A_TYPES(SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E2M1)) |
+                          SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_E8M0)) | SMM_FEATURES_OF_TILED_SCALES,
+    };
+    return SMM_FEATURES_OF_SHARED_CODE | of_loops[kernel->loop] | SMM_B_TYPES(SMM_TYPE_BIT(kernel->b_type)) |
+           SMM_B_SCALE_TYPES(SMM_TYPE_BIT(kernel->b_scale_type));
+}
+
 static smm_kernel_row row(int32_t index) {
     const smm_hopper_kernel *kernel = &kernels[index];
-    return (smm_kernel_row){kernel->image->name, kernel->tile_m, kernel->tile_n, kernel->tile_k,
-                            smm_hopper_traits_of(kernel->loop).sums_in_fp8};
+    return (smm_kernel_row){.name = kernel->image->name,
+                            .tile_m = kernel->tile_m,
+                            .tile_n = kernel->tile_n,
+                            .tile_k = kernel->tile_k,
+                            .features = features_of(kernel),
+                            .sums_in_fp8 = smm_hopper_traits_of(kernel->loop).sums_in_fp8};
 }
 
 static bool route(int32_t index, const smm_product *given, smm_route *route) {

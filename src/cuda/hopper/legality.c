@@ -1,4 +1,4 @@
-// Which products the Hopper kernels can do, and after which pre-passes.
+// Which of the products whose features they list the Hopper kernels can do, and after which pre-passes.
 #include <math.h>
 
 #include "core/backend.h"
@@ -31,7 +31,7 @@ static bool tma_takes_k_major(const smm_operand *operand, int64_t rows, int64_t 
 
 bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc) {
     const smm_operand *b = &desc->b;
-    return smm_is_half(b->type) && !tma_takes_k_major(b, desc->n, desc->k) && tma_takes_start(b) &&
+    return smm_type_is_in(b->type, SMM_TYPES_16_BIT) && !tma_takes_k_major(b, desc->n, desc->k) && tma_takes_start(b) &&
            b->row_stride == 1 && tma_takes_lines(b->type, desc->k, b->k_stride, desc->n) &&
            b->row_order == SMM_ROWS_IN_ORDER && smm_gating_of(desc->activation) != SMM_GATING_HALVES;
 }
@@ -43,9 +43,6 @@ static bool tma_takes_packed(const smm_gemm_desc *desc, const smm_operand *opera
 }
 
 static smm_prepass_kind prepass_for(const smm_gemm_desc *desc, const smm_operand *operand, bool tma_takes_it) {
-    if (operand->cast_type != SMM_TYPE_NONE) {
-        return SMM_PREPASS_CAST;
-    }
     const bool in_place =
         desc->k == 0 || (desc->grouping == SMM_GROUPING_K_PACKED ? tma_takes_packed(desc, operand) : tma_takes_it);
     return in_place ? SMM_PREPASS_NONE : SMM_PREPASS_REALIGN;
@@ -83,7 +80,7 @@ static bool is_in_reach(const smm_gemm_desc *desc) {
 // FP8 whose scales are f32, if any, and are found from a row by a shift.
 static bool is_plain_fp8(const smm_operand *operand, const smm_operand_facts *facts) {
     const int64_t rows = operand->scales.block_rows;
-    return smm_type_is_fp8(facts->type) && facts->has_step_scales && (rows == SMM_WHOLE_AXIS || 128 % rows == 0);
+    return smm_type_is_fp8(operand->type) && facts->has_step_scales && (rows == SMM_WHOLE_AXIS || 128 % rows == 0);
 }
 
 static bool takes_type(smm_type taken, smm_type type) {
@@ -96,17 +93,15 @@ static bool can_decode(const smm_hopper_kernel *kernel, const smm_product *given
                              ? is_plain_fp8(&desc->b, &given->b) && !is_plain_fp8(&desc->a, &given->a)
                              : kernel->b_scale_type == desc->b.scales.type;
     return takes_b && kernel->a_type == (desc->a.type == SMM_TYPE_F16 ? SMM_TYPE_F16 : SMM_TYPE_BF16) &&
-           given->a.expands_exactly && !smm_groups_along_k(desc->grouping);
+           given->a.expands_exactly;
 }
 
 static bool can_fold(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
     const smm_operand *a = &desc->a;
     const smm_operand *b = &desc->b;
-    const bool takes_types =
-        b->type == SMM_TYPE_E2M1 || (a->type == SMM_TYPE_E4M3 && b->type == SMM_TYPE_E4M3 && b->scales.block_k == 32);
-    // One row that cannot be folded changes the route, and so the last bits, of all in its tile.
-    return !desc->batch_invariant && takes_types && b->scales.type == kernel->b_scale_type &&
-           a->scales.block_k == b->scales.block_k && smm_prepass_can_fold(desc);
+    const bool takes_types = b->type == SMM_TYPE_E2M1 || (a->type == SMM_TYPE_E4M3 && b->scales.block_k == 32);
+    return takes_types && b->scales.type == kernel->b_scale_type && a->scales.block_k == b->scales.block_k &&
+           smm_prepass_can_fold(desc);
 }
 
 static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *given) {
@@ -114,11 +109,10 @@ static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *gi
     switch (kernel->loop) {
         case SMM_LOOP_FP8:
         case SMM_LOOP_FP8_SWAPPED:
-            return takes_type(kernel->a_type, given->a.type) && is_plain_fp8(&desc->a, &given->a) &&
+            return takes_type(kernel->a_type, desc->a.type) && is_plain_fp8(&desc->a, &given->a) &&
                    is_plain_fp8(&desc->b, &given->b);
         case SMM_LOOP_16BIT:
-            return smm_is_half(given->b.type) && given->a.type == given->b.type &&
-                   desc->a.scales.type == SMM_TYPE_NONE && desc->b.scales.type == SMM_TYPE_NONE;
+            return desc->a.type == desc->b.type;
         case SMM_LOOP_DECODE:
             return can_decode(kernel, given);
         case SMM_LOOP_FOLD:
@@ -129,7 +123,7 @@ static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *gi
 
 bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given, smm_route *route) {
     const smm_gemm_desc *desc = &given->desc;
-    if (given->device->capability != SMM_HOPPER_CAPABILITY || !takes_type(kernel->b_type, given->b.type) ||
+    if (given->device->capability != SMM_HOPPER_CAPABILITY || !takes_type(kernel->b_type, desc->b.type) ||
         !takes_formats(kernel, given) || !is_in_reach(desc)) {
         return false;
     }
@@ -180,7 +174,7 @@ bool smm_hopper_takes(const smm_hopper_kernel *kernel, const smm_product *produc
 
 bool smm_hopper_rounds_in_registers(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
     const smm_matrix *d = &desc->d;
-    return smm_is_half(d->type) &&
+    return smm_type_is_in(d->type, SMM_TYPES_16_BIT) &&
            (smm_hopper_activates_in_registers(kernel->loop, kernel->tile_m, kernel->tile_n)
                 ? smm_epilogue_is_columnwise(desc)
                 : smm_epilogue_is_only_factors(desc)) &&

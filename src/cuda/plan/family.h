@@ -2,6 +2,7 @@
 #ifndef SMM_CUDA_PLAN_FAMILY_H
 #define SMM_CUDA_PLAN_FAMILY_H
 
+#include "core/features.h"
 #include "cuda/device/problem.h"
 #include "cuda/driver.h"
 #include "cuda/plan/forcing.h"
@@ -13,16 +14,34 @@ enum { SMM_HOPPER_CAPABILITY = 90, SMM_MOST_CANDIDATES = 64 };
 /// Families that count an SM's clocks predict for 2 GHz.
 #define SMM_NANOSECONDS_PER_CLOCK 0.5
 
+/// What the scheduler, the epilogue and the pre-passes do for every kernel.
+#define SMM_FEATURES_OF_SHARED_CODE \
+    (SMM_FEATURES_OF_EPILOGUE | SMM_FEATURES_OF_ROW_GROUPS | SMM_FEATURE_ZERO_UNUSED_ROWS | SMM_FEATURE_B_SHUFFLED)
+
+#define SMM_FEATURES_OF_PLAIN_FP8                                                                              \
+    (SMM_A_TYPES(SMM_TYPES_FP8) | SMM_B_TYPES(SMM_TYPES_FP8) | SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) | \
+     SMM_B_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)))
+
+#define SMM_FEATURES_OF_16_BIT (SMM_A_TYPES(SMM_TYPES_16_BIT) | SMM_B_TYPES(SMM_TYPES_16_BIT))
+
+/// An A that SMM_PREPASS_EXPAND leaves with no block scales, and the layouts of one-byte scales.
+#define SMM_FEATURES_OF_EXPANDED_A                                                                    \
+    (SMM_A_TYPES(SMM_TYPES_16_BIT | SMM_TYPES_QUANTIZED) | SMM_A_SCALE_TYPES(SMM_TYPES_BYTE_SCALES) | \
+     SMM_FEATURES_OF_TILED_SCALES)
+
 /// What the rows of all tables have in common.
 typedef struct smm_kernel_row {
     const char *name;
     int32_t tile_m;
     int32_t tile_n;
     int32_t tile_k;
+    /// All that it and its route support; it is asked about no other product. The planner makes any cast that is not
+    /// listed here, and offers the result.
+    smm_features features;
     bool sums_in_fp8;  ///< On the FP8 tensor cores.
 } smm_kernel_row;
 
-/// A product on a card: as the caller described it, or as a route leaves it.
+/// A product on a card: as it is offered to a kernel, or as a route leaves it.
 typedef struct smm_product {
     smm_gemm_desc desc;
     smm_operand_facts a;
@@ -63,7 +82,7 @@ typedef struct smm_call {
 typedef struct smm_family {
     int32_t kernel_count;
     smm_kernel_row (*row)(int32_t index);
-    /// Fills `route`, which starts as zeros, or returns false if the kernel cannot take the caller's formats.
+    /// Fills `route`, which starts as zeros, or returns false if the kernel cannot take the product.
     bool (*route)(int32_t index, const smm_product *given, smm_route *route);
     /// Lists the kernel's legal launches for the product that its route leaves, and returns their count.
     int (*list)(int32_t index, const smm_product *product, smm_candidate candidates[SMM_MOST_CANDIDATES]);

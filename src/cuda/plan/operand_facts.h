@@ -12,13 +12,7 @@ enum {
 /// The longest K of any kernel but the general one. It keeps byte offsets along a row within 31 bits.
 #define SMM_LONGEST_TUNED_K (INT64_C(1) << 28)
 
-static inline bool smm_is_half(smm_type type) {
-    return smm_type_is_in(type, SMM_TYPES_16_BIT);
-}
-
 typedef struct smm_operand_facts {
-    smm_type type;  ///< Of the elements that are multiplied, so after any cast.
-    bool is_cast;
     bool has_aligned_rows;  ///< K is contiguous, and rows start on whole chunks that lie under 4 GiB apart.
     bool has_step_scales;   ///< None, or f32 ones that cover SMM_SCALE_STEP or all of K.
     bool has_byte_scales;   ///< e4m3 or e8m0.

@@ -7,7 +7,7 @@
 
 // The first that has a launch gets the product.
 static const smm_family *const families[] = {&smm_stream_family, &smm_hopper_family, &smm_portable_family};
-enum { FAMILY_COUNT = sizeof families / sizeof families[0] };
+enum { FAMILY_COUNT = sizeof families / sizeof families[0], MOST_OFFERS = 2 };
 
 int32_t smm_planner_kernel_count(void) {
     int32_t count = 0;
@@ -25,11 +25,41 @@ smm_kernel_row smm_planner_kernel(int32_t index) {
     return families[family]->row(index);
 }
 
-// ---- Routes ----
+// ---- Offers and routes ----
 
 static void find_facts(smm_product *product) {
     product->a = smm_operand_facts_of(&product->desc.a, product->desc.k);
     product->b = smm_operand_facts_of(&product->desc.b, product->desc.k);
+}
+
+// A rough time for launches that only move memory.
+static double passes_ns(int32_t launches, size_t bytes, const smm_device *device) {
+    const double bytes_per_ns = device->memory_bytes_per_s > 0 ? 1e-9 * (double)device->memory_bytes_per_s : 3350;
+    return 1500.0 * launches + (double)bytes / bytes_per_ns;
+}
+
+static smm_prepass_kind cast_of(const smm_operand *operand) {
+    return operand->cast_type != SMM_TYPE_NONE ? SMM_PREPASS_CAST : SMM_PREPASS_NONE;
+}
+
+// Returns their count. The last asks the least of a kernel.
+static int list_offers(const smm_gemm_desc *desc, const smm_device *device, smm_offer offers[MOST_OFFERS]) {
+    const int32_t sms = desc->sm_limit != 0 ? desc->sm_limit : device->processors;
+    int count = 1;
+    offers[0] = (smm_offer){.product = {.desc = *desc, .device = device, .sms = sms}};
+    if (cast_of(&desc->a) != SMM_PREPASS_NONE || cast_of(&desc->b) != SMM_PREPASS_NONE) {
+        smm_offer *cast = &offers[count++];
+        *cast = offers[0];
+        cast->casts = smm_prepasses_plan(desc, cast_of(&desc->a), cast_of(&desc->b), &cast->product.desc);
+        // They read about twice what they write.
+        cast->nanoseconds = passes_ns(cast->casts.launches, 3 * cast->casts.workspace_bytes, device);
+    }
+    for (int i = 0; i < count; i++) {
+        offers[i].product.desc.kernel = NULL;
+        offers[i].features = smm_features_of(&offers[i].product.desc);
+        find_facts(&offers[i].product);
+    }
+    return count;
 }
 
 // Makes an alpha of scales that are one for each row of B.
@@ -65,12 +95,11 @@ static bool are_same_route(const smm_route *one, const smm_route *other) {
 // Whether the streaming kernels come before the others. They decode B afresh for each tile of rows, and Hopper's own
 // are as quick where neither operand needs decoding, or where A has more rows than one mma takes. With 4-bit weights,
 // whose bytes are few beside A's, that holds from half as many rows.
-static bool streams_first(const smm_product *given, const smm_forcing *forcing) {
-    const smm_gemm_desc *desc = &given->desc;
+static bool streams_first(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing) {
     // Groups differ in size, so some must be expected to have half as many rows again.
     const int64_t typical = smm_likely_rows(desc);
     const int64_t rows = smm_grouping_is_static(desc->grouping) ? typical : smm_min(typical + typical / 2, desc->m);
-    if (given->device->capability != SMM_HOPPER_CAPABILITY || forcing->prefix_length > 0) {
+    if (device->capability != SMM_HOPPER_CAPABILITY || forcing->prefix_length > 0) {
         return rows <= 16 || forcing->prefix_length > strlen("portable_");
     }
     return rows <= (desc->b.type == SMM_TYPE_E2M1 ? 4 : 8) &&
@@ -78,20 +107,21 @@ static bool streams_first(const smm_product *given, const smm_forcing *forcing) 
 }
 
 // Takes the fastest launch of a kernel that `forcing` allows, if it beats `choice`.
-static void consider_launches(const smm_family *family, int32_t kernel, const smm_routed *routed,
-                              const smm_forcing *forcing, smm_choice *choice) {
+static void consider_launches(const smm_family *family, int32_t kernel, const smm_offer *offer,
+                              const smm_routed *routed, const smm_forcing *forcing, smm_choice *choice) {
     smm_candidate candidates[SMM_MOST_CANDIDATES];
     const int count = family->list(kernel, &routed->product, candidates);
     const bool outranks = choice->family == NULL || routed->route.rank < choice->routed.route.rank;
     const smm_candidate *best = outranks ? NULL : &choice->launch;
     for (int i = 0; i < count; i++) {
+        candidates[i].nanoseconds += offer->nanoseconds;
         if (smm_forcing_allows_settings(forcing, &candidates[i].settings) &&
             (best == NULL || candidates[i].nanoseconds < best->nanoseconds)) {
             best = &candidates[i];
         }
     }
     if (best != NULL && best != &choice->launch) {
-        *choice = (smm_choice){.family = family, .kernel = kernel, .routed = *routed, .launch = *best};
+        *choice = (smm_choice){.family = family, .kernel = kernel, .offer = *offer, .routed = *routed, .launch = *best};
     }
 }
 
@@ -106,35 +136,43 @@ static int32_t find_named_kernel(const smm_family *family, const smm_forcing *fo
     return -1;
 }
 
-static void consider_family(const smm_family *family, const smm_product *given, const smm_forcing *forcing,
-                            smm_choice *choice) {
+static void consider_offer(const smm_family *family, const smm_offer *offer, const smm_forcing *forcing,
+                           smm_choice *choice) {
     const int32_t named = find_named_kernel(family, forcing);
-    smm_routed routed = {.route.rank = -1};
+    smm_routed routed = {.route.rank = INT32_MIN};
     for (int32_t i = 0; i < family->kernel_count; i++) {
+        const smm_kernel_row row = family->row(i);
         smm_route route = {0};
-        if ((named >= 0 && i != named) || !smm_forcing_allows_kernel(forcing, family->row(i).name) ||
-            !family->route(i, given, &route) || (choice->family != NULL && route.rank > choice->routed.route.rank)) {
+        if ((offer->features & ~row.features) != 0 || (named >= 0 && i != named) ||
+            !smm_forcing_allows_kernel(forcing, row.name) || !family->route(i, &offer->product, &route) ||
+            (choice->family != NULL && route.rank > choice->routed.route.rank)) {
             continue;
         }
         if (!are_same_route(&route, &routed.route)) {
-            follow_route(given, route, &routed);
+            follow_route(&offer->product, route, &routed);
         }
-        consider_launches(family, i, &routed, forcing, choice);
+        consider_launches(family, i, offer, &routed, forcing, choice);
     }
 }
 
-static smm_status refuse(const smm_gemm_desc *desc, const smm_forcing *forcing) {
-    if (desc->kernel == NULL) {
-        return smm_fail(SMM_ERROR_UNSUPPORTED, "no GPU kernel can do this product; pass CPU buffers instead");
-    }
+static smm_status refuse(const char *forced, const smm_forcing *forcing, smm_features features) {
+    bool exists = false;
     for (int32_t i = 0; i < smm_planner_kernel_count(); i++) {
-        if (smm_forcing_allows_kernel(forcing, smm_planner_kernel(i).name)) {
-            return smm_fail(SMM_ERROR_UNSUPPORTED,
-                            "kernel is \"%s\", which cannot do this product on this card; leave the choice to the plan",
-                            desc->kernel);
+        const smm_kernel_row row = smm_planner_kernel(i);
+        if (smm_forcing_allows_kernel(forcing, row.name)) {
+            exists = true;
+            features &= ~row.features;
         }
     }
-    return smm_fail(SMM_ERROR_UNSUPPORTED, "kernel is \"%s\" but the name of no GPU kernel starts so", desc->kernel);
+    if (!exists) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED, "kernel is \"%s\" but the name of no GPU kernel starts so", forced);
+    }
+    if (forced == NULL) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED, "no GPU kernel supports %s; pass CPU buffers instead",
+                        features != 0 ? smm_feature_name(features).chars : "this product");
+    }
+    return smm_fail(SMM_ERROR_UNSUPPORTED, "kernel is \"%s\", which does not support %s; leave the choice to the plan",
+                    forced, features != 0 ? smm_feature_name(features).chars : "this product on this card");
 }
 
 // ---- The workspace ----
@@ -142,25 +180,28 @@ static smm_status refuse(const smm_gemm_desc *desc, const smm_forcing *forcing) 
 static void lay_out_workspace(smm_choice *choice) {
     const smm_prepasses *prepasses = &choice->routed.prepasses;
     const size_t schedule_bytes = smm_schedule_workspace_bytes(&choice->routed.product.desc);
-    choice->schedule_offset = (size_t)smm_round_up((int64_t)prepasses->workspace_bytes, SMM_WORKSPACE_ALIGNMENT);
+    choice->prepasses_offset = choice->offer.casts.workspace_bytes;
+    choice->schedule_offset = choice->prepasses_offset + prepasses->workspace_bytes;
     choice->family_offset = choice->schedule_offset + schedule_bytes;
     const size_t end = choice->family_offset + choice->launch.workspace_bytes;
     choice->workspace_bytes = end == 0 ? 0 : end + SMM_WORKSPACE_ALIGNMENT;
-    choice->launches = prepasses->launches + (schedule_bytes > 0) + 1 + choice->launch.helpers;
+    choice->launches =
+        choice->offer.casts.launches + prepasses->launches + (schedule_bytes > 0) + 1 + choice->launch.helpers;
 }
 
 smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *device, smm_choice *choice) {
     smm_forcing forcing;
     SMM_TRY(smm_forcing_parse(desc->kernel, &forcing));
-    smm_product given = {.desc = *desc, .device = device, .sms = desc->sm_limit ? desc->sm_limit : device->processors};
-    given.desc.kernel = NULL;
-    find_facts(&given);
+    smm_offer offers[MOST_OFFERS];
+    const int count = list_offers(desc, device, offers);
     choice->family = NULL;
-    for (int i = streams_first(&given, &forcing) ? 0 : 1; i < FAMILY_COUNT && choice->family == NULL; i++) {
-        consider_family(families[i], &given, &forcing, choice);
+    for (int i = streams_first(desc, device, &forcing) ? 0 : 1; i < FAMILY_COUNT && choice->family == NULL; i++) {
+        for (int offer = 0; offer < count; offer++) {
+            consider_offer(families[i], &offers[offer], &forcing, choice);
+        }
     }
     if (choice->family == NULL) {
-        return refuse(desc, &forcing);
+        return refuse(desc->kernel, &forcing, offers[count - 1].features);
     }
     lay_out_workspace(choice);
     return SMM_OK;

@@ -6,7 +6,15 @@
 
 enum { SMM_WORKSPACE_ALIGNMENT = 128 };
 
-/// A product after a route.
+/// A product as it is offered to kernels: the caller's, or what is left of that once the planner has done its part.
+typedef struct smm_offer {
+    smm_prepasses casts;
+    smm_product product;
+    smm_features features;
+    double nanoseconds;  ///< Of the planner's part.
+} smm_offer;
+
+/// An offer after a kernel's route.
 typedef struct smm_routed {
     smm_route route;
     smm_prepasses prepasses;
@@ -18,10 +26,12 @@ typedef struct smm_routed {
 typedef struct smm_choice {
     const smm_family *family;
     int32_t kernel;  ///< Among the family's.
+    smm_offer offer;
     smm_routed routed;
     smm_candidate launch;
     int32_t launches;
-    // In the workspace, after its start is rounded up. The pre-passes' results come first.
+    // In the workspace, after its start is rounded up. The casts' results come first.
+    size_t prepasses_offset;
     size_t schedule_offset;
     size_t family_offset;
     size_t workspace_bytes;  ///< With room for that rounding.

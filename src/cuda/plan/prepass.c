@@ -13,14 +13,33 @@ typedef struct rewrites {
     int count;
 } rewrites;
 
+static const struct {
+    const char *name;
+    smm_conversion_kind conversion;
+} kinds[] = {
+    [SMM_PREPASS_REALIGN] = {"realign", SMM_CONVERSION_COPY},
+    [SMM_PREPASS_CAST] = {"cast", SMM_CONVERSION_QUANTIZE},
+    [SMM_PREPASS_EXPAND] = {"expand", SMM_CONVERSION_EXPAND},
+    [SMM_PREPASS_REORDER] = {"reorder", SMM_CONVERSION_EXPAND},
+    [SMM_PREPASS_FOLD] = {"fold", SMM_CONVERSION_FOLD},
+    [SMM_PREPASS_FOLD_INTERLEAVED] = {"fold", SMM_CONVERSION_FOLD},
+};
+
+const char *smm_prepass_name(smm_prepass_kind kind) {
+    return kinds[kind].name;
+}
+
 static smm_rewrite *add_rewrite(const smm_gemm_desc *desc, int operand, smm_prepass_kind kind, rewrites *all) {
-    static const smm_conversion_kind conversion_kinds[] = {[SMM_PREPASS_REALIGN] = SMM_CONVERSION_COPY,
-                                                           [SMM_PREPASS_CAST] = SMM_CONVERSION_QUANTIZE,
-                                                           [SMM_PREPASS_EXPAND] = SMM_CONVERSION_EXPAND,
-                                                           [SMM_PREPASS_FOLD] = SMM_CONVERSION_FOLD,
-                                                           [SMM_PREPASS_FOLD_INTERLEAVED] = SMM_CONVERSION_FOLD};
     smm_rewrite *rewrite = &all->of[operand];
-    smm_rewrite_describe(desc, operand == 0 ? &desc->a : &desc->b, conversion_kinds[kind], rewrite);
+    if (kind == SMM_PREPASS_REORDER) {
+        // Expanding bf16 only moves its bits, but for those of a NaN, which are a NaN in f16 too.
+        smm_gemm_desc as_bf16 = *desc;
+        as_bf16.a.type = SMM_TYPE_BF16;
+        smm_rewrite_describe(&as_bf16, &as_bf16.a, kinds[kind].conversion, rewrite);
+        rewrite->result.type = desc->a.type;
+    } else {
+        smm_rewrite_describe(desc, operand == 0 ? &desc->a : &desc->b, kinds[kind].conversion, rewrite);
+    }
     rewrite->elements.interleaves = kind == SMM_PREPASS_FOLD_INTERLEAVED;
     all->conversions[all->count++] = &rewrite->elements;
     if (rewrite->scales.groups) {

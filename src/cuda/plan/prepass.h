@@ -18,6 +18,8 @@ typedef enum smm_prepass_kind {
     /// element 16q + 8w + 4h + i (q, i < 4; w, h < 2) moves to 32w + 8i + 2q + h. An f16 run becomes two, 128 in all:
     /// the values cut to bf16, then the remainders (0 for one that is not finite).
     SMM_PREPASS_EXPAND,
+    /// The same order for a 16-bit A that keeps its type.
+    SMM_PREPASS_REORDER,
     /// For the main loop that folds B in registers, on Hopper alone; an A that smm_prepass_can_fold(). With K128 for K
     /// rounded up to 128, a row is K128 e4m3 elements (zeros past K), then room for K128 / 16 code bytes. Each row has
     /// a packed f32 scale. The global scale stays, and nothing is written for rows past a mask.
@@ -38,14 +40,14 @@ typedef enum smm_prepass_kind {
 
 typedef struct smm_prepass {
     smm_prepass_kind kind;
-    size_t data_offset;  ///< In the workspace, after its start is rounded up to 128 bytes.
+    size_t data_offset;  ///< In the workspace.
     size_t scales_offset;
 } smm_prepass;
 
 typedef struct smm_prepasses {
     smm_prepass a;
     smm_prepass b;
-    size_t workspace_bytes;  ///< Used from the rounded start; the main kernel's own workspace follows.
+    size_t workspace_bytes;  ///< A multiple of 128.
     int32_t launches;
 } smm_prepasses;
 
@@ -53,12 +55,15 @@ typedef struct smm_prepasses {
 /// neither empty nor too large for a sweep.
 bool smm_prepass_can_fold(const smm_gemm_desc *desc);
 
+/// As in a plan's description.
+const char *smm_prepass_name(smm_prepass_kind kind);
+
 /// `rewritten` is what the main kernel is then to compute.
 smm_prepasses smm_prepasses_plan(const smm_gemm_desc *desc, smm_prepass_kind a, smm_prepass_kind b,
                                  smm_gemm_desc *rewritten);
 
 /// Queues the pre-passes, both operands in one launch where it can, and points `args` at their results.
-/// `args->workspace` is already rounded. Call it between smm_cuda_enter() and smm_cuda_leave().
+/// `args->workspace` starts on 128 bytes. Call it between smm_cuda_enter() and smm_cuda_leave().
 smm_status smm_prepasses_run(const smm_gemm_desc *desc, const smm_prepasses *prepasses, const smm_device *device,
                              smm_gemm_args *args, void *stream);
 

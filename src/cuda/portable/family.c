@@ -13,10 +13,25 @@ static const smm_portable_kernel kernels[] = {
 #undef SMM_KERNEL
 };
 
+static const smm_features features_of_kinds[] = {
+    [SMM_PORTABLE_FP8] = SMM_FEATURES_OF_PLAIN_FP8 | SMM_FEATURES_OF_K_GROUPS,
+    [SMM_PORTABLE_FP8_STRIPS] = SMM_FEATURES_OF_PLAIN_FP8 | SMM_FEATURES_OF_K_GROUPS,
+    [SMM_PORTABLE_16_BIT] = SMM_FEATURES_OF_16_BIT | SMM_FEATURES_OF_K_GROUPS,
+    [SMM_PORTABLE_DECODE_FP4] = SMM_FEATURES_OF_EXPANDED_A | SMM_B_TYPES(SMM_TYPE_BIT(SMM_TYPE_E2M1)) |
+                                SMM_B_SCALE_TYPES(SMM_TYPES_BYTE_SCALES),
+    [SMM_PORTABLE_DECODE_FP8] = SMM_FEATURES_OF_EXPANDED_A | SMM_B_TYPES(SMM_TYPES_FP8) |
+                                SMM_B_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32) | SMM_TYPE_BIT(SMM_TYPE_E8M0)),
+    [SMM_PORTABLE_GENERAL] = SMM_FEATURES_OF_FLOAT_OPERANDS | SMM_FEATURES_OF_K_GROUPS,
+};
+
 static smm_kernel_row row(int32_t index) {
     const smm_portable_kernel *kernel = &kernels[index];
-    const int32_t step_k = smm_portable_geometry_of(kernel->kind, kernel->tile_m).step_k;
-    return (smm_kernel_row){kernel->image->name, kernel->tile_m, SMM_PORTABLE_TILE_N, step_k, .sums_in_fp8 = false};
+    return (smm_kernel_row){
+        .name = kernel->image->name,
+        .tile_m = kernel->tile_m,
+        .tile_n = SMM_PORTABLE_TILE_N,
+        .tile_k = smm_portable_geometry_of(kernel->kind, kernel->tile_m).step_k,
+        .features = SMM_FEATURES_OF_SHARED_CODE | SMM_FEATURE_BATCH_INVARIANT | features_of_kinds[kernel->kind]};
 }
 
 static bool route(int32_t index, const smm_product *given, smm_route *route) {

@@ -1,4 +1,4 @@
-// Which products the portable kernels can do, and after which pre-passes.
+// Which of the products whose features they list the portable kernels can do, and after which pre-passes.
 #include "cuda/portable/portable.h"
 
 enum {
@@ -18,22 +18,17 @@ static bool takes_formats(smm_portable_kind kind, const smm_product *given) {
     const smm_gemm_desc *desc = &given->desc;
     const smm_operand_facts *a = &given->a;
     const smm_operand_facts *b = &given->b;
-    const bool are_fp8 =
-        smm_type_is_fp8(a->type) && smm_type_is_fp8(b->type) && a->has_step_scales && b->has_step_scales;
-    const bool expands_a = a->expands_exactly && !smm_groups_along_k(desc->grouping);
     switch (kind) {
         case SMM_PORTABLE_FP8:
-            return are_fp8;
+            return a->has_step_scales && b->has_step_scales;
         case SMM_PORTABLE_FP8_STRIPS:
-            return are_fp8 && suits_strips(desc);
+            return a->has_step_scales && b->has_step_scales && suits_strips(desc);
         case SMM_PORTABLE_16_BIT:
-            return smm_is_half(a->type) && a->type == b->type && desc->a.scales.type == SMM_TYPE_NONE &&
-                   desc->b.scales.type == SMM_TYPE_NONE;
+            return desc->a.type == desc->b.type;
         case SMM_PORTABLE_DECODE_FP4:
-            return expands_a && b->type == SMM_TYPE_E2M1 && b->has_scale_runs;
+            return a->expands_exactly && b->has_scale_runs;
         case SMM_PORTABLE_DECODE_FP8:
-            return expands_a && smm_type_is_fp8(b->type) &&
-                   (desc->b.scales.type == SMM_TYPE_E8M0 ? b->has_scale_runs : b->has_step_scales);
+            return a->expands_exactly && (b->has_scale_runs || b->has_step_scales);
         case SMM_PORTABLE_GENERAL:
             return true;
     }
@@ -41,9 +36,6 @@ static bool takes_formats(smm_portable_kind kind, const smm_product *given) {
 }
 
 static smm_prepass_kind prepass_for(smm_portable_kind kind, const smm_operand_facts *operand) {
-    if (operand->is_cast) {
-        return SMM_PREPASS_CAST;
-    }
     return kind == SMM_PORTABLE_GENERAL || operand->has_aligned_rows ? SMM_PREPASS_NONE : SMM_PREPASS_REALIGN;
 }
 

@@ -13,20 +13,24 @@ static const smm_stream_kernel kernels[] = {
 
 static smm_kernel_row row(int32_t index) {
     const smm_stream_kernel *kernel = &kernels[index];
-    return (smm_kernel_row){kernel->image->name, kernel->tile_m, kernel->tile_n, kernel->step_k, .sums_in_fp8 = false};
+    const smm_stream_traits a = smm_stream_traits_of(kernel->a);
+    const smm_stream_traits b = smm_stream_traits_of(kernel->b);
+    const smm_features formats = SMM_A_TYPES(SMM_TYPE_BIT(a.element)) | SMM_A_SCALE_TYPES(SMM_TYPE_BIT(a.scale)) |
+                                 SMM_B_TYPES(SMM_TYPE_BIT(b.element)) | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(b.scale));
+    return (smm_kernel_row){.name = kernel->image->name,
+                            .tile_m = kernel->tile_m,
+                            .tile_n = kernel->tile_n,
+                            .tile_k = kernel->step_k,
+                            .features = SMM_FEATURES_OF_SHARED_CODE | SMM_FEATURES_OF_TILED_SCALES | formats};
 }
 
 static bool route(int32_t index, const smm_product *given, smm_route *route) {
-    route->a = given->a.is_cast ? SMM_PREPASS_CAST : SMM_PREPASS_NONE;
-    return given->a.type == smm_stream_traits_of(kernels[index].a).element &&
-           !smm_groups_along_k(given->desc.grouping) && !given->desc.batch_invariant;
+    (void)route;  // They read their operands in place.
+    return smm_stream_takes(&kernels[index], given);
 }
 
 static int list(int32_t index, const smm_product *product, smm_candidate candidates[SMM_MOST_CANDIDATES]) {
     const smm_stream_kernel *kernel = &kernels[index];
-    if (!smm_stream_takes(kernel, product)) {
-        return 0;
-    }
     const int64_t tiles = smm_stream_most_tiles(kernel, &product->desc);
     int count = 0;
     for (int32_t warps = 1; warps <= SMM_STREAM_MOST_WARPS; warps++) {

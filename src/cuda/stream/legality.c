@@ -1,4 +1,4 @@
-// Which products the streaming kernels can do. They read their operands in place.
+// Which products the streaming kernels can do.
 #include "cuda/stream/stream.h"
 
 // A kernel counts the bytes of a group's scales in 32 bits.
@@ -12,7 +12,7 @@ static bool has_format(const smm_gemm_desc *desc, const smm_operand *operand, co
                        int64_t rows, smm_stream_format format) {
     const smm_stream_traits traits = smm_stream_traits_of(format);
     const smm_scales *scales = &operand->scales;
-    if (operand->type != traits.element || scales->type != traits.scale || facts->is_cast || !facts->has_aligned_rows ||
+    if (scales->type != traits.scale || !facts->has_aligned_rows ||
         desc->k * traits.bits % (8 * SMM_CHUNK_BYTES) != 0 || !has_scales_in_reach(desc, scales, rows)) {
         return false;
     }

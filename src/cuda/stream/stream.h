@@ -29,7 +29,7 @@ static inline int64_t smm_stream_most_tiles(const smm_stream_kernel *kernel, con
     return smm_most_tiles(desc, kernel->tile_m, smm_stream_column_tiles(kernel, desc));
 }
 
-/// legality.c: whether the kernel takes a product whose A has been cast.
+/// legality.c: whether the kernel takes a product whose features it lists.
 bool smm_stream_takes(const smm_stream_kernel *kernel, const smm_product *product);
 
 /// cost.c: a rough time in SM clocks.
