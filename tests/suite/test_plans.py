@@ -1,11 +1,16 @@
 """Plans for cards that need not be present."""
 
+import itertools
+import os
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
-from support import binding
-from support.binding import DeviceKind, Grouping, Type
-from support.families import FAMILIES, case_of
+from support import binding, families
+from support.binding import DeviceKind, Grouping, ScaleRule, Type
+from support.case import Case
+from support.families import FAMILIES, case_of, cast_to
 from support.groups import grouped
 from support.random_cases import case_count, random_case
 
@@ -113,6 +118,75 @@ def test_a_plan_has_no_more_blocks_than_its_sm_limit(h200, kernel, limit):
 def test_an_unknown_kernel_is_refused_by_name(h200):
     with pytest.raises((binding.InvalidError, binding.UnsupportedError), match="no_such_kernel"):
         case_of("groupwise", 8, 128, 128, kernel="no_such_kernel").plan(h200)
+
+
+def test_each_kernel_accepts_what_it_did(h200):
+    """After changing that on purpose: build/scalemm-plans accepted > tests/suite/accepted.txt"""
+    program = Path(os.environ.get("SCALEMM_LIBRARY_DIR") or Path(__file__).parents[2] / "build") / "scalemm-plans"
+    found = subprocess.run([program, "accepted"], capture_output=True, text=True, check=True).stdout
+    assert found.splitlines() == Path(__file__).with_name("accepted.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case", "feature"),
+    [
+        ("hopper_16bit", case_of("groupwise", 8, 128, 128), "a.type e4m3"),
+        ("hopper_mxfp4", case_of("bf16_by_nvfp4", 8, 128, 128), "b.scales.type e4m3"),
+        ("hopper_fp8_from", case_of("mxfp4", 8, 128, 128, batch_invariant=True), "batch_invariant"),
+        ("portable_stream", case_of("bf16_by_nvfp4", 8, 128, 128, batch_invariant=True), "batch_invariant"),
+        ("portable_w4", grouped(case_of("nvfp4", 8, 128, 0), Grouping.K_SIZES, [128], 128), "grouping k_sizes"),
+    ],
+)
+def test_a_forced_kernel_names_the_feature_that_it_lacks(h200, kernel, case, feature):
+    assert case.plan(h200).kernel
+    with pytest.raises(binding.UnsupportedError, match=f'"{kernel}", which does not support {feature};'):
+        case.but(kernel=kernel).plan(h200)
+
+
+def test_byte_scales_that_repeat_along_k_are_read_at_their_strides(h200):
+    desc = case_of("bf16_by_mxfp4", 64, 256, 512).descriptor()
+    desc.b.scales.row_stride, desc.zero_strides_repeat = 4, True
+    assert binding.Plan(desc, h200).kernel.startswith("portable_general")
+
+
+QUANTIZED = {
+    "fp8": families.FP8_TENSOR,
+    "fp8_row": families.FP8_ROW,
+    "fp8_1x128": families.FP8_1X128,
+    "fp8_128x128": families.FP8_128X128,
+    "mxfp8": families.MXFP8,
+    "mxfp4": families.MXFP4,
+    "nvfp4": families.NVFP4,
+}
+FORMATS = {"bf16": families.BF16, "f16": families.F16, **QUANTIZED}
+ROWS = (1, 16, 200, 4096)
+
+
+def lacks_a_hopper_route(a, b):
+    if b not in QUANTIZED:
+        return a != b
+    return (a == "f16" and b != "nvfp4") or (a.startswith("fp8") and not b.startswith("fp8"))
+
+
+@pytest.mark.parametrize("b", FORMATS)
+@pytest.mark.parametrize("a", FORMATS)
+def test_no_pair_of_formats_takes_a_portable_tiled_kernel_on_hopper(h200, a, b, request):
+    request.applymarker(pytest.mark.xfail(lacks_a_hopper_route(a, b), reason="no Hopper kernel", strict=True))
+    for m in ROWS:
+        plan = Case(m, 2880, 4096, FORMATS[a], FORMATS[b], d_type=Type.BF16).plan(h200)
+        assert plan.kernel.startswith(("hopper", "portable_stream")), str(plan)
+
+
+@pytest.mark.parametrize("name", ["H200", "A100"])
+@pytest.mark.parametrize("a", QUANTIZED)
+def test_a_cast_gets_the_kernel_of_an_operand_that_was_quantized_before(name, a):
+    device = card(name, *CARDS[name])
+    plain = QUANTIZED[a].but(scale_layout="packed")
+    for b, m, rule in itertools.product(QUANTIZED.values(), ROWS[2:], (ScaleRule.GIVEN, ScaleRule.AMAX)):
+        case = Case(m, 2880, 4096, plain, b, d_type=Type.BF16)
+        cast = case.but(a=cast_to(plain, rule)).plan(device)
+        assert str(cast).startswith("cast a\n")
+        assert cast.kernel == case.plan(device).kernel
 
 
 def test_a_card_older_than_ampere_is_refused():
