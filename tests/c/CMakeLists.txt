@@ -1,22 +1,12 @@
 add_custom_target(c_tests DEPENDS example-gemm)
 
-find_path(SCALEMM_CMOCKA_INCLUDE cmocka.h)
-find_library(SCALEMM_CMOCKA_LIBRARY cmocka)
-if(NOT SCALEMM_CMOCKA_INCLUDE OR NOT SCALEMM_CMOCKA_LIBRARY)
-    set(advice "cmocka was not found, so the C tests are skipped: install libcmocka-dev (Debian) or libcmocka-devel")
-    message(STATUS "scalemm: ${advice}")
-    add_test(NAME "${advice}" COMMAND ${CMAKE_COMMAND} -E false)
-    set_tests_properties("${advice}" PROPERTIES SKIP_RETURN_CODE 1)
-    return()
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS test_*.c)
 foreach(source IN LISTS sources)
     cmake_path(GET source STEM name)
     add_executable(${name} ${source})
     target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-    target_include_directories(${name} SYSTEM PRIVATE ${SCALEMM_CMOCKA_INCLUDE})
-    target_link_libraries(${name} PRIVATE scalemm::scalemm ${SCALEMM_CMOCKA_LIBRARY} m OpenMP::OpenMP_C)
+    # The static library, since the shared one hides all but the public API.
+    target_link_libraries(${name} PRIVATE scalemm::scalemm_static m OpenMP::OpenMP_C)
     add_dependencies(c_tests ${name})
     add_test(NAME ${name} COMMAND ${name})
     # Some tests start more threads than there are cores.

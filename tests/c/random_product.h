@@ -27,7 +27,7 @@ static int64_t below(int64_t limit) {
 
 static void *own(product *problem, size_t bytes) {
     void *memory = calloc(bytes ? bytes : 1, 1);
-    assert_non_null(memory);
+    assert_true(memory != NULL);
     problem->owned[problem->owned_count++] = memory;
     return memory;
 }

@@ -1,28 +1,72 @@
-// cmocka, and assertions on a status and its error text.
+// A test program is one file of TEST()s, which run in order. The first failed assertion ends it.
 #ifndef SMM_TESTS_SUPPORT_H
 #define SMM_TESTS_SUPPORT_H
 
-// cmocka.h needs these first.
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-//
-#include <cmocka.h>
 #include <scalemm.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
-#define TEST(name) static void name(void **state __attribute__((unused)))
 
+typedef struct test {
+    const char *name;
+    void (*run)(void);
+} test;
+
+// Indexed by the line on which each starts.
+static test tests[1000];
+
+#define TEST(name)                                                        \
+    static void name(void);                                               \
+    __attribute__((constructor)) static void list_##name(void) {          \
+        _Static_assert(__LINE__ < LENGTH(tests), "the file is too long"); \
+        tests[__LINE__] = (test){#name, name};                            \
+    }                                                                     \
+    static void name(void)
+
+int main(void) {
+    for (size_t i = 0; i < LENGTH(tests); i++) {
+        if (tests[i].run) {
+            (void)fprintf(stderr, "%s\n", tests[i].name);
+            tests[i].run();
+        }
+    }
+    return 0;
+}
+
+__attribute__((noreturn, format(printf, 3, 4))) static void fail_at(const char *file, int line, const char *format,
+                                                                    ...) {
+    va_list values;
+    va_start(values, format);
+    (void)fprintf(stderr, "%s:%d: failed: ", file, line);
+    (void)vfprintf(stderr, format, values);
+    (void)fputc('\n', stderr);
+    va_end(values);
+    _Exit(1);
+}
+
+#define require(condition, ...) ((condition) ? (void)0 : fail_at(__FILE__, __LINE__, __VA_ARGS__))
+#define assert_true(condition) require(condition, "%s", #condition)
+#define assert_false(condition) assert_true(!(condition))
+#define assert_memory_equal(got, expected, bytes) assert_true(memcmp(got, expected, bytes) == 0)
+#define assert_string_equal(got, expected) assert_true(strcmp(got, expected) == 0)
+#define assert_int_equal(got, expected) check_equal((long long)(got), (long long)(expected), __FILE__, __LINE__)
 #define assert_status(call, expected, words) check_status((call), (expected), (words), __FILE__, __LINE__)
 #define assert_ok(call) assert_status(call, SMM_OK, "")
 #define assert_invalid(call, words) assert_status(call, SMM_ERROR_INVALID, words)
 
+static inline void check_equal(long long got, long long expected, const char *file, int line) {
+    if (got != expected) {
+        fail_at(file, line, "expected %lld, got %lld", expected, got);
+    }
+}
+
 static inline void check_status(smm_status status, smm_status expected, const char *words, const char *file, int line) {
     if (status != expected || !strstr(smm_last_error(), words)) {
-        print_error("expected status %d and \"%s\", got %d and \"%s\"\n", expected, words, status, smm_last_error());
-        _fail(file, line);
+        fail_at(file, line, "expected status %d and \"%s\", got %d and \"%s\"", expected, words, status,
+                smm_last_error());
     }
 }
 

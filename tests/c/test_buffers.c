@@ -135,16 +135,3 @@ TEST(only_the_rows_of_a_group_are_written) {
     assert_ok(multiply_groups(SMM_GROUPING_ROW_INDEX, (const int32_t[]){1, -1, 0, 1, -1, -1, 0, -1}));
     assert_rows((const float[]){K, u, K, K, u, u, K, u});
 }
-
-int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(missing_and_misaligned_buffers_are_named),
-        cmocka_unit_test(empty_buffers_may_be_null),
-        cmocka_unit_test(d_must_not_overlap_an_input),
-        cmocka_unit_test(d_and_an_input_may_be_column_slices_of_one_buffer),
-        cmocka_unit_test(c_may_be_d_only_if_laid_out_alike),
-        cmocka_unit_test(bad_counts_are_errors),
-        cmocka_unit_test(only_the_rows_of_a_group_are_written),
-    };
-    return cmocka_run_group_tests(tests, NULL, NULL);
-}

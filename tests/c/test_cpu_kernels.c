@@ -11,8 +11,8 @@ enum { RANDOM_PRODUCTS = 600, MANY_THREADS = 7 };
 // The tuned kernels that this processor can run, ending with NULL.
 static const char *kernels[8];
 
-static int find_kernels(void **state) {
-    (void)state;
+// The tests that follow use what this finds.
+TEST(a_tuned_kernel_runs_here) {
     omp_set_num_threads(MANY_THREADS);
     smm_gemm_desc desc = plain_product(0, 0, 0);
     const smm_gemm_args args = {.size = sizeof args};
@@ -21,11 +21,11 @@ static int find_kernels(void **state) {
     for (int32_t i = 0; i < smm_kernel_count() && smm_kernel_query(i, &info) == SMM_OK; i++) {
         desc.kernel = info.name;
         if (strncmp(info.name, "cpu_", 4) == 0 && multiply(&desc, &args) == SMM_OK) {
-            print_message("Testing %s\n", info.name);
+            printf("Testing %s\n", info.name);
             kernels[count++] = info.name;
         }
     }
-    return count == 0;
+    assert_true(count > 0);
 }
 
 // Returns a new D, which the caller frees.
@@ -44,9 +44,8 @@ TEST(exact_sums_match_the_reference) {
         void *expected = result_of(problem, "reference", 1);
         for (const char **kernel = kernels; *kernel; kernel++) {
             void *actual = result_of(problem, *kernel, 1 + seed % 3);
-            if (memcmp(actual, expected, problem.d_bytes) != 0) {
-                fail_msg("%s differs from the reference with seed %d", *kernel, seed);
-            }
+            require(memcmp(actual, expected, problem.d_bytes) == 0, "%s differs from the reference with seed %d",
+                    *kernel, seed);
             free(actual);
         }
         free(expected);
@@ -198,17 +197,4 @@ TEST(a_child_forked_after_a_parallel_call_still_computes) {
     assert_int_equal(status, 0);
     free(expected);
     free_product(&problem);
-}
-
-int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(exact_sums_match_the_reference),
-        cmocka_unit_test(every_code_is_decoded_by_both_paths),
-        cmocka_unit_test(one_row_multiplies_every_pair_of_codes_exactly),
-        cmocka_unit_test(every_e8m0_scale_is_decoded),
-        cmocka_unit_test(bits_do_not_depend_on_the_threads),
-        cmocka_unit_test(batch_invariance_gives_a_row_the_same_bits_alone),
-        cmocka_unit_test(a_child_forked_after_a_parallel_call_still_computes),
-    };
-    return cmocka_run_group_tests(tests, find_kernels, NULL);
 }

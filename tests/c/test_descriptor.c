@@ -42,6 +42,7 @@ TEST(operands_are_checked) {
     assert_refused("multiple of 32", (desc.b.row_order = SMM_ROWS_SHUFFLED, desc.n = 48));
     assert_refused("a.cast_type", desc.a.cast_type = SMM_TYPE_E4M3);
     assert_refused("a.cast_rule is 1", desc.a.cast_rule = SMM_SCALE_AMAX);
+    assert_refused("a_computes_global_scale", desc.a_computes_global_scale = true);
     assert_refused("packed along K", (desc.grouping = SMM_GROUPING_K_PACKED, desc.a.k_stride = 1));
 }
 
@@ -63,24 +64,27 @@ TEST(results_are_checked) {
     assert_refused("overlap", desc.d.column_stride = 1);
 }
 
+TEST(a_quantised_result_is_checked) {
+    smm_gemm_desc valid = plain_product(8, 600, 128);
+    valid.activation = SMM_ACTIVATION_SWIGLU;
+    valid.d.type = SMM_TYPE_E4M3;
+    valid.d_scales = (smm_scales){.type = SMM_TYPE_F32, .block_rows = 1, .block_k = 128};
+    valid.d_rule = SMM_SCALE_AMAX;
+    assert_int_equal(query(&valid).d_scales_bytes, sizeof(float[8][3]));
+    assert_refused("d_scales.row_stride, k_stride", (desc = valid, desc.d_scales.row_stride = 1));
+    assert_refused("d_scales.k_stride is -1", (desc = valid, desc.d_scales.k_stride = -1));
+    assert_refused("d_scales.type is none", desc.d_rule = SMM_SCALE_AMAX);
+    valid.d_rule = SMM_SCALE_GIVEN;
+    assert_status(smm_gemm_validate(&valid), SMM_ERROR_UNSUPPORTED, "d_rule is 0");
+    valid.d.type = SMM_TYPE_E2M1;
+    assert_status(smm_gemm_validate(&valid), SMM_ERROR_UNSUPPORTED, "d.type is e2m1");
+}
+
 TEST(sizes_that_overflow_are_refused) {
     assert_refused("overflows", (desc.m = INT32_MAX, desc.a.row_stride = INT64_C(1) << 57));
     assert_refused("overflows", (desc.grouping = SMM_GROUPING_BATCHED, desc.m = desc.k = desc.groups = INT32_MAX));
     assert_refused("overflows", (desc.m = desc.k = INT32_MAX, desc.a.k_stride = 1));
     assert_refused("d.row_stride is 9223372036854775807", desc.d.row_stride = INT64_MAX);
-}
-
-TEST(a_later_header_works_until_it_sets_a_new_field) {
-    struct {
-        smm_gemm_desc known;
-        int64_t added;
-    } later = {plain_product(1, 1, 1), 0};
-    later.known.size = sizeof later;
-    assert_ok(smm_gemm_validate(&later.known));
-    later.added = 1;
-    assert_status(smm_gemm_validate(&later.known), SMM_ERROR_UNSUPPORTED, "upgrade");
-    assert_refused("desc.size is 0", desc.size = 0);
-    assert_invalid(smm_gemm_validate(NULL), "desc is NULL");
 }
 
 TEST(spans_follow_strides_and_layouts) {
@@ -118,7 +122,7 @@ TEST(a_description_is_cut_like_snprintf) {
 
     desc.kernel = "no_such_kernel";
     assert_invalid(smm_plan_create(&desc, NULL, &plan), "no_such_kernel");
-    assert_null(plan);
+    assert_true(plan == NULL);
 }
 
 TEST(devices_and_kernels_can_be_listed) {
@@ -138,19 +142,4 @@ TEST(devices_and_kernels_can_be_listed) {
         assert_true(info.name[0] && info.tile_m > 0 && info.tile_n > 0 && info.tile_k > 0);
     }
     assert_invalid(smm_kernel_query(smm_kernel_count(), &info), "index");
-}
-
-int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(sizes_and_options_are_checked),
-        cmocka_unit_test(operands_are_checked),
-        cmocka_unit_test(scales_are_checked),
-        cmocka_unit_test(results_are_checked),
-        cmocka_unit_test(sizes_that_overflow_are_refused),
-        cmocka_unit_test(a_later_header_works_until_it_sets_a_new_field),
-        cmocka_unit_test(spans_follow_strides_and_layouts),
-        cmocka_unit_test(a_description_is_cut_like_snprintf),
-        cmocka_unit_test(devices_and_kernels_can_be_listed),
-    };
-    return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -64,14 +64,3 @@ TEST(a_rounded_logarithm_loses_the_bits_just_above_a_power) {
         }
     }
 }
-
-int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_finite_code_has_its_value_and_comes_back),
-        cmocka_unit_test(a_double_is_rounded_once),
-        cmocka_unit_test(narrow_formats_saturate_and_wide_ones_overflow),
-        cmocka_unit_test(the_even_element_is_the_low_nibble),
-        cmocka_unit_test(a_rounded_logarithm_loses_the_bits_just_above_a_power),
-    };
-    return cmocka_run_group_tests(tests, NULL, NULL);
-}

@@ -133,14 +133,3 @@ TEST(bad_requests_are_named_and_write_nothing) {
     assert_refuses(args.data = real, "must not overlap real");
     assert_true(data[0] == 0 && scales[0] == 0 && real[0] == 1);
 }
-
-int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(nvfp4_gives_known_bytes),
-        cmocka_unit_test(the_mx_rules_differ_as_documented),
-        cmocka_unit_test(scales_are_shuffled_then_tiled),
-        cmocka_unit_test(exact_values_survive_any_layout),
-        cmocka_unit_test(bad_requests_are_named_and_write_nothing),
-    };
-    return cmocka_run_group_tests(tests, NULL, NULL);
-}

@@ -1,6 +1,6 @@
 // The index arithmetic that the GPU's tile scheduler is built on.
-#include "cuda/portable/device/shares.h"
 #include "cuda/device/problem.h"
+#include "cuda/portable/device/shares.h"
 #include "support.h"
 
 enum { MOST = 20 };
@@ -107,15 +107,4 @@ TEST(interleaved_halves_put_each_gate_beside_its_partner) {
         assert_int_equal(smm_true_column(MOST, 2 * j + 1), MOST + j);
         assert_int_equal(smm_true_column(0, j), j);
     }
-}
-
-int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(bands_visit_every_tile_once),
-        cmocka_unit_test(shares_cover_the_total_and_differ_by_one_at_most),
-        cmocka_unit_test(rounds_deal_each_tile_once_and_in_rising_order),
-        cmocka_unit_test(whole_rounds_and_equal_shares_cover_every_band_once),
-        cmocka_unit_test(interleaved_halves_put_each_gate_beside_its_partner),
-    };
-    return cmocka_run_group_tests(tests, NULL, NULL);
 }
