@@ -4,13 +4,12 @@ import math
 import random
 from collections.abc import Callable
 from functools import cache, partial
-from importlib import import_module
 from types import ModuleType
 
+import scalemm.deep_gemm
 import torch
 
 import scalemm
-import scalemm.deep_gemm
 
 from .cublaslt import CublasLtBmm
 from .operands import (
@@ -26,13 +25,8 @@ from .operands import (
     randn,
     unwritten,
 )
+from .peers import deep_gemm
 from .problem import Problem, into, valid_rows
-
-
-def deep_gemm() -> ModuleType:
-    module = import_module("deep_gemm")
-    module.set_pdl(True)
-    return module
 
 
 def dense(m: int, n: int, k: int) -> Problem:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 import scalemm
+from scalemm._replay import Replay, cold_copies, race
 
 from .operands import DEVICE
-from .problem import Contestant, Problem
-from .timing import Replay, race
+from .problem import Contestant, Prepared, Problem
 
 OPTION_PARSERS = {"kernel": str, "sm_count": int, "batch_invariant": lambda text: bool(int(text))}
 
@@ -18,6 +19,11 @@ OPTION_PARSERS = {"kernel": str, "sm_count": int, "batch_invariant": lambda text
 class Measurement(NamedTuple):
     microseconds: float
     error: float | None  # None for a point of reference.
+
+
+@cache
+def say_once(text: str) -> None:
+    print(text, flush=True)
 
 
 def parse_options(text: str) -> dict[str, Any]:
@@ -32,11 +38,11 @@ def parse_options(text: str) -> dict[str, Any]:
 
 
 def under_options(contestant: Contestant, options: dict[str, Any]) -> Contestant:
-    def run(*args: Any) -> torch.Tensor:
-        with scalemm.options(**options):
-            return contestant.run(*args)
+    def prepare() -> Prepared:
+        run, args = contestant.prepare()
+        return scalemm.options(**options)(run), args
 
-    return contestant._replace(run=run)
+    return contestant._replace(prepare=prepare)
 
 
 def our_contestants(problem: Problem, variants: Sequence[str] = ()) -> dict[str, Contestant]:
@@ -45,18 +51,16 @@ def our_contestants(problem: Problem, variants: Sequence[str] = ()) -> dict[str,
 
 
 def other_contestants(problem: Problem, with_compiled: bool) -> dict[str, Contestant]:
+    others = problem.contestants.items()
+    return {name: each for name, each in others if name != "scalemm" and (with_compiled or not each.compiled)}
+
+
+def read_only_microseconds(problem: Problem) -> float:
     from .memory_floor import read_all  # Triton is slow to import, and a run without peers needs none of it.
 
-    others = {}
-    for name, contestant in problem.contestants.items():
-        if name != "scalemm" and not contestant.compiled:
-            others[name] = contestant
-        elif contestant.compiled and with_compiled:
-            torch.compiler.reset()
-            others[name] = contestant._replace(run=torch.compile(contestant.run, dynamic=False))
     count = int(problem.input_bytes + problem.output_bytes) // 4
     words = torch.randint(1 << 30, (count,), dtype=torch.int32, device=DEVICE)
-    return others | {"ref:read-only": Contestant(read_all, (words,), cold_bytes=words.nbytes)}
+    return race({"": Replay(read_all, cold_copies((words,), words.nbytes, DEVICE), DEVICE)})[""]
 
 
 def measure(problem: Problem, contestants: dict[str, Contestant]) -> dict[str, Measurement]:
@@ -64,13 +68,15 @@ def measure(problem: Problem, contestants: dict[str, Contestant]) -> dict[str, M
     replays, errors = {}, {}
     for name, contestant in contestants.items():
         try:
+            run, args = contestant.prepare()
+            if contestant.compiled:
+                torch.compiler.reset()
+                run = torch.compile(run, dynamic=False)
             if not name.startswith("ref:"):
-                errors[name] = problem.error(contestant.valid(contestant.run(*contestant.args)))
-            replays[name] = Replay(contestant.run, contestant.args, contestant.cold_bytes or problem.input_bytes)
-        except ModuleNotFoundError:  # A peer that is not installed is taken from the record.
-            continue
+                errors[name] = problem.error(contestant.valid(run(*args)))
+            replays[name] = Replay(run, cold_copies(args, problem.input_bytes, DEVICE), DEVICE)
         except Exception as failure:  # One contestant's refusal must not end the run.
-            print(f"  {name} did not run: {str(failure).strip()[:150]!r}", flush=True)
+            say_once(f"  {name} did not run: {str(failure).strip()[:150]!r}")
     times = race(replays)
     for name in errors.keys() & replays.keys():
         errors[name] = max(errors[name], problem.error(contestants[name].valid(replays[name].replayed_output())))

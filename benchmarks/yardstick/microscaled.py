@@ -1,4 +1,4 @@
-"""NVFP4, MXFP4 and MXFP8 problems. No peer has these on Hopper, so the reference is cuBLAS on operands made bf16."""
+"""Both operands in NVFP4, MXFP4 or MXFP8. No peer takes such inputs on Hopper, so the reference is cuBLAS on bf16."""
 
 import torch
 
@@ -7,10 +7,11 @@ import scalemm
 from .operands import (
     BF16,
     DEVICE,
+    MXFP8,
+    NVFP4,
     block_scaled,
     counts,
-    grouped_product,
-    offsets,
+    predecoded,
     product,
     randn,
     swizzle_128x4,
@@ -19,15 +20,7 @@ from .operands import (
 from .problem import Problem, into, valid_rows
 from .targets import PREDECODED
 
-# The element's type, the scale's type, and the elements to a scale.
-NVFP4 = ("float4_e2m1fn", "float8_e4m3fn", 16)
-MXFP4 = ("float4_e2m1fn", "float8_e8m0fnu", 32)
-MXFP8 = ("float8_e4m3fn", "float8_e8m0fnu", 32)
 MASKED_FORMATS = {"nvfp4": NVFP4, "mxfp4": ("float4_e2m1fn", "float8_e8m0fnu", 16), "mxfp8": MXFP8}
-
-
-def predecoded(a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-    return a @ w.mT
 
 
 def fp4(m: int, n: int, k: int) -> Problem:
@@ -38,30 +31,6 @@ def fp4(m: int, n: int, k: int) -> Problem:
     sa, sw = (swizzle_128x4(s).view(-1, k // 16) for s in (sa, sw))
     p.add("scalemm", lambda a, w, sa, sw: scalemm.mm_fp4(a, w.T, sa, sw.T, alpha, BF16), a, w, sa, sw)
     p.add(PREDECODED, predecoded, (av / 256).to(BF16), (wv / 256).to(BF16))
-    return p
-
-
-def weight_only(name: str, m: int, n: int, k: int) -> Problem:
-    """bf16 activations times 4-bit weights. Packing the weights, once at load time, is not timed."""
-    element, scale_type, block = {"nvfp4": NVFP4, "mxfp4": MXFP4}[name]
-    a = randn(m, k, dtype=BF16)
-    w, sw, wv = block_scaled(randn(n, k), element, scale_type, block)
-    p = Problem(2 * m * n * k, 2 * m * k + n * k * (1 / 2 + 1 / block), 2 * m * n, product(a, wv))
-    p.add("scalemm", scalemm.linear, a, scalemm.pack_weight(w, sw.view(getattr(torch, scale_type)), format=name))
-    p.add(PREDECODED, predecoded, a, wv.to(BF16))
-    return p
-
-
-def experts(groups: int, mean_m: int, n: int, k: int) -> Problem:
-    """bf16 tokens through MXFP4 experts. The reference gets the same total of rows, evenly spread."""
-    rows = [mean_m + mean_m * 3 // 4 * (-1) ** g for g in range(groups)]
-    a, indptr = randn(sum(rows), k, dtype=BF16), offsets(rows)
-    w, sw, wv = block_scaled(randn(groups, n, k), *MXFP4)
-    input_bytes = a.nbytes + w.nbytes + sw.nbytes
-    p = Problem(2 * len(a) * n * k, input_bytes, 2 * len(a) * n, grouped_product(a, wv, rows))
-    packed = scalemm.pack_weight(w, sw.view(torch.float8_e8m0fnu), format="mxfp4")
-    p.add("scalemm", lambda a, w: scalemm.grouped_linear(a, w, indptr), a, packed)
-    p.add(PREDECODED, predecoded, a.view(groups, mean_m, k), wv.to(BF16))
     return p
 
 

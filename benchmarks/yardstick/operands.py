@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16 = torch.bfloat16
 E4M3 = torch.float8_e4m3fn
 E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+# The element's type, the scale's type, and the elements to a scale.
+NVFP4 = ("float4_e2m1fn", "float8_e4m3fn", 16)
+MXFP4 = ("float4_e2m1fn", "float8_e8m0fnu", 32)
+MXFP8 = ("float8_e4m3fn", "float8_e8m0fnu", 32)
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -31,6 +36,10 @@ def offsets(rows: list[int]) -> torch.Tensor:
 
 def product(a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     return a.double() @ w.double().mT
+
+
+def predecoded(a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return a @ w.mT
 
 
 def grouped_product(a: torch.Tensor, w: torch.Tensor, rows: list[int]) -> torch.Tensor:
@@ -83,3 +92,30 @@ def swizzle_128x4(scale: torch.Tensor) -> torch.Tensor:
     *lead, rows, blocks = scale.shape
     padded = F.pad(scale, (0, -blocks % 4, 0, -rows % 128))
     return padded.view(*lead, padded.shape[-2] // 128, 4, 32, -1, 4).transpose(-4, -2).contiguous()
+
+
+class Weight(NamedTuple):
+    """A weight as a checkpoint holds it, (..., N, K) with linear scales, and its exact fp32 values."""
+
+    format: str
+    data: torch.Tensor
+    scales: torch.Tensor
+    values: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scales.nbytes
+
+
+def weight(format: str, *shape: int) -> Weight:
+    """Gaussian, with rows of about unit length. NVFP4's are eight times that, so that it needs no global scale."""
+    x = randn(*shape) * (shape[-1] ** -0.5 * (8 if format == "nvfp4" else 1))
+    if format == "fp8_128x128":
+        return Weight(format, *fp8_blocks(x, 128))
+    if format == "fp8_row":
+        scales = (x.abs().amax(-1, keepdim=True) / 440).bfloat16().float()  # Some peers keep them in bf16.
+        data = (x / scales).to(E4M3)
+        return Weight(format, data, scales, data.float() * scales)
+    element, scale_type, block = {"nvfp4": NVFP4, "mxfp4": MXFP4}[format]
+    data, scales, values = block_scaled(x, element, scale_type, block)
+    return Weight(format, data, scales.view(getattr(torch, scale_type)), values)

@@ -13,14 +13,13 @@ import torch
 
 Run = Callable[..., torch.Tensor]
 Selector = Callable[[torch.Tensor], torch.Tensor]
+Prepared = tuple[Run, tuple[Any, ...]]  # A call, and the inputs that timing copies to keep them out of L2.
 
 
 class Contestant(NamedTuple):
-    run: Run
-    args: tuple[Any, ...]  # The inputs that timing copies, to keep them out of L2.
+    prepare: Callable[[], Prepared]  # Untimed. It is called only if the contestant is to run.
     valid: Selector = lambda out: out  # Picks the rows of the output that hold results.
     compiled: bool = False  # Runs under torch.compile, which is slow to build.
-    cold_bytes: int = 0  # The size of `args`, if it is not that of the problem's inputs.
 
 
 @dataclass
@@ -33,7 +32,16 @@ class Problem:
     contestants: dict[str, Contestant] = field(default_factory=dict)
 
     def add(self, name: str, run: Run, *args: Any, **traits: Any) -> None:
-        self.contestants[name] = Contestant(run, args, **traits)
+        self.contestants[name] = Contestant(lambda: (run, args), **traits)
+
+    def add_layer(self, name: str, load: Callable[[], Prepared], x: torch.Tensor) -> None:
+        """One that first prepares its weights, as an engine does when it loads a model. `x` comes before them."""
+
+        def prepare() -> Prepared:
+            run, state = load()
+            return run, (x, *state)
+
+        self.contestants[name] = Contestant(prepare)
 
     def error(self, out: torch.Tensor) -> float:
         error = float((out.double() - self.expected).norm() / self.expected.norm())

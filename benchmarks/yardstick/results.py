@@ -1,18 +1,25 @@
-"""A results file, joined with the times recorded on the same card, as ratios. Needs no GPU, nor PyTorch."""
+"""Results files, read as ratios of speeds. Needs no GPU."""
 
 import csv
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .suites import SUITES, Suite, label
 from .targets import BEST_PEER
 
 COLUMNS = ("device", "suite", "case", "contestant", "us", "tflops", "tb_per_s", "error", "ok")
-RECORDED = Path(__file__).parent / "recorded"
-COMPLETE_RUN = RECORDED / "h200.csv"  # It names every case and every peer.
 
-Cases = dict[str, dict[str, dict[str, str]]]  # Case, then contestant, then column.
+
+class Row(NamedTuple):
+    microseconds: float
+    is_right: bool
+    file: Path
+
+
+Cases = dict[str, dict[str, Row]]  # By case, then by contestant.
 
 
 class Ratios(dict[str, float]):
@@ -34,60 +41,62 @@ class Ratios(dict[str, float]):
         return f"{self.mean:5.2f}x, worst {self.worst:.2f}x at {min(self, key=self.__getitem__)}"
 
 
-class Suite(NamedTuple):
+class Outcome(NamedTuple):
     over: dict[str, Ratios]  # Our speed over each other contestant's.
     variants: dict[str, Ratios]  # Our speed under other options, over our speed by default.
-    borrowed: set[str]  # Contestants with times from the record.
     wrong: dict[str, list[str]]  # For each of our contestants, the cases in which it is absent or out of tolerance.
-    gap: str  # Why the results cannot be held against a bar, if they cannot.
+    gaps: list[str]  # Why the results cannot be held against a bar, if they cannot.
 
 
-def _load(path: Path) -> tuple[str, dict[str, Cases]]:
-    device = ""
-    suites: dict[str, Cases] = defaultdict(lambda: defaultdict(dict))
-    with path.open(newline="") as file:
-        for row in csv.DictReader(file):
-            device = row["device"]
-            suites[row["suite"]][row["case"]][row["contestant"]] = row
-    return device, suites
-
-
-def _names(cases: Cases, prefix: str = "") -> set[str]:
+def _names(cases: Cases, prefix: str) -> set[str]:
     return {name for rows in cases.values() for name in rows if name.startswith(prefix)}
 
 
-def _gap(cases: Cases, complete: Cases) -> str:
-    if complete.keys() - cases.keys():
-        return f"only {len(cases.keys() & complete.keys())} of {len(complete)} cases ran"
-    missing = _names(complete, "peer:") - _names(cases)
-    return f"{', '.join(sorted(missing))} neither ran nor is recorded for this card" if missing else ""
+def _gaps(suite: Suite, cases: Cases) -> list[str]:
+    gaps = []
+    if absent := set(map(label, suite.cases)) - cases.keys():
+        gaps.append(f"only {len(suite.cases) - len(absent)} of {len(suite.cases)} cases ran")
+    if absent := {f"peer:{name}" for name in suite.peers} - _names(cases, "peer:"):
+        gaps.append(f"{' and '.join(sorted(absent))} did not run")
+    elif suite.peers and (alone := sum(not _names({case: rows}, "peer:") for case, rows in cases.items())):
+        gaps.append(f"no peer ran in {alone} cases")
+    if any(len({row.file for row in rows.values()}) > 1 for rows in cases.values()):
+        gaps.append("some times are from another run")
+    return gaps
 
 
-def _compare(ran: Cases, recorded: Cases, complete: Cases) -> Suite:
-    cases = {case: recorded.get(case, {}) | rows for case, rows in ran.items()}
-    borrowed = {name for case, rows in cases.items() for name in rows.keys() - ran[case].keys()}
-    suite = Suite(defaultdict(Ratios), defaultdict(Ratios), borrowed, defaultdict(list), _gap(cases, complete))
+def _compare(suite: Suite, cases: Cases) -> Outcome:
+    outcome = Outcome(defaultdict(Ratios), defaultdict(Ratios), defaultdict(list), _gaps(suite, cases))
     ours = sorted({"scalemm"} | _names(cases, "scalemm:"))
     for case, rows in cases.items():
-        right = [name for name in ours if rows.get(name, {}).get("ok") == "1"]
+        right = [name for name in ours if name in rows and rows[name].is_right]
         for name in set(ours) - set(right):
-            suite.wrong[name].append(case)
+            outcome.wrong[name].append(case)
         if "scalemm" not in right:
             continue
-        times = {name: float(row["us"]) for name, row in rows.items()}
+        times = {name: row.microseconds for name, row in rows.items()}
         if peers := [us for name, us in times.items() if name.startswith("peer:")]:
             times[BEST_PEER] = min(peers)
         for name, us in times.items():
             if name not in ours:
-                suite.over[name][case] = us / times["scalemm"]
+                outcome.over[name][case] = us / times["scalemm"]
             elif name in right and name != "scalemm":
-                suite.variants[name][case] = times["scalemm"] / us
-    return suite
+                outcome.variants[name][case] = times["scalemm"] / us
+    return outcome
 
 
-def read(path: Path) -> tuple[str, dict[str, Suite]]:
-    """The card's name, and each suite that the file holds."""
-    device, suites = _load(path)
-    records = dict(map(_load, sorted(RECORDED.glob("*.csv"))))
-    recorded, complete = records.get(device, {}), _load(COMPLETE_RUN)[1]
-    return device, {name: _compare(cases, recorded.get(name, {}), complete[name]) for name, cases in suites.items()}
+def read(paths: Sequence[Path]) -> tuple[str, dict[str, Outcome]]:
+    """The card's name, and each of our suites that the files hold. A later row replaces an earlier one of its name."""
+    devices = set()
+    found: dict[str, Cases] = defaultdict(lambda: defaultdict(dict))
+    for path in paths:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            rows = csv.DictReader(file)
+            if missing := [name for name in COLUMNS if name not in (rows.fieldnames or ())]:
+                raise SystemExit(f"{path} lacks the columns {', '.join(missing)}")
+            for row in rows:
+                devices.add(row["device"])
+                found[row["suite"]][row["case"]][row["contestant"]] = Row(float(row["us"]), row["ok"] == "1", path)
+    if len(devices) != 1:
+        raise SystemExit(f"the results must be of one card, but are of {' and '.join(sorted(devices)) or 'none'}")
+    return devices.pop(), {name: _compare(suite, found[name]) for name, suite in SUITES.items() if name in found}

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 BEST_PEER = "best peer"  # the fastest "peer:" contestant, case by case
 PREDECODED = "ref:bf16-predecoded"
+PLAIN = "ref:plain"
 
 
 class Target(NamedTuple):
@@ -14,22 +15,30 @@ class Target(NamedTuple):
 
 
 TARGETS = {
-    "dense-decode": Target(BEST_PEER, 1.10, 0.90, 1.30),
-    "dense-prefill": Target(BEST_PEER, 1.00, 0.90, 1.10),
+    # Whole layers, beside what serving engines run.
+    "layer-fp8-block": Target(BEST_PEER, 1.18, 0.95, 1.40),
+    "layer-fp8-row": Target(BEST_PEER, 1.10, 0.92, 1.35),
+    "weight-only": Target(BEST_PEER, 1.65, 1.25, 2.00),
+    "weight-only-prefill": Target(BEST_PEER, 1.20, 1.00, 1.30),
+    "experts-4bit": Target(BEST_PEER, 1.60, 1.15, 2.00),
+    "w4a8": Target(BEST_PEER, 1.15, 0.90, 1.45),
+    # No slow corners.
+    "any-pair": Target(PREDECODED, 1.20, 0.80, 1.50),
+    "epilogue": Target(PLAIN, 0.92, 0.75, 0.99),
+    # Single products, through the peers' own signatures.
+    "dense-decode": Target(BEST_PEER, 1.20, 0.98, 1.35),
+    "dense-prefill": Target(BEST_PEER, 1.02, 0.92, 1.10),
     "grouped": Target(BEST_PEER, 1.05, 0.90, 1.25),
     "masked": Target(BEST_PEER, 1.05, 0.90, 1.20),
-    "bmm": Target(BEST_PEER, 1.00, 0.90, 1.15),
-    "fp4-decode": Target(PREDECODED, 1.70, 1.10, 2.60),
-    "fp4-prefill": Target(PREDECODED, 0.85, 0.70, 1.05),
-    "weight-only": Target(PREDECODED, 1.80, 1.15, 2.70),
-    "weight-only-prefill": Target(PREDECODED, 0.85, 0.70, 1.05),
-    "experts-4bit": Target(PREDECODED, 1.60, 0.70, 2.40),
-    "masked-nvfp4": Target(PREDECODED, 1.05, 0.65, 1.40),
+    "bmm": Target(BEST_PEER, 1.10, 0.98, 1.25),
+    "fp4-decode": Target(PREDECODED, 1.85, 1.25, 2.60),
+    "fp4-prefill": Target(PREDECODED, 0.95, 0.80, 1.05),
+    "masked-nvfp4": Target(PREDECODED, 1.10, 0.78, 1.40),
     "masked-mxfp4": Target(PREDECODED, 1.35, 0.80, 2.10),
     "masked-mxfp8": Target(PREDECODED, 1.10, 0.70, 1.70),
-    "gelu": Target(BEST_PEER, 1.15, 0.90, 1.50),
-    "unaligned-bf16": Target(BEST_PEER, 1.15, 0.90, 1.50),
-    "unaligned-fp8": Target(BEST_PEER, 1.05, 0.75, 1.40),
+    "gelu": Target(BEST_PEER, 1.20, 0.92, 1.50),
+    "unaligned-bf16": Target(BEST_PEER, 1.22, 0.90, 1.50),
+    "unaligned-fp8": Target(BEST_PEER, 1.08, 0.80, 1.40),
 }
 
 # The geometric mean that our calls must reach under other options, as a share of their speed by default.

@@ -1,21 +1,29 @@
-"""The yardstick's calls, on shapes small enough for a CPU. Nothing is timed."""
+"""The yardstick's calls, on shapes small enough for a CPU. No time is judged."""
+
+import csv
 
 import pytest
 import torch
-from benchmarks.yardstick import results
+from benchmarks.yardstick import __main__ as command
 from benchmarks.yardstick.measure import our_contestants, parse_options
-from benchmarks.yardstick.suites import SUITES, label
-from benchmarks.yardstick.targets import TARGETS
+from benchmarks.yardstick.suites import SUITES
+from benchmarks.yardstick.targets import BEST_PEER, TARGETS
 
 import scalemm
 
 SMALL_CASES = {
+    "layer-fp8-block": ("fp8_128x128", 16, 256, 256),
+    "layer-fp8-row": ("fp8_row", 16, 256, 256),
+    "w4a8": ("mxfp4", 16, 256, 256),
+    "any-pair": ("fp8_1x128", "nvfp4", 16, 256, 256),
+    "epilogue": ("bfloat16", "nvfp4", "swiglu", 4, 128),
     "dense-decode": (16, 200, 256),
-    "dense-prefill": (130, 200, 256),
+    "dense-prefill": (132, 200, 256),
     "grouped": (3, 20, 128, 256),
     "masked": (3, 20, 128, 256),
     "bmm": (2, 48, 80, 64),
     "fp4-decode": (16, 256, 256),
+    "fp4-prefill": (130, 128, 256),
     "weight-only": ("nvfp4", 16, 256, 256),
     "weight-only-prefill": ("mxfp4", 130, 128, 256),
     "experts-4bit": (4, 8, 128, 288),
@@ -26,12 +34,19 @@ SMALL_CASES = {
 }
 
 
-@pytest.mark.parametrize("suite", SMALL_CASES)
+def call(contestant):
+    run, args = contestant.prepare()
+    return run(*args)
+
+
+@pytest.mark.parametrize("suite", SUITES)
 def test_our_call_passes_and_a_spoiled_row_does_not(suite):
     torch.manual_seed(0)
-    problem = SUITES[suite][0](*SMALL_CASES[suite])
+    problem = SUITES[suite].build(*SMALL_CASES[suite])
+    assert {name[5:] for name in problem.contestants if name.startswith("peer:")} == {*SUITES[suite].peers}
+    assert TARGETS[suite].against in (BEST_PEER if SUITES[suite].peers else problem.contestants)
     for contestant in our_contestants(problem, ["batch_invariant=1 sm_count=1"]).values():
-        out = contestant.valid(contestant.run(*contestant.args)).clone()
+        out = contestant.valid(call(contestant)).clone()
         assert problem.error(out) <= problem.tolerance
         out[-1] = 0
         assert problem.error(out) > problem.tolerance
@@ -39,10 +54,10 @@ def test_our_call_passes_and_a_spoiled_row_does_not(suite):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="forces a CPU kernel")
 def test_a_variant_runs_under_its_options():
-    problem = SUITES["bmm"][0](*SMALL_CASES["bmm"])
+    problem = SUITES["bmm"].build(*SMALL_CASES["bmm"])
     with scalemm.explain() as plans:
         for contestant in reversed(our_contestants(problem, ["kernel=reference"]).values()):
-            contestant.run(*contestant.args)
+            call(contestant)
     assert [plan.kernel == "reference" for plan in plans] == [True, False]
 
 
@@ -55,7 +70,14 @@ def test_options_are_parsed_or_refused():
         parse_options("kernal=portable")
 
 
-def test_the_record_and_the_targets_cover_every_case():
-    recorded = {tuple(line.split(",")[1:3]) for line in results.COMPLETE_RUN.read_text().splitlines()[1:]}
-    assert recorded == {(suite, label(case)) for suite, (_, cases) in SUITES.items() for case in cases}
-    assert TARGETS.keys() == SUITES.keys()
+@pytest.mark.skipif(torch.cuda.is_available(), reason="peers that are installed would compile their kernels")
+def test_a_run_checks_and_times_whoever_can_take_part(tmp_path, monkeypatch, capsys):
+    for name in ("weight-only", "gelu"):
+        monkeypatch.setitem(SUITES, name, SUITES[name]._replace(cases=[SMALL_CASES[name]]))
+    assert command.run(command.parse_arguments(["weight-only", "gelu", "--csv", str(tmp_path / "results.csv")])) == 1
+    with (tmp_path / "results.csv").open() as file:
+        checks = {(row["suite"], row["contestant"]): row["ok"] for row in csv.DictReader(file) if float(row["us"]) > 0}
+    assert checks["weight-only", "scalemm"] == checks["gelu", "scalemm"] == "1"
+    assert checks["weight-only", "ref:bf16-predecoded"] == ""
+    assert ("gelu", "peer:matmul-then-gelu") in checks
+    assert "no verdict: peer:humming and peer:marlin did not run" in capsys.readouterr().out
