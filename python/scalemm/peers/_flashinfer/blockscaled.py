@@ -10,6 +10,7 @@ from scalemm._arrays import DType, Tensor, as_tensor, dtype_name
 from scalemm._checks import ceil_div, check_choice, check_count, unpack_pair
 from scalemm._forms import FP4, FP8, Axes, Gemm, Grouping, Operand, RowOrder, ScaleLayout, Type, Types, type_named
 from scalemm._tracing import traceable
+from scalemm.peers._flashinfer.tiles import checked_group_tiles, checked_tiles
 
 _BACKENDS = ("auto", "cudnn", "cutlass", "trtllm", "cute-dsl", "b12x")
 _NV_SCALES = Types.or_bytes(Type.E4M3)
@@ -19,6 +20,24 @@ _MX_SCALES = Types.or_bytes(Type.E8M0, recast=True)
 
 def _tiled(name: str, types: Types, scale_name: str, scale_types: Types, block: int) -> Operand:
     return Operand(name, types, scale_name, scale_types, 1, block, ScaleLayout.TILED_128X4)
+
+
+def _run(
+    form: Gemm,
+    out: Tensor | None,
+    out_dtype: DType | None,
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    counts: Tensor | None = None,
+    *rest: Tensor | None,
+) -> Tensor:
+    if form.a.scale_layout == ScaleLayout.TILED_128X4_PER_GROUP:
+        a_scales = checked_group_tiles(form.a, a, a_scales, counts)
+    else:
+        a_scales = checked_tiles(form.a, a, a_scales)
+    return form.run(out, out_dtype, a, b, a_scales, checked_tiles(form.b, b, b_scales), counts, *rest)
 
 
 def _dense(types: Types, scale_types: Types, block: int, a_is_8x4: bool, backend: str) -> Gemm:
@@ -62,7 +81,7 @@ def mm_fp4(
     `b` and its scales are row-shuffled, as `nvfp4_quantize(..., do_shuffle=True)` leaves them.
     """
     form = _mm_fp4(block_size, use_8x4_sf_layout, backend, use_nvfp4)
-    return form.run(out, out_dtype, a, b, a_descale, b_descale, None, as_tensor(alpha, a))
+    return _run(form, out, out_dtype, a, b, a_descale, b_descale, None, as_tensor(alpha, a))
 
 
 @cache
@@ -88,7 +107,7 @@ def mm_mxfp8(
         # Linear scales can have just as many bytes, and would be misread without a sign.
         if getattr(scales, "ndim", 1) != 1:
             raise ValueError(f"{name} has shape {tuple(scales.shape)} but must be a flat buffer of tiled scales")
-    return _mm_mxfp8(use_8x4_sf_layout, backend).run(out, out_dtype, a, b, a_descale, b_descale)
+    return _run(_mm_mxfp8(use_8x4_sf_layout, backend), out, out_dtype, a, b, a_descale, b_descale)
 
 
 @cache
@@ -110,8 +129,11 @@ def bmm_mxfp8(
     *,
     skip_check: bool = False,
 ) -> Tensor:
-    """`A @ B` for MXFP8 `A` (batch, M, K) and `B` (batch, K, N). Each matrix has its own whole 128x4 tiles."""
-    return _bmm_mxfp8(backend).run(out, dtype, A, B, A_scale, B_scale)
+    """`A @ B` for MXFP8 `A` (batch, M, K) and `B` (batch, K, N).
+
+    Scales are 128x4 tiles: of each matrix by itself, or of the batch as one matrix, as `mxfp8_quantize` makes them.
+    """
+    return _run(_bmm_mxfp8(backend), out, dtype, A, B, A_scale, B_scale)
 
 
 @cache
@@ -145,7 +167,9 @@ def group_gemm_mxfp8_mxfp4_nt_groupwise(
 
     Each group's scales are a 128x4 buffer; in `a_scale` it starts at row `(m_indptr[g] + 127 * g) // 128 * 128`.
     """
-    return _offset_grouped(False, mma_sm, tile_m, tile_n, tile_k).run(out, out_dtype, a, b, a_scale, b_scale, m_indptr)
+    return _run(
+        _offset_grouped(False, mma_sm, tile_m, tile_n, tile_k), out, out_dtype, a, b, a_scale, b_scale, m_indptr
+    )
 
 
 group_gemm_mxfp4_nt_groupwise = group_gemm_mxfp8_mxfp4_nt_groupwise
@@ -170,7 +194,7 @@ def group_gemm_nvfp4_nt_groupwise(
 ) -> Tensor:
     """As `group_gemm_mxfp8_mxfp4_nt_groupwise`, for two NVFP4 operands and with an `alpha` for each group."""
     form = _offset_grouped(True, 1, tile_m, tile_n, tile_k)
-    return form.run(out, out_dtype, a, b, a_scale, b_scale, m_indptr, as_tensor(alpha, a))
+    return _run(form, out, out_dtype, a, b, a_scale, b_scale, m_indptr, as_tensor(alpha, a))
 
 
 _MASKED_BLOCKS = {
@@ -277,4 +301,4 @@ def grouped_gemm_nt_masked(
     alpha = as_tensor(alpha, a)
     if alpha is not None and alpha_dtype is not None and dtype_name(alpha.dtype) != dtype_name(alpha_dtype):
         raise ValueError(f"alpha_dtype is {alpha_dtype!r} but must be the dtype of alpha, {alpha.dtype}")
-    return form.run(out, None, a, b, a_scales, b_scales, masked_m, alpha)
+    return _run(form, out, None, a, b, a_scales, b_scales, masked_m, alpha)

@@ -6,17 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from scalemm._arrays import DType, Tensor, as_tensor, framework_of, half_dtype_of
-from scalemm._checks import check_blocks, check_choice, check_rank, choose
+from scalemm._arrays import DType, Tensor, as_tensor, framework_of, half_dtype_of, strides_of
+from scalemm._checks import ceil_div, check_blocks, check_choice, check_rank, choose, round_up
 from scalemm._forms import F32, FP8, HALVES, NOTHING, Axes, Gemm, Grouping, Operand, ScaleOrder, ScaleRule, Type
 from scalemm._tracing import traceable
 
-_MODES = {"K": ScaleOrder.SQUARE_K, "MN": ScaleOrder.SQUARE_MN}
-_ORDERS_WITHOUT_MODE = {
-    "cutlass": (ScaleOrder.SQUARE_REFUSED, ScaleOrder.SQUARE_REFUSED),
-    "trtllm": (ScaleOrder.SQUARE_ROWS_FASTEST, ScaleOrder.SQUARE_K_FASTEST),
-    "cutile": (ScaleOrder.SQUARE_K, ScaleOrder.SQUARE_K),
-}
+# Without a mode the shape decides, and a square one is refused.
+_MODES = {"K": ScaleOrder.K, "MN": ScaleOrder.MN, None: ScaleOrder.SQUARE_REFUSED}
 
 
 def _block_operands(granularity: tuple[int, ...], a_order: ScaleOrder, b_order: ScaleOrder) -> tuple[Operand, Operand]:
@@ -29,13 +25,48 @@ def _block_operands(granularity: tuple[int, ...], a_order: ScaleOrder, b_order: 
 
 
 @cache
-def _groupwise(grouped: bool, mode: str | None, mma_sm: int, granularity: tuple[int, ...], backend: str) -> Gemm:
-    check_choice("mma_sm", mma_sm, (1, 2))
-    orders = choose("backend", backend, _ORDERS_WITHOUT_MODE)
-    if mode is not None or grouped:
-        order = choose("scale_major_mode", mode, _MODES)
-        orders = order, order
-    return Gemm(*_block_operands(granularity, *orders), Grouping.OFFSETS if grouped else Grouping.DENSE)
+def _groupwise(grouping: Grouping, mode: str | None, granularity: tuple[int, ...]) -> Gemm:
+    order = choose("scale_major_mode", mode, _MODES)
+    return Gemm(*_block_operands(granularity, order, order), grouping)
+
+
+def _run_groupwise(
+    grouping: Grouping,
+    mode: str | None,
+    granularity: Sequence[int],
+    out: Tensor,
+    dtype: DType,
+    a: Tensor,
+    *rest: Tensor,
+) -> Tensor:
+    form = _groupwise(grouping, mode, tuple(granularity))
+    if getattr(a, "ndim", 0) == 2 and a.shape[1] <= form.a.block_k:  # Both modes then have the same bytes.
+        form = _groupwise(grouping, None, tuple(granularity))
+    try:
+        return form.run(out, dtype, a, *rest)
+    except ValueError as error:
+        if "_scale has shape" in str(error):
+            error.add_note(f"scale_major_mode is {mode!r}: 'K' has the K blocks last, and 'MN' has the rows last.")
+        raise
+
+
+def _grid(operand: Operand, data: Tensor) -> tuple[int, int]:
+    framework_of(data, operand.name)
+    check_rank(operand.name, data, 2)
+    return ceil_div(data.shape[0], operand.block_rows), ceil_div(data.shape[1], operand.block_k)
+
+
+def _by_memory_order(operand: Operand, data: Tensor, scales: Tensor, fast_axis: int) -> Tensor:
+    """Scales of either shape as (row blocks, K blocks), where `fast_axis` of those is the faster one in memory."""
+    grid = _grid(operand, data)
+    for view in (scales, scales.T) if getattr(scales, "ndim", 0) == 2 else ():
+        strides = strides_of(view)
+        if tuple(view.shape) == grid and (min(grid) <= 1 or strides[fast_axis] <= strides[1 - fast_axis]):
+            return view
+    raise ValueError(
+        f"{operand.scale_name} must hold {grid[0]} x {grid[1]} scales with {('rows', 'K')[fast_axis]} fastest in "
+        'memory, as backend="trtllm" reads them: for another order, leave that back end out'
+    )
 
 
 @traceable
@@ -55,11 +86,17 @@ def gemm_fp8_nt_groupwise(
 ) -> Tensor:
     """`a @ b.T` for FP8 `a` (M, K) and `b` (N, K), each with an f32 scale for every block.
 
-    Scales have shape (row blocks, K blocks) in mode "K" and (K blocks, row blocks) in mode "MN". The shape decides,
-    and `scale_major_mode` settles a square one. A given `out` overrides `out_dtype`, which defaults to bfloat16.
+    Scales have shape (row blocks, K blocks) in mode "K" and (K blocks, row blocks) in mode "MN". With no mode the
+    shape decides, and a square one is refused. `backend="trtllm"` reads `a_scale` with M fastest in memory and
+    `b_scale` with K fastest, unless the mode is "K". A given `out` overrides `out_dtype`, which defaults to bfloat16.
     """
-    form = _groupwise(False, scale_major_mode, mma_sm, tuple(scale_granularity_mnk), backend)
-    return form.run(out, out_dtype if out is None else None, a, b, a_scale, b_scale)
+    by_memory_order = backend == "trtllm" and scale_major_mode in ("MN", None)
+    mode = "K" if by_memory_order or (backend == "cutile" and scale_major_mode is None) else scale_major_mode
+    if by_memory_order:
+        form = _groupwise(Grouping.DENSE, mode, tuple(scale_granularity_mnk))
+        a_scale, b_scale = _by_memory_order(form.a, a, a_scale, 0), _by_memory_order(form.b, b, b_scale, 1)
+    out_dtype = out_dtype if out is None else None
+    return _run_groupwise(Grouping.DENSE, mode, scale_granularity_mnk, out, out_dtype, a, b, a_scale, b_scale)
 
 
 def gemm_fp8_nt_blockscaled(
@@ -98,8 +135,8 @@ def group_gemm_fp8_nt_groupwise(
 
     Groups may have any size. Rows of no group are left alone in a given `out`, and are zero in a new one.
     """
-    form = _groupwise(True, scale_major_mode, mma_sm, tuple(scale_granularity_mnk), backend)
-    return form.run(out, out_dtype, a, b, a_scale, b_scale, m_indptr)
+    operands = a, b, a_scale, b_scale, m_indptr
+    return _run_groupwise(Grouping.OFFSETS, scale_major_mode, scale_granularity_mnk, out, out_dtype, *operands)
 
 
 @cache
@@ -190,8 +227,8 @@ def grouped_mm_fp8(
     return _grouped_mm(backend).run(out, out_dtype, a, b, None, None, m_indptr, as_tensor(alpha, a))
 
 
-def _sm90_operand(name: str, is_fp8: bool, block_rows: int, order: ScaleOrder) -> Operand:
-    given = Operand(name, FP8, f"{name}_scale", F32, block_rows, 128, scale_order=order)
+def _sm90_operand(name: str, is_fp8: bool, block_rows: int) -> Operand:
+    given = Operand(name, FP8, f"{name}_scale", F32, block_rows, 128)
     if is_fp8:
         return given
     return replace(given, types=HALVES, scale_types=NOTHING, cast_type=Type.E4M3, scale_rule=ScaleRule.AMAX)
@@ -200,8 +237,29 @@ def _sm90_operand(name: str, is_fp8: bool, block_rows: int, order: ScaleOrder) -
 @cache
 def _sm90(input_is_fp8: bool, weight_is_fp8: bool, weight_block_rows: int) -> Gemm:
     return Gemm(
-        _sm90_operand("input", input_is_fp8, 1, ScaleOrder.SQUARE_ROWS_FASTEST),
-        _sm90_operand("weight", weight_is_fp8, weight_block_rows, ScaleOrder.K),
+        _sm90_operand("input", input_is_fp8, 1),
+        _sm90_operand("weight", weight_is_fp8, weight_block_rows),
+    )
+
+
+def _sm90_input_scales(operand: Operand, data: Tensor, scales: Tensor) -> Tensor:
+    """As (M, K blocks). A square one shows its order only by its strides, so those of other shapes must not mislead."""
+    grid = _grid(operand, data)
+    shape = tuple(getattr(scales, "shape", ()))
+    if shape not in (grid, grid[::-1]):
+        return scales
+    pitch, step = strides_of(scales)
+    is_row_major = pitch > step
+    is_padded = pitch == round_up(shape[1], 4) and shape[1] % 4 != 0
+    if min(grid) <= 1:
+        return scales if shape == grid else scales.T
+    if shape == grid and not (is_row_major and (is_padded or shape == grid[::-1])):
+        return scales
+    if shape == grid[::-1] and is_row_major and (is_padded or shape != grid):
+        return scales.T
+    raise ValueError(
+        f"input_scale has shape {shape} and strides {(pitch, step)}, which would fit both layouts when M is K / 128: "
+        f"pass shape {grid} with M along the faster axis, as deep_gemm.get_mn_major_tma_aligned_tensor makes it"
     )
 
 
@@ -218,14 +276,15 @@ def fp8_blockscale_gemm_sm90(
 ) -> Tensor:
     """`input @ weight.T` in FP8. A 16-bit operand comes without scales and is quantised inside the call.
 
-    `input_scale` is (M, K blocks) or (K blocks, M); a square one is read with M along its faster axis. `weight_scale`
-    is (N blocks, K blocks) or (N, K blocks).
+    `input_scale` is (M, K blocks) or a row-major (K blocks, M); a contiguous square one could be either, and is
+    refused. `weight_scale` is (N blocks, K blocks) or (N, K blocks).
     """
     for name, tensor in (("input", input), ("weight", weight)):
         framework_of(tensor, name)
         check_rank(name, tensor, 2)
     per_row = getattr(weight_scale, "shape", ())[:1] == weight.shape[:1]
     form = _sm90(input.itemsize == 1, weight.itemsize == 1, 1 if per_row else 128)
+    input_scale = _sm90_input_scales(form.a, input, input_scale)
     if out is None and out_dtype is None:
         out_dtype = half_dtype_of(input)
     return form.run(out, out_dtype, input, weight, input_scale, weight_scale)

@@ -10,6 +10,7 @@ from math import prod
 from scalemm._arrays import New, Tensor, framework_of
 from scalemm._checks import check_choice, check_count, check_rank, round_up
 from scalemm._forms import NOTHING, Operand, Repack, RowOrder, ScaleLayout, Type, Types
+from scalemm._scale_notes import Note, note_of, with_note
 from scalemm._tracing import traceable
 
 _BLOCK = 16
@@ -39,7 +40,9 @@ def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
     """Turns one-byte scales ([G,] rows, blocks) into a flat 128x4 buffer, each matrix padded with zeros."""
     framework_of(unswizzled_sf, "unswizzled_sf")
     check_rank("unswizzled_sf", unswizzled_sf, 2, 3)
-    return _move("unswizzled_sf", unswizzled_sf, unswizzled_sf.shape, False)
+    return with_note(
+        _move("unswizzled_sf", unswizzled_sf, unswizzled_sf.shape, False), Note(rows=unswizzled_sf.shape[-2])
+    )
 
 
 nvfp4_block_scale_interleave = block_scale_interleave
@@ -51,6 +54,8 @@ def block_scale_deinterleave(swizzled_sf: Tensor, shape: Sequence[int]) -> Tenso
     check_choice("the length of shape", len(shape), (2, 3))
     for size in shape:
         check_count("a size in shape", size, 0)
+    if (layout := note_of(swizzled_sf).layout) in ("linear", "8x4"):
+        raise ValueError(f"swizzled_sf was made in the {layout} layout but must be in the 128x4 layout")
     return _move("swizzled_sf", swizzled_sf, tuple(shape), True)
 
 
@@ -102,5 +107,7 @@ def shuffle_matrix_sf_a(input_tensor: Tensor, epilogue_tile_m: int, num_elts_per
     """Shuffles linear scales (rows, blocks) as `shuffle_matrix_a` does their elements, then tiles them."""
     check_choice("num_elts_per_sf", num_elts_per_sf, (16, 32))
     if _checked_ways(input_tensor, epilogue_tile_m) == 4:
-        return _move("input_tensor", input_tensor, input_tensor.shape, False, RowOrder.SHUFFLED)
-    return block_scale_interleave(shuffle_matrix_a(input_tensor, epilogue_tile_m))
+        tiles = _move("input_tensor", input_tensor, input_tensor.shape, False, RowOrder.SHUFFLED)
+        return with_note(tiles, Note("shuffled 128x4"))
+    tiles = block_scale_interleave(shuffle_matrix_a(input_tensor, epilogue_tile_m))
+    return with_note(tiles, Note(f"epilogue_tile_m={epilogue_tile_m}"))

@@ -26,8 +26,10 @@ from scalemm._forms import (
     Types,
     type_named,
 )
+from scalemm._scale_notes import Note, with_note
 from scalemm._tracing import traceable
 from scalemm.peers._flashinfer.blockscaled import groups_last, six_axis_view
+from scalemm.peers._flashinfer.tiles import checked_tiles, layout_name
 
 
 class SfLayout(IntEnum):
@@ -103,7 +105,7 @@ def _quantize(
     form = _form(scheme, (name, "the elements", "the scales", global_name))
     real = x.reshape(rows, k) if x.ndim > 2 else x
     _, data, scales, _ = framework.call(form, x, (real, data, scales, as_tensor(global_scale, x)))
-    return data, scales
+    return data, with_note(scales, Note(layout_name(form.quantized), rows))
 
 
 def _quantize_fp4(
@@ -217,7 +219,7 @@ def scaled_fp4_grouped_quantize(a: Tensor, mask: Tensor, a_global_sf: Tensor) ->
     scales = New((groups, *scheme.scales_shape(rows, k)), "float8_e4m3fn")
     form = _form(scheme, ("a", "the elements", "the scales", "a_global_sf"), masked=True)
     _, data, scales, *_ = framework.call(form, a, (a, data, scales, as_tensor(a_global_sf, a), mask))
-    return groups_last(data), six_axis_view(scales, groups, rows, k // 16)
+    return groups_last(data), six_axis_view(with_note(scales, Note("128x4", rows)), groups, rows, k // 16)
 
 
 def _dequantize(
@@ -232,6 +234,7 @@ def _dequantize(
         scales = scales.reshape(shape)
     real = New((*leading, k), TYPE_NAMES[kind])
     form = _form(scheme, ("the result", *names, "a_global_sf"), inverse=True)
+    scales = checked_tiles(form.quantized, data, scales)
     return framework.call(form, data, (real, data, scales, as_tensor(global_scale, data)))[0]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
+from itertools import accumulate
 from math import prod
 from typing import Any, TypeAlias
 
@@ -220,7 +221,7 @@ m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
 
 
-def _total_k(ks: Sequence[int], d: Tensor, use_psum_layout: bool) -> int:
+def _total_k(ks: Sequence[int], d: Tensor, use_psum_layout: bool, block_k: int = 1) -> int:
     if use_psum_layout:
         raise NotImplementedError("use_psum_layout must be False for K-grouped GEMMs: pass each group's K")
     framework_of(d, "d")
@@ -229,14 +230,19 @@ def _total_k(ks: Sequence[int], d: Tensor, use_psum_layout: bool) -> int:
         raise ValueError(
             f"ks_cpu is {list(ks)} but must hold {d.shape[0]} multiples of {settings.alignment}, one for each group"
         )
+    if any(start % block_k for start in accumulate(ks[:-1])):
+        raise ValueError(f"ks_cpu is {list(ks)} but each group must start with a block of scales, {block_k} long")
     return sum(ks)
 
 
-def _as_packed(name: str, pair: Pair, rows: int, k: int) -> Pair:
+def _as_packed(name: str, pair: Pair, rows: int, ks: Sequence[int]) -> Pair:
+    k = sum(ks)
     data, scales = unpack_pair(name, pair)
     framework_of(data, f"{name}[0]")
     if prod(data.shape) != rows * k:
         raise ValueError(f"{name}[0] has shape {tuple(data.shape)} but must hold {rows} x sum(ks_cpu) = {rows * k}")
+    if tuple(data.shape) == (rows, k) and rows > 1 and max(ks, default=0) < k:
+        raise ValueError(f"{name}[0] has the shape of one matrix, {(rows, k)}, but must be flat: each group's in turn")
     return data.reshape(-1).reshape(rows, k), scales
 
 
@@ -259,8 +265,9 @@ def k_grouped_fp8_gemm_nt_contiguous(
 
     `ks_cpu` and `grouped_layout` both give each group's K. Scales are (rows, sum of K / 128).
     """
-    k = _total_k(_renamed("ks_cpu", ks_cpu, ks), d, use_psum_layout)
-    a, b = _as_packed("a", a, d.shape[1], k), _as_packed("b", b, d.shape[2], k)
+    ks = _renamed("ks_cpu", ks_cpu, ks)
+    _total_k(ks, d, use_psum_layout, _blocks(recipe)[1])
+    a, b = _as_packed("a", a, d.shape[1], ks), _as_packed("b", b, d.shape[2], ks)
     counts = _renamed("grouped_layout", grouped_layout, ks_tensor)
     _run(Grouping.K_PACKED, _blocks(recipe), compiled_dims, a, b, d, counts, c)
 
@@ -291,7 +298,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     ks_tensor: Tensor | None = None,
 ) -> None:
     """`d[g] = a_g.T @ b_g + c[g]`, where group `g` takes the next `ks_cpu[g]` rows of `a` (K, M) and `b` (K, N)."""
-    k = _total_k(_renamed("ks_cpu", ks_cpu, ks), d, use_psum_layout)
+    k = _total_k(_renamed("ks_cpu", ks_cpu, ks), d, use_psum_layout, _blocks(recipe)[1])
     _run_k_sizes(_blocks(recipe), compiled_dims, a, b, d, k, _renamed("grouped_layout", grouped_layout, ks_tensor), c)
 
 

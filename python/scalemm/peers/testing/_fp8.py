@@ -9,14 +9,18 @@ from importlib import import_module
 from scalemm._arrays import New, Tensor, dtype_name, framework_of
 from scalemm._checks import ceil_div, check_count, check_rank
 from scalemm._forms import F32, FP8, REAL, Grouping, Operand, Quantize, ScaleOrder, ScaleRule
+from scalemm._scale_notes import Note, note_of, with_note
 
 _E4M3_LARGEST = 448
-_USUAL_TILE = 128
 
 
 def _tile_size(size: int, tiles: int) -> int:
-    """A ragged last tile hides the size, so the usual one is preferred wherever it fits."""
-    return _USUAL_TILE if ceil_div(size, _USUAL_TILE) == tiles else max(size // max(tiles, 1), 1)
+    """The one length, among that which divides the axis and the powers of two, that gives this many tiles."""
+    even = [size // tiles] if tiles and size % tiles == 0 else []
+    fitting = {step for step in (*even, *(1 << i for i in range(31))) if step and ceil_div(size, step) == tiles}
+    if tiles > 1 and len(fitting) > 1:
+        raise ValueError(f"{tiles} tiles along an axis of {size} could be of any length in {fitting}: pass tile_shape")
+    return min(fitting, default=1)
 
 
 def _spread(scales: Tensor, tile: Sequence[int], shape: Sequence[int]) -> Tensor:
@@ -71,24 +75,34 @@ def quantize_fp8(
     if tuple(scale_shape) != wanted:
         raise ValueError(f"scale_shape is {tuple(scale_shape)} but must be {wanted} in mode {scale_major_mode!r}")
 
+    note = Note(tile=tuple(tile_shape))
     if not _kernels_take(x, tile_shape):
         data, scales = _quantize_in_torch(x, grid, tile_shape)
-        return data, scales if scale_major_mode == "K" else scales.mT.contiguous()
+        return data, with_note(scales if scale_major_mode == "K" else scales.mT.contiguous(), note)
     form = _form(
         tile_shape[-2], tile_shape[-1], x.ndim == 3, ScaleOrder.K if scale_major_mode == "K" else ScaleOrder.MN
     )
     results = New(x.shape, "float8_e4m3fn"), New(wanted, "float32")
     _, data, scales = framework_of(x, "x").call(form, x, (x.detach(), *results))
-    return data, scales
+    return data, with_note(scales, note)
 
 
-def dequantize_fp8(x: Tensor, x_scale: Tensor, scale_major_mode: str) -> Tensor:
-    """The f32 values of what `quantize_fp8` returned. Tiles are 128 long where that fits, and else divide the axis."""
+def dequantize_fp8(
+    x: Tensor, x_scale: Tensor, scale_major_mode: str, *, tile_shape: Sequence[int] | None = None
+) -> Tensor:
+    """The f32 values of what `quantize_fp8` returned.
+
+    For scales from elsewhere, the shapes must leave one choice of tiles, or else `tile_shape` must be given.
+    """
     check_rank("x", x, 2, 3)
     check_rank("x_scale", x_scale, x.ndim)
     scales = x_scale if scale_major_mode == "K" else x_scale.mT
-    tile = [_tile_size(size, tiles) for size, tiles in zip(x.shape, scales.shape, strict=True)]
-    if tuple(map(ceil_div, x.shape, tile)) != tuple(scales.shape):
+    tile = tile_shape or (note_of(x_scale).tile or ())[-x.ndim :]
+    if tile_shape is None and (len(tile) != x.ndim or tuple(map(ceil_div, x.shape, tile)) != tuple(scales.shape)):
+        tile = list(map(_tile_size, x.shape, scales.shape))
+    for step in tile:
+        check_count("a size in tile_shape", step)
+    if len(tile) != x.ndim or tuple(map(ceil_div, x.shape, tile)) != tuple(scales.shape):
         raise ValueError(
             f"x_scale has shape {tuple(x_scale.shape)} but must tile x, of shape {tuple(x.shape)}, "
             f"in mode {scale_major_mode!r}"
