@@ -72,10 +72,7 @@ static smm_status queue_steps(const smm_plan *plan, const smm_gemm_args *args, v
     SMM_TRY(smm_prepasses_run(&choice->offer.product.desc, &routed->prepasses, &plan->device, &call.args, stream));
     SMM_TRY(smm_schedule_prepare(desc, args->counts, workspace_at(args, choice->schedule_offset), &plan->device, stream,
                                  &call.schedule));
-    if (routed->alpha_is_b_scales) {
-        call.args.alpha = call.args.b.scales;
-    }
-    smm_epilogue_prepare(desc, &call.args, &call.epilogue);
+    call.epilogue = smm_epilogue_of(desc, &routed->product.deferred, &call.args);
     call.args.workspace = workspace_at(args, choice->family_offset);
     return choice->family->run(choice->kernel, &call);
 }

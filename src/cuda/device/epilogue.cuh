@@ -1,6 +1,8 @@
-// The one epilogue of every GPU kernel: from f32 sums to elements of D, a run of neighbouring columns at a time.
+// The one epilogue of every GPU kernel: from f32 sums to elements of D.
 //
-// Each step rounds on its own and in a fixed order, so that every kernel makes the same bits of the same sums.
+// Its steps are written once, on single values, and round in a fixed order, so that every kernel makes the same bits of
+// the same sums. smm_finish_run() takes them over neighbouring columns, for any epilogue. The Hopper kernels take the
+// usual ones over their accumulators, where those lie.
 #pragma once
 
 #include "cuda/device/activation.cuh"
@@ -31,6 +33,15 @@ static __device__ __forceinline__ float smm_group_factor_product(const smm_epilo
     return product;
 }
 
+/// Adding it changes nothing, not even the sign of a zero.
+constexpr float kNoBias = -0.0F;
+
+/// A sum with its scales and bias. `column_scale` includes the group's factors. The scales meet first, so that a large
+/// one and a small one cannot overflow on the way.
+static __device__ __forceinline__ float smm_scale_and_bias(float sum, float row_scale, float column_scale, float bias) {
+    return fmaf(sum, __fmul_rn(row_scale, column_scale), bias);
+}
+
 /// Where a run lies. `column` is a multiple of kRunColumns, counted as in smm_true_column(); `count` of them exist.
 struct RunPlace {
     int group;
@@ -42,6 +53,17 @@ struct RunPlace {
 /// An f32, f16 or bf16 as a float.
 static __device__ __forceinline__ float smm_widen(smm_type type, uint32_t code) {
     return type == SMM_TYPE_F16 ? smm_cvt_f32_f16(code) : __uint_as_float(code << (type == SMM_TYPE_F32 ? 0 : 16));
+}
+
+/// One value of an input, or `absent`. `column` is the true one.
+static __device__ __forceinline__ float smm_read_input(const smm_epilogue_input &input, int group, int row, int column,
+                                                       float absent) {
+    if (input.data == nullptr) {
+        return absent;
+    }
+    const int64_t at = group * input.group_stride + row * input.row_stride + column * input.column_stride;
+    return smm_widen(input.type, input.type == SMM_TYPE_F32 ? static_cast<const uint32_t *>(input.data)[at]
+                                                            : static_cast<const uint16_t *>(input.data)[at]);
 }
 
 template <typename Combine>
@@ -103,13 +125,13 @@ static __device__ __forceinline__ void smm_with_plain_activation(smm_activation 
     }
 }
 
-static __device__ __forceinline__ void smm_activate_run(smm_activation activation, float (&x)[kRunColumns]) {
-    if (!smm_is_gated(activation)) {
-        smm_with_plain_activation(activation, [&](auto function) { smm_for_run(x, function); });
-    } else if (activation == SMM_ACTIVATION_SWIGLU) {
-        smm_gate_run(x, [](float gate, float linear) { return smm_silu(gate) * linear; });
-    } else {
-        smm_gate_run(x, [](float gate, float linear) { return smm_swiglu_oss(gate, linear); });
+/// Calls `apply` with a gated activation, as a function of the gate and its partner.
+template <typename Apply>
+static __device__ __forceinline__ void smm_with_gate(smm_activation activation, Apply apply) {
+    if (activation == SMM_ACTIVATION_SWIGLU) {
+        apply([](float gate, float linear) { return __fmul_rn(smm_silu(gate), linear); });
+    } else if (activation == SMM_ACTIVATION_SWIGLU_OSS) {
+        apply([](float gate, float linear) { return smm_swiglu_oss(gate, linear); });
     }
 }
 
@@ -177,20 +199,39 @@ static __device__ __forceinline__ void smm_store_run(const smm_epilogue &epilogu
     }
 }
 
+static __device__ __forceinline__ void smm_scale_and_bias_run(const smm_epilogue &epilogue, RunPlace at, float factor,
+                                                              float (&x)[kRunColumns]) {
+    const auto multiply = [](float a, float b) { return __fmul_rn(a, b); };
+    const float row_scale = smm_read_input(epilogue.row_scale, at.group, at.row, 0, 1.0F);
+    float scales[kRunColumns] = {};
+    float biases[kRunColumns] = {};
+    smm_for_run(scales, [factor](float) { return factor; });
+    smm_for_run(biases, [](float) { return kNoBias; });
+    smm_apply_input(epilogue.column_scale, epilogue.half_n, at, scales, multiply);
+    smm_apply_input(epilogue.alpha, epilogue.half_n, at, scales, multiply);
+    smm_apply_input(epilogue.bias, epilogue.half_n, at, biases, [](float, float bias) { return bias; });
+#pragma unroll
+    for (int i = 0; i < kRunColumns; i++) {
+        x[i] = smm_scale_and_bias(x[i], row_scale, scales[i], biases[i]);
+    }
+}
+
 /// Finishes and stores the run of sums at `row` and `column` (a multiple of kRunColumns, below n).
 /// `factor` is from smm_group_factor_product().
 static __device__ __forceinline__ void smm_finish_run(const smm_epilogue &epilogue, int group, int row, int column,
                                                       float factor, float (&x)[kRunColumns]) {
     RunPlace at = {group, row, column, min(epilogue.n - column, kRunColumns)};
-    smm_for_run(x, [factor](float v) { return __fmul_rn(v, factor); });
-    if (!epilogue.only_factors) {
-        smm_apply_input(epilogue.alpha, epilogue.half_n, at, x, [](float a, float b) { return __fmul_rn(a, b); });
-        smm_apply_input(epilogue.bias, epilogue.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
+    if (epilogue.only_factors) {
+        smm_for_run(x, [factor](float v) { return __fmul_rn(v, factor); });
+    } else {
+        smm_scale_and_bias_run(epilogue, at, factor, x);
         smm_apply_input(epilogue.c, epilogue.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
-        smm_activate_run(epilogue.activation, x);
         if (smm_is_gated(epilogue.activation)) {
+            smm_with_gate(epilogue.activation, [&](auto gate) { smm_gate_run(x, gate); });
             at.column /= 2;
             at.count /= 2;
+        } else {
+            smm_with_plain_activation(epilogue.activation, [&](auto function) { smm_for_run(x, function); });
         }
         if (epilogue.output_scale != nullptr) {
             smm_for_run(x, [scale = *epilogue.output_scale](float v) { return __fmul_rn(v, scale); });
@@ -198,47 +239,6 @@ static __device__ __forceinline__ void smm_finish_run(const smm_epilogue &epilog
     }
     smm_store_run(epilogue, at, x);
 }
-
-/// smm_finish_run() for an epilogue that `is_simple`, with the same result. What the general form tests for each run
-/// takes longer than the arithmetic, so here it is read once.
-class SimpleEpilogue {
-  public:
-    /// Runs are then given by their place relative to `row` and `column`.
-    __device__ __forceinline__ SimpleEpilogue(const smm_epilogue &epilogue, int group, int row, int column,
-                                              float factor)
-        : epilogue_(epilogue),
-          corner_{group, row, column, kRunColumns},
-          factor_(factor),
-          gated_(smm_is_gated(epilogue.activation)),
-          d_(static_cast<uint16_t *>(epilogue.d) + group * epilogue.d_layout.group_stride +
-             row * epilogue.d_layout.row_stride + (column >> gated_)) {}
-
-    __device__ __forceinline__ void finish_run(uint32_t row, uint32_t column, float (&x)[kRunColumns]) const {
-        smm_for_run(x, [this](float v) { return __fmul_rn(v, factor_); });
-        if (!epilogue_.only_factors) {
-            const RunPlace at = {corner_.group, corner_.row + static_cast<int>(row),
-                                 corner_.column + static_cast<int>(column), kRunColumns};
-            smm_apply_input(epilogue_.bias, epilogue_.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
-            smm_activate_run(epilogue_.activation, x);
-        }
-        uint32_t words[kRunColumns / 2];
-        smm_with_type<SMM_TYPES_16_BIT>(epilogue_.d_layout.type,
-                                        [&]<smm_type kType>() { smm_encode_run<kType>(x, words); });
-        uint16_t *target = d_ + row * epilogue_.d_layout.row_stride + (column >> gated_);
-        if (gated_) {
-            smm_store_words<kRunColumns / 4>(target, words);
-        } else {
-            smm_store_words<kRunColumns / 2>(target, words);
-        }
-    }
-
-  private:
-    const smm_epilogue &epilogue_;
-    const RunPlace corner_;
-    const float factor_;
-    const bool gated_;
-    uint16_t *const d_;
-};
 
 /// Writes zeros to this worker's share of the rows of D from `begin` to `end`. A whole warp calls it.
 static __device__ __forceinline__ void smm_zero_rows(const smm_epilogue &epilogue, uint32_t begin, uint32_t end,

@@ -125,10 +125,13 @@ typedef struct smm_epilogue {
     bool vector_stores;  ///< D's rows are contiguous and start on 16 bytes.
     bool only_factors;   ///< Nothing stands between the sums and D but `factors`.
     bool has_factors;
-    bool is_simple;  ///< D is 16-bit, takes vector stores of whole runs, and has no other input than a bias.
+    bool is_plain;  ///< `only_factors`, and D is 16-bit and takes vector stores of whole runs.
     bool zero_unused_rows;
-    /// The two global scales, an alpha that is one f32 a group, and whatever smm_epilogue_take_scales() adds.
+    /// The two global scales, an alpha that is one f32 a group, and each operand's scale if it has just one.
     smm_group_factor factors[SMM_GROUP_FACTORS];
+    /// One f32 for each row, and one for each column: scales that span K, or an alpha of that shape.
+    smm_epilogue_input row_scale;
+    smm_epilogue_input column_scale;
     smm_epilogue_input alpha;  ///< Any other alpha.
     smm_epilogue_input bias;
     smm_epilogue_input c;
@@ -146,20 +149,6 @@ size_t smm_schedule_workspace_bytes(const smm_gemm_desc *desc);
 /// Fills all of `schedule` but `column_tiles` and `band`, and queues the pre-pass that a row index needs.
 smm_status smm_schedule_prepare(const smm_gemm_desc *desc, const int32_t *counts, void *workspace,
                                 const smm_device *device, void *stream, smm_schedule *schedule);
-
-void smm_epilogue_prepare(const smm_gemm_desc *desc, const smm_gemm_args *args, smm_epilogue *epilogue);
-
-/// Whether an operand has one f32 scale for each group, which can wait for the epilogue. That never depends on m.
-bool smm_scales_are_a_factor(const smm_gemm_desc *desc, const smm_scales *scales);
-
-/// Makes such scales, of A (0) or B (1), a factor of the epilogue.
-void smm_epilogue_take_scales(smm_epilogue *epilogue, int operand, const smm_scales *scales, const void *data);
-
-/// Whether smm_epilogue.only_factors will hold.
-bool smm_epilogue_is_only_factors(const smm_gemm_desc *desc);
-
-/// Whether it would but for a bias of one row and an activation that is not gated.
-bool smm_epilogue_is_columnwise(const smm_gemm_desc *desc);
 
 #endif
 

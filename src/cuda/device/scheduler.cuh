@@ -195,8 +195,11 @@ class TileScheduler {
                 end = i == 0 ? rows_begin() : m;
             } else {
                 const uint32_t alignment = schedule_.group_alignment;
-                begin = max(begin, clamped(i, schedule_.m));
-                end = min((begin + alignment - 1) / alignment * alignment, m);
+                const bool has_runs = schedule_.grouping == SMM_GROUPING_ROW_INDEX;
+                const smm_row_run *runs = has_runs ? schedule_.row_runs->runs : nullptr;
+                begin = has_runs ? runs[i].end : max(begin, clamped(i, schedule_.m));
+                end = min((begin + alignment - 1) / alignment * alignment,
+                          has_runs && i + 1 < groups_ ? runs[i + 1].first : m);
             }
             visit(begin, end);
         }

@@ -21,11 +21,12 @@ typedef struct loop_costs {
 // Fitted to timings of every launch over more than a hundred shapes on an H200; see docs/architecture.md.
 static const struct {
     loop_costs loops[5];
-    float unscaled;    // The share of the FP8 loop's time that remains with no scales to apply.
-    float b_scale;     // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
-    float decode_fp8;  // How many times as long FP8 weights take to decode as FP4 ones.
-    float l2_kib;      // For L2 to hand out 1 KiB, to any SM.
-    float feed_kib;    // For an SM to take in 1 KiB.
+    loop_costs promoted;  // SMM_LOOP_DECODE with an f32 total.
+    float unscaled;       // The share of the FP8 loop's time that remains with no scales to apply.
+    float b_scale;        // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
+    float decode_fp8;     // How many times as long FP8 weights take to decode as FP4 ones.
+    float l2_kib;         // For L2 to hand out 1 KiB, to any SM.
+    float feed_kib;       // For an SM to take in 1 KiB.
     float memory_latency;
     float memory_share;   // Of the peak rate, which streaming reaches.
     float sm_memory_kib;  // The least in which one SM fetches 1 KiB from memory.
@@ -50,6 +51,7 @@ static const struct {
               [SMM_LOOP_16BIT] = {65.6F, 16.6F, 22.1F, 65.6F, 164, 453, 899, 514, 400},
               [SMM_LOOP_DECODE] = {58.3F, 26, 164, 62.3F, 64.6F, 250, 302, 789, 767},
               [SMM_LOOP_FOLD] = {27.4F, 57.9F, 372, 60.7F, 700, 250, 302, 789, 767}},
+    .promoted = {62.0F, 26, 164, 62.3F, 64.6F, 250, 302, 789, 767},
     .unscaled = 0.94F,
     .b_scale = 5,
     .decode_fp8 = 1.75F,
@@ -77,6 +79,11 @@ static const struct {
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
 static const float cluster_reach[SMM_MOST_SPLIT + 1] = {0, 1, 1, 0.89F, 0.91F, 0.8F, 0.775F, 0.75F, 0.8F};
+
+static const loop_costs *costs_of(const smm_hopper_kernel *kernel) {
+    const bool promotes = smm_hopper_promotes(kernel->loop, kernel->a_type, kernel->a_scale_type, kernel->b_scale_type);
+    return kernel->loop == SMM_LOOP_DECODE && promotes ? &costs.promoted : &costs.loops[kernel->loop];
+}
 
 // What is known of a kernel on a product before its launch is chosen.
 typedef struct workload {
@@ -142,7 +149,7 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
         .desc = desc,
         .sms = product->sms,
         .is_static = is_static,
-        .rounds_in_registers = smm_hopper_rounds_in_registers(kernel, desc),
+        .rounds_in_registers = smm_hopper_rounds_in_registers(kernel, product),
         .row_tiles = groups * row_tiles,
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && row_tiles < 8 ? ceilf(parts) : parts) * (float)part_rows,
@@ -163,10 +170,11 @@ static float consumer_squares(const smm_hopper_kernel *kernel, float rows) {
 
 // What the SM's arithmetic takes for a step of a tile whose parts have `rows`.
 static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
-    const loop_costs *loop = &costs.loops[kernel->loop];
+    const loop_costs *loop = costs_of(kernel);
     const float columns = (float)kernel->tile_n / 64;
     const float left_squares = smm_hopper_is_swapped(kernel->loop) ? columns : rows / 64;
-    const bool converts_fp8 = smm_hopper_converts_b(kernel->loop) && kernel->b_type != SMM_TYPE_E2M1;
+    const bool converts_fp8 =
+        smm_hopper_converts_b(kernel->loop) && kernel->b_type != SMM_TYPE_E2M1 && kernel->a_type != SMM_TYPE_F16;
     const float of_fp8 = kernel->loop == SMM_LOOP_FOLD ? costs.fold_fp8 : costs.decode_fp8;
     const float weights = loop->weights * (converts_fp8 ? of_fp8 : 1);
     return (loop->product * columns * rows / 64 + weights * left_squares) * (float)kernel->tile_k / 64;
@@ -175,7 +183,7 @@ static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
 // `sharing` is the number of blocks on the busiest SM.
 static float step_ns(const workload *load, const smm_candidate *launch, float rows, float sharing) {
     const smm_hopper_kernel *kernel = load->kernel;
-    const loop_costs *loop = &costs.loops[kernel->loop];
+    const loop_costs *loop = costs_of(kernel);
     const float a_row_kib = (float)smm_type_bytes(load->desc->a.type, kernel->tile_k) / 1024;
     const float b_kib = (float)(kernel->tile_n * smm_type_bytes(load->desc->b.type, kernel->tile_k)) / 1024;
     const float a_kib = fminf(rows, (float)load->desc->m) * a_row_kib;
@@ -203,14 +211,14 @@ static float finish_ns(const workload *load, float rows) {
     const float sharing = (float)smm_hopper_consumers(load->kernel);
     const float epilogue = load->rounds_in_registers ? (activates ? sharing * costs.activation_in_registers : 0)
                                                      : costs.staged + (activates ? costs.activation : 0);
-    return costs.tile_fixed + (costs.loops[load->kernel->loop].tile + epilogue) * consumer_squares(load->kernel, rows);
+    return costs.tile_fixed + (costs_of(load->kernel)->tile + epilogue) * consumer_squares(load->kernel, rows);
 }
 
 // What a launch takes besides its main loops and their epilogues.
 static float overhead_ns(const workload *load, const smm_candidate *launch) {
     const smm_settings *settings = &launch->settings;
     const smm_hopper_kernel *kernel = load->kernel;
-    const loop_costs *loop = &costs.loops[kernel->loop];
+    const loop_costs *loop = costs_of(kernel);
     const float split = (float)settings->cluster_split;
     const float squares_in_a_row = (float)kernel->tile_n / (64 * 64) / split;
     const float sent_rows = smm_hopper_is_swapped(kernel->loop) ? (float)kernel->tile_m : load->tile_rows;

@@ -6,9 +6,9 @@
 #undef SMM_KERNEL
 
 static const smm_hopper_kernel kernels[] = {
-#define SMM_KERNEL(name, loop, tile_m, tile_n, tile_k, residents, teams, a, b, scales) \
-    {&smm_image_##name, SMM_LOOP_##loop, tile_m,       tile_n,       tile_k,           \
-     residents,         teams,           SMM_TYPE_##a, SMM_TYPE_##b, SMM_TYPE_##scales},
+#define SMM_KERNEL(name, loop, tile_m, tile_n, tile_k, residents, teams, a, b, a_scales, b_scales)                  \
+    {&smm_image_##name,   SMM_LOOP_##loop,    tile_m, tile_n, tile_k, residents, teams, SMM_TYPE_##a, SMM_TYPE_##b, \
+     SMM_TYPE_##a_scales, SMM_TYPE_##b_scales},
 #include "cuda/hopper/kernels.def"
 #undef SMM_KERNEL
 };
@@ -17,8 +17,9 @@ static smm_features features_of(const smm_hopper_kernel *kernel) {
     static const smm_features of_loops[] = {
         [SMM_LOOP_FP8] = SMM_FEATURES_OF_PLAIN_FP8 | SMM_FEATURES_OF_K_GROUPS | SMM_FEATURE_BATCH_INVARIANT,
         [SMM_LOOP_FP8_SWAPPED] = SMM_FEATURES_OF_PLAIN_FP8 | SMM_FEATURES_OF_K_GROUPS | SMM_FEATURE_BATCH_INVARIANT,
-        [SMM_LOOP_16BIT] = SMM_FEATURES_OF_16_BIT | SMM_FEATURES_OF_K_GROUPS | SMM_FEATURE_BATCH_INVARIANT,
-        [SMM_LOOP_DECODE] = SMM_FEATURES_OF_EXPANDED_A | SMM_FEATURE_BATCH_INVARIANT,
+        [SMM_LOOP_16BIT] = SMM_FEATURES_OF_16_BIT | SMM_FEATURES_OF_F32_SCALES | SMM_FEATURES_OF_K_GROUPS |
+                           SMM_FEATURE_BATCH_INVARIANT,
+        [SMM_LOOP_DECODE] = SMM_FEATURES_OF_EXPANDED_A | SMM_FEATURES_OF_F32_SCALES | SMM_FEATURE_BATCH_INVARIANT,
         // One row that cannot be folded changes the route, and so the last bits, of all in its tile.
         [SMM_LOOP_FOLD] = SMM_A_TYPES(SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E2M1)) |
                           SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_E8M0)) | SMM_FEATURES_OF_TILED_SCALES,

@@ -16,15 +16,12 @@ typedef struct smm_hopper_kernel {
     int32_t teams;
     smm_type a_type;
     smm_type b_type;
+    smm_type a_scale_type;
     smm_type b_scale_type;
 } smm_hopper_kernel;
 
 static inline int32_t smm_hopper_consumers(const smm_hopper_kernel *kernel) {
     return kernel->teams * smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
-}
-
-static inline bool smm_hopper_scales_in_loop(const smm_gemm_desc *desc, const smm_scales *scales) {
-    return scales->type != SMM_TYPE_NONE && !smm_scales_are_a_factor(desc, scales);
 }
 
 /// Whether a launch of its own makes tensor maps for each group, in the workspace.
@@ -44,11 +41,15 @@ bool smm_hopper_allows(const smm_hopper_kernel *kernel, const smm_gemm_desc *des
 /// Whether TMA reads B with N, not K, as the contiguous axis.
 bool smm_hopper_b_is_n_major(const smm_gemm_desc *desc);
 
-/// Whether the kernel can finish D in registers, given an address on 16 bytes.
-bool smm_hopper_rounds_in_registers(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
+/// Whether the kernel can finish D in registers.
+bool smm_hopper_rounds_in_registers(const smm_hopper_kernel *kernel, const smm_product *product);
 
-/// Whether each so many neighbouring columns have the same scales of B.
-bool smm_hopper_columns_share_scales(const smm_gemm_desc *desc, int32_t columns);
+/// Whether D's rows are whole runs of 16 bytes that TMA could write, given an address on 16 bytes.
+bool smm_hopper_stores_vectors(const smm_gemm_desc *desc);
+
+/// How many different f32 scales of B the neighbouring columns of one entry have: 1, 2 where SwiGLU's gates alternate
+/// with their partners, or 0 if there are more than the kernel can take.
+int32_t smm_hopper_scales_in_entry(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
 
 // ---- cost.c ----
 

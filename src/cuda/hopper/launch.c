@@ -60,10 +60,8 @@ static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc
 // A load takes a warp about a hundred clocks to start, so there is a map for each height, and a step takes one load.
 static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
                         smm_hopper_params *params) {
-    const int32_t terms = kernel->loop == SMM_LOOP_DECODE && kernel->a_type == SMM_TYPE_F16 ? 2 : 1;
-    const int64_t k = smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run) * terms;
-    const uint32_t boxes =
-        (uint32_t)smm_type_bytes(desc->a.type, (int64_t)kernel->tile_k * terms) / SMM_HOPPER_BOX_BYTES;
+    const int64_t k = smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run);
+    const uint32_t boxes = (uint32_t)smm_type_bytes(desc->a.type, kernel->tile_k) / SMM_HOPPER_BOX_BYTES;
     smm_cuda_tensor tensor =
         tensor_of(k_major_bytes(&desc->a, data, desc->m, k), desc->groups, 1, SMM_HOPPER_BOX_BYTES, 0);
     if (boxes > 1) {
@@ -129,11 +127,13 @@ static smm_status map_b(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
 
 static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, void *data,
                         smm_hopper_params *params) {
-    const tma_matrix matrix = {data, desc->n, desc->m, 2 * desc->d.row_stride, 2 * desc->d.group_stride};
-    const int32_t columns = smm_hopper_store_columns(kernel->tile_n);
+    const tma_matrix matrix = {data, smm_output_columns(desc), desc->m, 2 * desc->d.row_stride,
+                               2 * desc->d.group_stride};
+    const int32_t held = smm_hopper_is_swapped(kernel->loop) ? 64 : kernel->tile_n;
+    const int32_t columns = smm_hopper_store_columns(smm_is_gated(desc->activation) ? held / 2 : held);
     smm_cuda_tensor tensor =
         tensor_of(matrix, desc->groups, 2, columns, smm_hopper_part_rows(kernel->loop, kernel->tile_m));
-    if (tensor.swizzle_bytes != SMM_HOPPER_BOX_BYTES) {
+    if (columns != 64 && columns != 32) {
         tensor.swizzle_bytes = 0;
     }
     return encode(&tensor, &params->d);
@@ -141,7 +141,7 @@ static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
 
 static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand *operand, const void *data) {
     const smm_scales *scales = &operand->scales;
-    if (!smm_hopper_scales_in_loop(desc, scales)) {
+    if (scales->type == SMM_TYPE_NONE) {
         return (smm_scale_words){0};
     }
     if (scales->type == SMM_TYPE_F32) {
@@ -258,6 +258,29 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_call *call, 
     params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
 }
 
+static void plan_way_out(const smm_hopper_kernel *kernel, const smm_call *call, smm_hopper_params *params) {
+    const smm_gemm_desc *desc = &call->product->desc;
+    const smm_epilogue *epilogue = &params->epilogue;
+    const smm_epilogue_needs needs = smm_epilogue_needs_of(desc, &call->product->deferred);
+    const bool in_registers = smm_hopper_rounds_in_registers(kernel, call->product);
+    const bool is_last = has_one_round(kernel, call);
+    for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
+        params->factors_vary = params->factors_vary || epilogue->factors[i].group_stride != 0;
+    }
+    // Both tiles may write the rows that they share, so they must agree on them. Folding depends on a tile's other
+    // rows.
+    params->overlaps_last_tile = smm_grouping_is_static(desc->grouping) && kernel->loop != SMM_LOOP_FOLD;
+    params->rounds_in_registers = in_registers;
+    params->has_inputs = in_registers && (needs.row_scales || needs.column_inputs);
+    params->stores_vectors = in_registers && (uintptr_t)call->args.d % 16 == 0 && smm_hopper_stores_vectors(desc);
+    params->tma_store = params->stores_vectors && !is_last;
+    params->only_rounds =
+        params->tma_store && epilogue->only_factors && !epilogue->has_factors && kernel->b_scale_type != SMM_TYPE_E4M3;
+    const bool is_small = kernel->loop == SMM_LOOP_16BIT && kernel->tile_m * kernel->tile_n <= 128 * 128;
+    params->rehearses =
+        in_registers && is_last && params->split == 1 && (is_small || desc->activation != SMM_ACTIVATION_NONE);
+}
+
 // Queues the pre-pass that adapts the maps in `params` to each group.
 static smm_status make_group_maps(const smm_call *call, smm_hopper_params *params) {
     const smm_gemm_desc *desc = &call->product->desc;
@@ -300,9 +323,9 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
         .split = settings->cluster_split,
         .multicast = settings->multicast,
     };
-    const int32_t scale_columns = smm_hopper_scale_columns(kernel->tile_n);
-    params.b_scales.entry_shift =
-        smm_hopper_columns_share_scales(desc, scale_columns) ? __builtin_ctz(scale_columns) : 0;
+    const int32_t scales_in_entry = smm_hopper_scales_in_entry(kernel, desc);
+    params.b_scales.entry_shift = scales_in_entry > 0 ? __builtin_ctz(smm_hopper_scale_columns(kernel->tile_n)) : 0;
+    params.b_scales.pair_shift = scales_in_entry == 2;
     params.split_reciprocal = (uint32_t)smm_ceil_div(1 << 16, params.split);
     params.may_deal_parts = settings->dealing == SMM_DEAL_EQUAL_SHARES;
     params.may_sort_tiles = settings->dealing == SMM_DEAL_TALLEST_FIRST;
@@ -311,8 +334,7 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
             (const unsigned char *)args->a.data + smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run);
         params.a_codes = (smm_row_codes){codes, desc->a.group_stride, desc->a.row_stride};
     }
-    params.rounds_in_registers = (uintptr_t)args->d % 16 == 0 && smm_hopper_rounds_in_registers(kernel, desc);
-    params.tma_store = params.rounds_in_registers && !has_one_round(kernel, call);
+    plan_way_out(kernel, call, &params);
     if (desc->k > 0 && desc->groups > 0) {
         SMM_TRY(map_a(kernel, desc, args->a.data, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));
@@ -321,17 +343,6 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
         SMM_TRY(map_d(kernel, desc, args->d, &params));
     }
     SMM_TRY(route_a_scales(kernel, desc, &params));
-    if (smm_scales_are_a_factor(desc, &desc->a.scales)) {
-        smm_epilogue_take_scales(&params.epilogue, 0, &desc->a.scales, args->a.scales);
-    }
-    if (smm_scales_are_a_factor(desc, &desc->b.scales)) {
-        smm_epilogue_take_scales(&params.epilogue, 1, &desc->b.scales, args->b.scales);
-    }
-    for (int i = 0; i < SMM_GROUP_FACTORS; i++) {
-        params.factors_vary = params.factors_vary || params.epilogue.factors[i].group_stride != 0;
-    }
-    params.only_rounds = params.tma_store && params.epilogue.only_factors && !params.epilogue.has_factors &&
-                         kernel->loop != SMM_LOOP_DECODE;
     plan_traffic(kernel, call, &params);
     if (smm_hopper_needs_group_maps(desc)) {
         SMM_TRY(make_group_maps(call, &params));

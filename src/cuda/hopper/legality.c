@@ -77,10 +77,14 @@ static bool is_in_reach(const smm_gemm_desc *desc) {
            scales_are_in_reach(&desc->b.scales, desc->n, desc->k);
 }
 
-// FP8 whose scales are f32, if any, and are found from a row by a shift.
-static bool is_plain_fp8(const smm_operand *operand, const smm_operand_facts *facts) {
+// Whether its scales are f32, if it has any, and are found from a row by a shift.
+static bool has_float_scales(const smm_operand *operand, const smm_operand_facts *facts) {
     const int64_t rows = operand->scales.block_rows;
-    return smm_type_is_fp8(operand->type) && facts->has_step_scales && (rows == SMM_WHOLE_AXIS || 128 % rows == 0);
+    return facts->has_step_scales && (rows == SMM_WHOLE_AXIS || 128 % rows == 0);
+}
+
+static bool is_plain_fp8(const smm_operand *operand, const smm_operand_facts *facts) {
+    return smm_type_is_fp8(operand->type) && has_float_scales(operand, facts);
 }
 
 static bool takes_type(smm_type taken, smm_type type) {
@@ -89,11 +93,13 @@ static bool takes_type(smm_type taken, smm_type type) {
 
 static bool can_decode(const smm_hopper_kernel *kernel, const smm_product *given) {
     const smm_gemm_desc *desc = &given->desc;
-    const bool takes_b = kernel->b_scale_type == SMM_TYPE_F32
-                             ? is_plain_fp8(&desc->b, &given->b) && !is_plain_fp8(&desc->a, &given->a)
-                             : kernel->b_scale_type == desc->b.scales.type;
+    const bool takes_b = smm_type_is_in(kernel->b_scale_type, SMM_TYPES_BYTE_SCALES)
+                             ? kernel->b_scale_type == desc->b.scales.type
+                             : is_plain_fp8(&desc->b, &given->b) && !is_plain_fp8(&desc->a, &given->a);
+    // Batch-invariant mode needs one order of sums for all m, and only the loop that promotes has small tiles.
     return takes_b && kernel->a_type == (desc->a.type == SMM_TYPE_F16 ? SMM_TYPE_F16 : SMM_TYPE_BF16) &&
-           given->a.expands_exactly;
+           (given->a.expands_exactly || has_float_scales(&desc->a, &given->a)) &&
+           !(desc->batch_invariant && kernel->b_scale_type == SMM_TYPE_NONE);
 }
 
 static bool can_fold(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
@@ -133,22 +139,30 @@ bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given,
         // So that is folded only where a forced name leaves no other kernel.
         route->rank = desc->a.type == SMM_TYPE_E2M1 ? 0 : 1;
     } else if (kernel->loop == SMM_LOOP_DECODE) {
-        route->a = SMM_PREPASS_EXPAND;
+        route->a = desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER : SMM_PREPASS_EXPAND;
     } else {
         route->a = prepass_for(desc, &desc->a, tma_takes_k_major(&desc->a, desc->m, desc->k));
     }
     route->b = prepass_for(desc, &desc->b, tma_takes_b(desc));
-    route->defers_column_scales = kernel->loop == SMM_LOOP_FP8;  // It cannot apply a scale to each column.
+    route->defers_scales = kernel->loop != SMM_LOOP_FOLD;  // That one reads what its pre-pass writes as scales.
     return true;
 }
 
 // ---- Products, once routed ----
 
-bool smm_hopper_columns_share_scales(const smm_gemm_desc *desc, int32_t columns) {
+int32_t smm_hopper_scales_in_entry(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
     const smm_scales *scales = &desc->b.scales;
-    return scales->type == SMM_TYPE_NONE || scales->row_stride == 0 ||
-           (scales->block_rows >= columns && desc->b.row_order == SMM_ROWS_IN_ORDER &&
-            smm_gating_of(desc->activation) != SMM_GATING_HALVES);
+    const int32_t columns = smm_hopper_scale_columns(kernel->tile_n);
+    if (scales->type != SMM_TYPE_F32 || scales->row_stride == 0) {
+        return 1;
+    }
+    if (desc->b.row_order != SMM_ROWS_IN_ORDER || scales->block_rows < columns) {
+        return 0;
+    }
+    if (smm_gating_of(desc->activation) != SMM_GATING_HALVES) {
+        return 1;
+    }
+    return smm_hopper_can_pair_scales(kernel->loop, kernel->tile_n) && desc->n % columns == 0 ? 2 : 0;
 }
 
 // The scale warp copies four one-byte scales at a time, as an aligned word.
@@ -160,25 +174,30 @@ static bool takes_byte_scales(const smm_product *product) {
 
 bool smm_hopper_takes(const smm_hopper_kernel *kernel, const smm_product *product) {
     const smm_gemm_desc *desc = &product->desc;
-    const bool scales_in_loop =
-        smm_hopper_scales_in_loop(desc, &desc->a.scales) || smm_hopper_scales_in_loop(desc, &desc->b.scales);
-    if ((scales_in_loop && kernel->b_scale_type == SMM_TYPE_NONE) ||
+    // The FP8 loops and that for FP8 weights stand in ones for scales that a product lacks.
+    const bool takes_a_scales = desc->a.scales.type == kernel->a_scale_type || kernel->loop == SMM_LOOP_FOLD ||
+                                (desc->a.scales.type == SMM_TYPE_NONE && kernel->loop != SMM_LOOP_DECODE);
+    if (!takes_a_scales || (desc->b.scales.type != SMM_TYPE_NONE && desc->b.scales.type != kernel->b_scale_type) ||
         (product->b.has_byte_scales && !takes_byte_scales(product)) ||
         (desc->b.row_order == SMM_ROWS_SHUFFLED && kernel->tile_n % 32 != 0) ||
         (kernel->tile_n % 64 != 0 && smm_hopper_b_is_n_major(desc))) {
         return false;
     }
-    return smm_hopper_is_swapped(kernel->loop) ||
-           smm_hopper_columns_share_scales(desc, smm_hopper_scale_columns(kernel->tile_n));
+    return smm_hopper_is_swapped(kernel->loop) || smm_hopper_scales_in_entry(kernel, desc) > 0;
 }
 
-bool smm_hopper_rounds_in_registers(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
+bool smm_hopper_rounds_in_registers(const smm_hopper_kernel *kernel, const smm_product *product) {
+    const smm_epilogue_needs needs = smm_epilogue_needs_of(&product->desc, &product->deferred);
+    return smm_type_is_in(product->desc.d.type, SMM_TYPES_16_BIT) && product->desc.d.column_stride <= 1 &&
+           !needs.more &&
+           (!needs.row_scales ||
+            smm_hopper_has_room_for_row_scales(kernel->loop, kernel->tile_m, kernel->b_scale_type));
+}
+
+bool smm_hopper_stores_vectors(const smm_gemm_desc *desc) {
     const smm_matrix *d = &desc->d;
-    return smm_type_is_in(d->type, SMM_TYPES_16_BIT) &&
-           (smm_hopper_activates_in_registers(kernel->loop, kernel->tile_m, kernel->tile_n)
-                ? smm_epilogue_is_columnwise(desc)
-                : smm_epilogue_is_only_factors(desc)) &&
-           desc->n % 8 == 0 && d->column_stride == 1 && tma_takes_lines(d->type, desc->m, d->row_stride, desc->n) &&
+    const int64_t columns = smm_output_columns(desc);
+    return columns % 8 == 0 && d->column_stride == 1 && tma_takes_lines(d->type, desc->m, d->row_stride, columns) &&
            is_tma_stride(d->type, d->group_stride);
 }
 

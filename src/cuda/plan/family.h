@@ -5,6 +5,7 @@
 #include "core/features.h"
 #include "cuda/device/problem.h"
 #include "cuda/driver.h"
+#include "cuda/plan/epilogue.h"
 #include "cuda/plan/forcing.h"
 #include "cuda/plan/operand_facts.h"
 #include "cuda/plan/prepass.h"
@@ -15,12 +16,14 @@ enum { SMM_HOPPER_CAPABILITY = 90, SMM_MOST_CANDIDATES = 64 };
 #define SMM_NANOSECONDS_PER_CLOCK 0.5
 
 /// What the scheduler, the epilogue and the pre-passes do for every kernel.
-#define SMM_FEATURES_OF_SHARED_CODE \
-    (SMM_FEATURES_OF_EPILOGUE | SMM_FEATURES_OF_ROW_GROUPS | SMM_FEATURE_ZERO_UNUSED_ROWS | SMM_FEATURE_B_SHUFFLED)
+#define SMM_FEATURES_OF_SHARED_CODE                                                         \
+    (SMM_FEATURES_OF_EPILOGUE | SMM_FEATURES_OF_ROW_GROUPS | SMM_FEATURE_ZERO_UNUSED_ROWS | \
+     SMM_FEATURE_ZERO_ROWS_AFTER_RUNS | SMM_FEATURE_B_SHUFFLED)
 
-#define SMM_FEATURES_OF_PLAIN_FP8                                                                              \
-    (SMM_A_TYPES(SMM_TYPES_FP8) | SMM_B_TYPES(SMM_TYPES_FP8) | SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) | \
-     SMM_B_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)))
+#define SMM_FEATURES_OF_F32_SCALES \
+    (SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)))
+
+#define SMM_FEATURES_OF_PLAIN_FP8 (SMM_A_TYPES(SMM_TYPES_FP8) | SMM_B_TYPES(SMM_TYPES_FP8) | SMM_FEATURES_OF_F32_SCALES)
 
 #define SMM_FEATURES_OF_16_BIT (SMM_A_TYPES(SMM_TYPES_16_BIT) | SMM_B_TYPES(SMM_TYPES_16_BIT))
 
@@ -46,6 +49,7 @@ typedef struct smm_product {
     smm_gemm_desc desc;
     smm_operand_facts a;
     smm_operand_facts b;
+    smm_deferred_scales deferred;
     const smm_device *device;
     int32_t sms;  ///< That it may use.
 } smm_product;
@@ -54,8 +58,8 @@ typedef struct smm_product {
 typedef struct smm_route {
     smm_prepass_kind a;
     smm_prepass_kind b;
-    bool defers_column_scales;  ///< Scales of B's rows that cover all of K go to the epilogue, where they can.
-    int32_t rank;               ///< Within a family the lowest rank wins, whatever the times.
+    bool defers_scales;  ///< Those that cover all of K go to the epilogue, where they can.
+    int32_t rank;        ///< Within a family the lowest rank wins, whatever the times.
 } smm_route;
 
 /// A way to launch a kernel.

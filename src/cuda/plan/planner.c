@@ -62,31 +62,18 @@ static int list_offers(const smm_gemm_desc *desc, const smm_device *device, smm_
     return count;
 }
 
-// Makes an alpha of scales that are one for each row of B.
-static bool defer_column_scales(smm_gemm_desc *desc) {
-    const smm_scales scales = desc->b.scales;
-    // A kernel that applies them in its loop rounds differently, so a batch-invariant product keeps to those.
-    if (scales.type != SMM_TYPE_F32 || scales.block_rows != 1 || scales.row_stride == 0 || scales.block_k < desc->k ||
-        desc->k == 0 || desc->alpha.type != SMM_TYPE_NONE || desc->b.row_order != SMM_ROWS_IN_ORDER ||
-        smm_groups_along_k(desc->grouping) || desc->batch_invariant) {
-        return false;
-    }
-    desc->alpha =
-        (smm_broadcast){.type = SMM_TYPE_F32, .column_stride = scales.row_stride, .group_stride = scales.group_stride};
-    desc->b.scales = (smm_scales){.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS};
-    return true;
-}
-
 static void follow_route(const smm_product *given, smm_route route, smm_routed *routed) {
     routed->route = route;
     routed->product = *given;
     routed->prepasses = smm_prepasses_plan(&given->desc, route.a, route.b, &routed->product.desc);
-    routed->alpha_is_b_scales = route.defers_column_scales && defer_column_scales(&routed->product.desc);
+    if (route.defers_scales) {
+        routed->product.deferred = smm_defer_scales(&routed->product.desc);
+    }
     find_facts(&routed->product);
 }
 
 static bool are_same_route(const smm_route *one, const smm_route *other) {
-    return one->a == other->a && one->b == other->b && one->defers_column_scales == other->defers_column_scales &&
+    return one->a == other->a && one->b == other->b && one->defers_scales == other->defers_scales &&
            one->rank == other->rank;
 }
 
@@ -101,6 +88,9 @@ static bool streams_first(const smm_gemm_desc *desc, const smm_device *device, c
     const int64_t rows = smm_grouping_is_static(desc->grouping) ? typical : smm_min(typical + typical / 2, desc->m);
     if (device->capability != SMM_HOPPER_CAPABILITY || forcing->prefix_length > 0) {
         return rows <= 16 || forcing->prefix_length > strlen("portable_");
+    }
+    if (desc->a.cast_type != SMM_TYPE_NONE) {  // They then save a launch.
+        return rows <= (desc->a.cast_rule == SMM_SCALE_GIVEN ? 16 : 8);
     }
     return rows <= (desc->b.type == SMM_TYPE_E2M1 ? 4 : 8) &&
            !(desc->a.scales.type == SMM_TYPE_F32 && desc->b.scales.type == SMM_TYPE_F32);
@@ -195,9 +185,11 @@ smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *devic
     smm_offer offers[MOST_OFFERS];
     const int count = list_offers(desc, device, offers);
     choice->family = NULL;
-    for (int i = streams_first(desc, device, &forcing) ? 0 : 1; i < FAMILY_COUNT && choice->family == NULL; i++) {
+    for (int i = 0; i < FAMILY_COUNT && choice->family == NULL; i++) {
         for (int offer = 0; offer < count; offer++) {
-            consider_offer(families[i], &offers[offer], &forcing, choice);
+            if (families[i] != &smm_stream_family || streams_first(&offers[offer].product.desc, device, &forcing)) {
+                consider_offer(families[i], &offers[offer], &forcing, choice);
+            }
         }
     }
     if (choice->family == NULL) {

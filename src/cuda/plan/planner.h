@@ -18,7 +18,6 @@ typedef struct smm_offer {
 typedef struct smm_routed {
     smm_route route;
     smm_prepasses prepasses;
-    bool alpha_is_b_scales;
     smm_product product;
 } smm_routed;
 

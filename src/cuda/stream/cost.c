@@ -16,7 +16,12 @@ double smm_stream_clocks(const smm_stream_kernel *kernel, const smm_product *pro
     const double lone_slowdown = 1.6;
     const double memory_latency = 1500;
     const double fragments_m = kernel->tile_m / (double)MMA_ROWS;
-    const double a_clocks = (smm_stream_traits_of(kernel->a).bits == 4 ? decode_clocks : 6) * kernel->tile_m;
+    const double cast_clocks = 36;
+    const bool decodes_a = smm_stream_traits_of(kernel->a).element == SMM_TYPE_E2M1;
+    const double a_clocks = (kernel->a == SMM_STREAM_CAST ? cast_clocks
+                             : decodes_a                  ? decode_clocks
+                                                          : 6) *
+                            kernel->tile_m;
     const double b_clocks = (decode_clocks + mma_clocks * fragments_m) * kernel->tile_n;
     const double step = (a_clocks + b_clocks) * kernel->step_k / 256 + turn_clocks;
     const int64_t k_tiles = smm_ceil_div(desc->k, kernel->step_k);

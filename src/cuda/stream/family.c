@@ -17,15 +17,18 @@ static smm_kernel_row row(int32_t index) {
     const smm_stream_traits b = smm_stream_traits_of(kernel->b);
     const smm_features formats = SMM_A_TYPES(SMM_TYPE_BIT(a.element)) | SMM_A_SCALE_TYPES(SMM_TYPE_BIT(a.scale)) |
                                  SMM_B_TYPES(SMM_TYPE_BIT(b.element)) | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(b.scale));
+    const smm_features cast = SMM_A_TYPES(SMM_TYPES_16_BIT) | SMM_A_CAST_TYPES(SMM_TYPE_BIT(SMM_TYPE_E4M3)) |
+                              SMM_A_CAST_RULE(SMM_SCALE_AMAX) | SMM_A_CAST_RULE(SMM_SCALE_POW2);
     return (smm_kernel_row){.name = kernel->image->name,
                             .tile_m = kernel->tile_m,
                             .tile_n = kernel->tile_n,
                             .tile_k = kernel->step_k,
-                            .features = SMM_FEATURES_OF_SHARED_CODE | SMM_FEATURES_OF_TILED_SCALES | formats};
+                            .features = SMM_FEATURES_OF_SHARED_CODE | SMM_FEATURES_OF_TILED_SCALES | formats |
+                                        (kernel->a == SMM_STREAM_CAST ? cast : 0)};
 }
 
 static bool route(int32_t index, const smm_product *given, smm_route *route) {
-    (void)route;  // They read their operands in place.
+    route->rank = kernels[index].a == SMM_STREAM_CAST ? -1 : 0;  // One launch is quicker than two.
     return smm_stream_takes(&kernels[index], given);
 }
 

@@ -16,7 +16,8 @@ static int64_t stage_bytes(const smm_stream_kernel *kernel, const smm_gemm_desc 
 
 int32_t smm_stream_slots(const smm_stream_kernel *kernel, const smm_product *product, int32_t warps) {
     const int64_t block_bytes = smm_stream_stages(kernel->tile_n) * stage_bytes(kernel, &product->desc) * warps;
-    return (int32_t)smm_min(SMM_STREAM_WARPS_ON_SM / warps, smm_blocks_that_fit(product->device, block_bytes));
+    return (int32_t)smm_min(smm_stream_warps_on_sm(kernel->a, kernel->tile_m) / warps,
+                            smm_blocks_that_fit(product->device, block_bytes));
 }
 
 // As much as leaves each SM room for its share of the blocks.
@@ -76,6 +77,9 @@ smm_status smm_stream_run(const smm_stream_kernel *kernel, const smm_call *call)
         .end_step = (uint32_t)smm_round_up(k_tiles, warps),
         .stage_bytes = (uint32_t)stage_bytes(kernel, desc),
         .stage_rows = (uint32_t)stage_rows(kernel, desc),
+        .cast_source = desc->a.type,
+        .cast_rule = desc->a.cast_rule,
+        .cast_scales = smm_stream_cast_scales_of(desc),
         .schedule = call->schedule,
         .epilogue = call->epilogue,
     };

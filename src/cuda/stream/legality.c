@@ -23,9 +23,17 @@ static bool has_format(const smm_gemm_desc *desc, const smm_operand *operand, co
     return facts->has_step_scales && (scales->type == SMM_TYPE_NONE || rows_by_shift);
 }
 
+static bool can_cast(const smm_stream_kernel *kernel, const smm_gemm_desc *desc) {
+    const smm_stream_cast_scales scales = smm_stream_cast_scales_of(desc);
+    return desc->a.cast_type != SMM_TYPE_NONE && desc->a.global_scale == SMM_GLOBAL_SCALE_NONE &&
+           (scales == SMM_CAST_GIVEN || (desc->a.scales.block_rows == 1 && smm_stream_finds_scales(kernel->tile_m))) &&
+           (scales != SMM_CAST_BY_ROWS ||
+            (desc->grouping == SMM_GROUPING_DENSE && desc->m <= SMM_STREAM_MOST_SCANNED_ROWS));
+}
+
 bool smm_stream_takes(const smm_stream_kernel *kernel, const smm_product *product) {
     const smm_gemm_desc *desc = &product->desc;
-    return desc->k > 0 && desc->k <= SMM_LONGEST_TUNED_K &&
+    return desc->k > 0 && desc->k <= SMM_LONGEST_TUNED_K && (kernel->a != SMM_STREAM_CAST || can_cast(kernel, desc)) &&
            has_format(desc, &desc->a, &product->a, desc->m, kernel->a) &&
            has_format(desc, &desc->b, &product->b, desc->n, kernel->b) &&
            smm_stream_most_tiles(kernel, desc) <= INT32_MAX;

@@ -29,6 +29,12 @@ static inline int64_t smm_stream_most_tiles(const smm_stream_kernel *kernel, con
     return smm_most_tiles(desc, kernel->tile_m, smm_stream_column_tiles(kernel, desc));
 }
 
+static inline smm_stream_cast_scales smm_stream_cast_scales_of(const smm_gemm_desc *desc) {
+    return desc->a.cast_rule == SMM_SCALE_GIVEN        ? SMM_CAST_GIVEN
+           : desc->a.scales.block_k == SMM_STREAM_SPAN ? SMM_CAST_BY_SPANS
+                                                       : SMM_CAST_BY_ROWS;
+}
+
 /// legality.c: whether the kernel takes a product whose features it lists.
 bool smm_stream_takes(const smm_stream_kernel *kernel, const smm_product *product);
 

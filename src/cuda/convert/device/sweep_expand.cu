@@ -19,6 +19,8 @@ SMM_DEVICE void make_pairs(const Piece &piece, uint32_t (&pairs)[terms][4]) {
         for (uint32_t &pair : pairs[0]) {
             pair = smm_mul_bf16x2(pair, scale);
         }
+    } else if constexpr (source_bits < 16) {
+        smm_decode_piece(piece, pairs[0]);
     } else {
 #pragma unroll
         for (int i = 0; i < 4; i++) {

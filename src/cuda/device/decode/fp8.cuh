@@ -24,15 +24,21 @@ static __device__ __forceinline__ float smm_decode_e4m3_scale(uint32_t code) {
     return smm_cvt_f32_f16(smm_cvt_f16x2_e4m3x2(code));
 }
 
-/// Eight codes as pairs of f16 or bf16, in the order of e2m1's decoders: pair i holds elements i and i + 4.
+/// Two of a word's four codes, as a pair of f16 or bf16.
+template <smm_type kType, smm_type kTo>
+static __device__ __forceinline__ uint32_t smm_decode_fp8_half(uint32_t codes, int half) {
+    const uint32_t halves = smm_widen_fp8<kType>(codes, half);
+    return kTo == SMM_TYPE_F16
+               ? halves
+               : smm_cut_to_bf16x2(smm_cvt_f32_f16(smm_half_of(halves, 0)), smm_cvt_f32_f16(smm_half_of(halves, 1)));
+}
+
+/// Eight codes likewise, in the order of e2m1's decoders: pair i holds elements i and i + 4.
 template <smm_type kType, smm_type kTo = SMM_TYPE_BF16>
 static __device__ __forceinline__ void smm_decode_fp8(uint32_t low_codes, uint32_t high_codes, uint32_t (&pairs)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        const uint32_t halves =
-            smm_widen_fp8<kType>(__byte_perm(low_codes, high_codes, i < 2 ? 0x5140 : 0x7362), i % 2);
-        pairs[i] =
-            kTo == SMM_TYPE_F16 ? halves : smm_cut_to_bf16x2(smm_cvt_f32_f16(halves), smm_cvt_f32_f16(halves >> 16));
+        pairs[i] = smm_decode_fp8_half<kType, kTo>(__byte_perm(low_codes, high_codes, i < 2 ? 0x5140 : 0x7362), i % 2);
     }
 }
 

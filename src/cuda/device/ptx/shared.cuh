@@ -61,6 +61,10 @@ static __device__ __forceinline__ void smm_stmatrix_x4(uint32_t address, const u
                  : "memory");
 }
 
+static __device__ __forceinline__ void smm_store_shared_half(uint32_t address, uint32_t low_half) {
+    asm volatile("st.shared.b16 [%0], %1;" : : "r"(address), "h"(static_cast<uint16_t>(low_half)) : "memory");
+}
+
 /// Starts copying the first `bytes` (0 to 4) of an aligned word from global memory, and zeros the rest.
 static __device__ __forceinline__ void smm_cp_async_word(uint32_t target, const void *source, uint32_t bytes) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" : : "r"(target), "l"(source), "r"(bytes) : "memory");
@@ -102,4 +106,10 @@ static __device__ __forceinline__ void smm_store_global_if(bool wanted, void *ta
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}"
                  :
                  : "l"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(int{wanted}));
+}
+
+static __device__ __forceinline__ void smm_store_global_if(bool wanted, void *target, uint16_t half) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}"
+                 :
+                 : "l"(target), "h"(half), "r"(int{wanted}));
 }

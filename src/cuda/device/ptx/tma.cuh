@@ -93,6 +93,13 @@ static __device__ __forceinline__ void smm_tma_prefetch_3d(const void *map, int 
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" : : "l"(map), "r"(x), "r"(y), "r"(z));
 }
 
+/// Prefetches the box that smm_tma_load_5d() would load.
+static __device__ __forceinline__ void smm_tma_prefetch_5d(const void *map, int x, int y, int z) {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, 0, 0, %2, %3}];"
+                 :
+                 : "l"(map), "r"(x), "r"(y), "r"(z));
+}
+
 /// Copies bytes without a map. Both addresses and the size are multiples of 16.
 static __device__ __forceinline__ void smm_bulk_load(uint32_t target, const void *source, uint32_t bytes,
                                                      uint32_t barrier) {

@@ -45,12 +45,16 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
             [&](auto count) { smm_main_loop_16bit<decltype(count)::value>(params, consumer, steps, sums); });
     } else if constexpr (kWhich == SMM_LOOP_FOLD) {
         smm_main_loop_fold(params, consumer, work, with_active_count, sums);
+    } else if constexpr (kPromotes) {
+        const WeightPlaces places(params, consumer, work.column);
+        with_active_count(
+            [&](auto count) { smm_main_loop_promoted<decltype(count)::value>(consumer, places, steps, sums); });
     } else {
         const WeightPlaces places(params, consumer, work.column);
         const int last_k_size = params.schedule.k - work.k - (steps - 1) * kTileK;
         const bool ends_short = kHasShortSteps && steps > 0 && last_k_size <= kTileK / 2;
         with_active_count([&](auto count) {
-            smm_main_loop_decode<decltype(count)::value>(params, consumer, places, steps - ends_short, sums);
+            smm_main_loop_decode<decltype(count)::value>(consumer, places, steps - ends_short, sums);
             if (ends_short) {
                 smm_decode_short_step<decltype(count)::value>(consumer, places, last_k_size, sums);
             }
@@ -58,20 +62,39 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
     }
 }
 
+template <bool kGated>
+static __device__ __forceinline__ void smm_store_rounded(const smm_hopper_params &params, const Consumer &consumer,
+                                                         const Work &work, uint32_t lap, Sums &sums) {
+    smm_stage_rounded<kGated>(params, consumer, work.rows, params.tma_store, lap, sums);
+    if (!params.stores_vectors) {
+        smm_copy_strip<kGated, uint16_t>(params.epilogue, consumer, work);
+    } else if (work.first_own_row != work.rows) {
+        smm_copy_strip<kGated, uint4>(params.epilogue, consumer, work);
+    }
+}
+
 /// Returns false if this warp has nothing more to do.
 static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &params, const Consumer &consumer,
-                                                       const Work &work, uint32_t lap, float factor, Sums &sums) {
+                                                       const Work &work, int lap, float factor, Sums &sums) {
+    const smm_activation activation = params.epilogue.activation;
     if (params.split * kTeams > 1 && !smm_add_shares(params, consumer, work.rows, sums)) {
         return false;
     }
-    if (params.rounds_in_registers) {
-        smm_finish_in_registers(params.epilogue, work, factor, sums);
-        smm_stage_rounded(params, consumer, work.rows, params.tma_store, lap, sums);
-        if (work.tma_rows != work.rows) {
-            smm_copy_strip(params.epilogue, consumer, work);
-        }
-    } else {
+    if (!params.rounds_in_registers) {
         smm_store_general(params, consumer, work, factor, sums);
+        return true;
+    }
+    if (params.has_inputs && lap >= 0) {
+        smm_apply_inputs(consumer, work.rows, lap, sums);
+    } else if (factor != 1.0F) {
+        smm_for_sums(work.rows, sums, [factor](float sum) { return __fmul_rn(sum, factor); });
+    }
+    if (smm_is_gated(activation)) {
+        smm_apply_gate(activation, work.rows, sums);
+        smm_store_rounded<true>(params, consumer, work, lap, sums);
+    } else {
+        smm_with_plain_activation(activation, [&](auto function) { smm_for_sums(work.rows, sums, function); });
+        smm_store_rounded<false>(params, consumer, work, lap, sums);
     }
     return true;
 }
@@ -79,12 +102,10 @@ static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &
 static __device__ __forceinline__ void smm_consume(const smm_hopper_params &params, int warp) {
     Consumer consumer(params, warp);
     const ScaleRows scale_rows(params, consumer);
-    float factor = Decoder::kFactor;
+    float factor = kDecodingFactor;
     // A tile of nothing, while there is nothing else to do, brings a long epilogue into the instruction cache.
-    const bool rehearses = smm_hopper_activates_in_registers(kLoop, kTileM, kTileN) && params.rounds_in_registers &&
-                           !params.tma_store && params.split * kTeams == 1;
-    for (int lap = rehearses ? -1 : 0;; lap++) {
-        Work work = {.column = params.epilogue.n, .tma_rows = -1};
+    for (int lap = !kSwapped && params.rehearses ? -1 : 0;; lap++) {
+        Work work = {.column = params.epilogue.n, .first_own_row = -1};
         if (lap >= 0) {
             if (lap == 0) {
                 smm_grid_dependency_wait();
@@ -96,15 +117,16 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
             if (work.rows == 0) {
                 break;
             }
-            if (params.epilogue.has_factors && (lap == 0 || params.factors_vary)) {
-                factor = smm_uniform(smm_group_factor_product(params.epilogue, work.group) * Decoder::kFactor);
+            if (params.epilogue.has_factors && !params.has_inputs && (lap == 0 || params.factors_vary)) {
+                factor = smm_uniform(smm_group_factor_product(params.epilogue, work.group) * kDecodingFactor);
             }
         }
         Sums sums;
         consumer.scales.start(work);
         smm_main_loop<kLoop>(params, consumer, scale_rows, work, sums);
-        if (params.only_rounds && work.tma_rows == work.rows) {  // Tensor cores are idle, so the usual case is short.
-            smm_stage_rounded(params, consumer, work.rows, true, lap, sums);
+        // Tensor cores are idle, so the usual case is short.
+        if (params.only_rounds && work.first_own_row == work.rows) {
+            smm_stage_rounded<false>(params, consumer, work.rows, true, lap, sums);
         } else if (!smm_finish_tile(params, consumer, work, lap, factor, sums)) {
             break;
         }

@@ -109,16 +109,20 @@ class Consumer {
 
     /// Waits for the other warps of the warpgroup.
     __device__ __forceinline__ void meet() const {
-        smm_bar_sync(kFirstWarpgroupBarrier + index, 128);
+        smm_bar_sync(barrier(), 128);
     }
 
     /// The same, and returns whether `condition` held in all their threads.
     __device__ __forceinline__ bool all(bool condition) const {
         // The vote changes nothing, but tells the compiler that the lanes agree.
-        return __all_sync(kAllLanes, smm_bar_all(kFirstWarpgroupBarrier + index, 128, condition));
+        return __all_sync(kAllLanes, smm_bar_all(barrier(), 128, condition));
     }
 
   private:
+    __device__ __forceinline__ uint32_t barrier() const {
+        return kFirstWarpgroupBarrier + team * kTeamSize + index;
+    }
+
     /// If the compiler knew its upper half, it would spend an instruction on that for each operand of each wgmma.
     static __device__ __forceinline__ uint64_t kept_descriptor(uint32_t offset) {
         const uint64_t descriptor =

@@ -29,20 +29,24 @@ static __device__ __forceinline__ Work smm_share_of_tile(const smm_hopper_params
         column_tile = column_tile * params.multicast + static_cast<int>(smm_cluster_rank());
     }
     const bool ends_d = tile.row + tile.rows == params.schedule.m;
+    // TMA is slow to fill rows that do not exist.
+    const int overlap = params.overlaps_last_tile && tile.row > 0 ? smm_parts_of(tile.rows) * kPartRows - tile.rows : 0;
+    const int row = tile.row - overlap;
+    const int rows = tile.rows + overlap;
     const uint32_t k = tile.k_begin + begin;
     const smm_scale_words &scales = params.a_scales;
-    const uint32_t scale_bytes = tile.group * static_cast<uint32_t>(scales.group_stride) +
-                                 tile.row * scales.row_stride + k / SMM_HOPPER_SCALE_K * scales.word_stride;
-    return {.rows = tile.rows,
+    const uint32_t scale_bytes = tile.group * static_cast<uint32_t>(scales.group_stride) + row * scales.row_stride +
+                                 k / SMM_HOPPER_SCALE_K * scales.word_stride;
+    return {.rows = rows,
             .steps = static_cast<int32_t>((end - begin + kTileK - 1) / kTileK),
             .group = tile.group,
             .column = column_tile * kTileN,
-            .row = tile.row,
+            .row = row,
             .k = static_cast<int32_t>(k),
             .first_scale = params.a_scale_route == SMM_SCALES_BY_WORDS ? 0 : static_cast<int32_t>(scale_bytes / 4 % 4),
-            .tma_rows = !params.tma_store ? 0
-                        : ends_d          ? tile.rows
-                                          : tile.rows / kPartRows * kPartRows};
+            .first_own_row = !params.tma_store ? overlap
+                             : ends_d          ? rows
+                                               : rows / kPartRows * kPartRows};
 }
 
 using Scheduler = TileScheduler<kTileM, kPartRows>;

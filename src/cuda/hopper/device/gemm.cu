@@ -7,7 +7,7 @@
 //   operand warp:  wait empty -> TMA copies a step of A and B           -> stage ring -> consumers
 //   scale warp:    wait empty -> copies that step's scales              -> stage ring -> consumers
 //   consumers:     wait full  -> wgmma -> release; at the end, epilogue -> staging    -> store warp
-//   store warp:    has TMA write the staged tile
+//   store warp:    fetches the tile's bias and scales for the epilogue; has TMA write the staged tile
 //
 // A cluster either shares a tile's rows of A by multicast, or splits the K of its one tile.
 // Assumes (checked by the plan): A is K-major, B is K-major or 16-bit, and the rows of both start on 16 bytes.
@@ -86,9 +86,7 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
         smm_wait_for_set_up<kHelpersBarrier>(params);
         if (warp == kStoreWarp) {
             smm_prefetch_first_tile(params);
-            if (smm_elect_one()) {
-                smm_send_tiles(params);
-            }
+            smm_serve_epilogues(params);
         } else if constexpr (kHasScales) {
             smm_load_scales(params);
         }
@@ -100,6 +98,9 @@ static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &param
     if (smm_elect_one()) {
         smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + kHasScales);
         smm_shared().stage_ring.init(warp, 1 + kHasScales, kTeamWarps * kArrivingLanes * params.multicast);
+        if (params.has_inputs) {
+            smm_shared().inputs.init(kConsumerWarps - 1 - warp, 1, kConsumerWarps);
+        }
         if (params.tma_store) {
             smm_shared().staged.init(kConsumerWarps - 1 - warp, 4, 1);
         } else if (warp < kTeamWarps) {

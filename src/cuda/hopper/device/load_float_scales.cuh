@@ -13,7 +13,8 @@ class FloatScales {
         : params_(params), work_(work), b_(start_of(params.b_scales, step_in_chunk())) {
         const int shift = params.b_scales.entry_shift;
         const int columns = min(kTileN, params.epilogue.n - work.column);
-        b_entries_ = params.b_scales.data == nullptr ? 0 : (columns + (1 << shift) - 1) >> shift;
+        b_entries_ =
+            params.b_scales.data == nullptr ? 0 : (columns + (1 << shift) - 1) >> shift << params.b_scales.pair_shift;
         first_b_ = b_offset(lane_ / kChunkSteps);
     }
 
@@ -55,7 +56,8 @@ class FloatScales {
 
     __device__ __forceinline__ uint32_t b_offset(int entry) const {
         const smm_scale_words &b = params_.b_scales;
-        return (smm_b_scale_row(params_, work_.column + (entry << b.entry_shift)) >> b.row_shift) * b.row_stride;
+        const int column = (entry >> b.pair_shift << b.entry_shift) + (entry & b.pair_shift);
+        return (smm_b_scale_row(params_, work_.column + column) >> b.row_shift) * b.row_stride;
     }
 
     /// Copies B's scales for the chunk that starts at `step`.
@@ -65,7 +67,7 @@ class FloatScales {
         const unsigned char *source = b_ + step * params_.b_scales.word_stride;
         smm_cp_async_word_if(first < b_entries_, target, source + first_b_);
 #pragma unroll 2
-        for (int i = 8; kBScaleEntries > 8 && i < b_entries_; i += 8) {
+        for (int i = 8; kMostBScales > 8 && i < b_entries_; i += 8) {
             smm_cp_async_word_if(first + i < b_entries_, target + 4 * i, source + b_offset(first + i));
         }
     }

@@ -97,13 +97,16 @@ static __device__ __forceinline__ void smm_prefetch_first_wave(const smm_hopper_
 /// It stops when the loads begin, which would queue behind it. One thread calls it.
 static __device__ __forceinline__ void smm_prefetch_early(const smm_hopper_params &params, const Work &work) {
     constexpr uint32_t kTurns = 8;  // The tiles of a row all want the same A, so they take turns.
-    const int steps = params.b_reorder_shift != 0 ? 0 : min(params.early_steps, work.steps);
+    const int steps = min(params.early_steps, work.steps);
 #pragma unroll 1
     for (int step = params.first_wave.steps; step < steps && atomicOr(&smm_shared().loading, 0) == 0; step++) {
         const int k = work.k + step * kTileK;
         const auto prefetch_b = [&](int, int x, int y, int z) { smm_tma_prefetch_3d(&params.b, x, y, z); };
         if (kLoop == SMM_LOOP_16BIT && params.b_n_major) {
             smm_for_b_boxes<kNMajorB>(params, work, k, prefetch_b);
+        } else if (params.b_reorder_shift != 0) {
+            smm_for_b_boxes<kReorderedB>(params, work, k,
+                                         [&](int, int x, int y, int z) { smm_tma_prefetch_5d(&params.b, x, y, z); });
         } else {
             smm_for_b_boxes<kPlainB>(params, work, k, prefetch_b);
         }

@@ -9,8 +9,8 @@
 
 #include "cuda/hopper/device/consumer.cuh"
 
-/// The scale of each of a thread's sums in one slab and step.
-template <int kColumns>
+/// The scale of each of a thread's sums in one slab and step. With kPaired, odd columns have scales of their own.
+template <int kColumns, bool kPaired>
 class StepScales {
   public:
     /// `rows` are the offsets of this thread's two, among the scales of the operand on the 64-row side.
@@ -39,8 +39,8 @@ class StepScales {
 #pragma unroll
         for (int i = first; i < first + kCount; i++) {
             if constexpr (kHasScales) {
-                const float scale =
-                    of_row_[i / 2 % 2] * of_column_[kSwapped ? i / 4 * 2 + i % 2 : 2 * i / kColumnsPerBScale];
+                const int entry = kSwapped ? i / 4 : i / 4 * 8 / kColumnsPerBScale;
+                const float scale = of_row_[i / 2 % 2] * of_column_[kSwapped || kPaired ? 2 * entry + i % 2 : entry];
                 sums[i] = fmaf(scale, step_sums[i - first], sums[i]);
             } else {
                 sums[i] += step_sums[i - first];
@@ -50,7 +50,7 @@ class StepScales {
     }
 
   private:
-    static constexpr int kColumnScales = kSwapped ? kColumns / 4 : kBScaleEntries;
+    static constexpr int kColumnScales = kSwapped ? kColumns / 4 : kBScaleEntries << kPaired;
     float of_row_[2];
     float of_column_[smm_most(kColumnScales, 1)];
 };
@@ -64,13 +64,13 @@ struct ScaleRows {
         for (int i = 0; i < 2 * kSlabs; i++) {
             const int row = consumer.part_of(i / 2) * 64 + consumer.slab_row + i % 2 * 8;
             of_slab[i / 2][i % 2] =
-                smm_kept(kSwapped ? row >> params.b_scales.entry_shift : row * consumer.scales.row_bytes());
+                smm_kept(kSwapped ? smm_b_scale_entry(params, row) : row * consumer.scales.row_bytes());
         }
     }
 };
 
 /// A batch is the four wgmmas of one step for one piece of a slab.
-template <typename Form, int kActive>
+template <typename Form, int kActive, bool kPaired>
 class Fp8Loop {
   public:
     __device__ __forceinline__ Fp8Loop(const ScaleRows &rows, Consumer &consumer, Sums &sums)
@@ -117,7 +117,7 @@ class Fp8Loop {
     __device__ __forceinline__ void take_steps() {
         constexpr int kBatches = kSteps * kStepBatches;
         BatchSums sets[kSets];
-        StepScales<kColumns> scales[2];
+        StepScales<kColumns, kPaired> scales[2];
         const unsigned char *a_scales[kSteps];
         const float *b_scales[kSteps];
         uint32_t slots[kSteps];
@@ -181,7 +181,9 @@ static __device__ __forceinline__ void smm_main_loop_fp8(const smm_hopper_params
             constexpr auto kA = static_cast<smm_type>(decltype(a)::value);
             constexpr auto kB = static_cast<smm_type>(decltype(b)::value);
             using Form = WgmmaForm<kSwapped ? kB : kA, kSwapped ? kA : kB>;
-            Fp8Loop<Form, kActive>(rows, consumer, sums).run(steps);
+            smm_with_constant<0, kCanPairScales && !kSwapped>(params.b_scales.pair_shift, [&](auto paired) {
+                Fp8Loop<Form, kActive, decltype(paired)::value>(rows, consumer, sums).run(steps);
+            });
         });
     });
 }

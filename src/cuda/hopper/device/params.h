@@ -86,9 +86,9 @@ SMM_VARIANT_FACT int smm_hopper_shared_bytes(int residents) {
     return 228 * 1024 / residents / 1024 * 1024 - 1024;
 }
 
-/// The columns of one TMA store: a swizzled box where they divide the tile, and otherwise its whole width.
-SMM_VARIANT_FACT int smm_hopper_store_columns(int tile_n) {
-    return tile_n % 64 == 0 ? 64 : tile_n;
+/// The columns of one TMA store, of the `columns` of D that a consumer holds. Boxes of 64 and of 32 are swizzled.
+SMM_VARIANT_FACT int smm_hopper_store_columns(int columns) {
+    return columns % 64 == 0 ? 64 : columns;
 }
 
 /// The columns that SMM_LOOP_FP8 gives one scale of B: the most that never straddle a multiple of 128.
@@ -96,10 +96,22 @@ SMM_VARIANT_FACT int smm_hopper_scale_columns(int tile_n) {
     return (tile_n | 128) & -(tile_n | 128);
 }
 
-/// Whether a bias and an activation can be applied in registers, ahead of a TMA store. That is unrolled code which
-/// needs spare registers, so it is kept for the small 16-bit tiles, where the epilogue is much of the time.
-SMM_VARIANT_FACT bool smm_hopper_activates_in_registers(smm_hopper_loop loop, int tile_m, int tile_n) {
-    return loop == SMM_LOOP_16BIT && tile_m * tile_n <= 128 * 128;
+/// Whether each 128 of K is summed from zero and then joins an f32 total, in place of tensor cores keeping the total.
+SMM_VARIANT_FACT bool smm_hopper_promotes(smm_hopper_loop loop, smm_type a, smm_type a_scales, smm_type b_scales) {
+    return loop == SMM_LOOP_DECODE ? a_scales == SMM_TYPE_F32 || b_scales == SMM_TYPE_F32 ||
+                                         (a == SMM_TYPE_F16 && b_scales == SMM_TYPE_E8M0)
+                                   : loop != SMM_LOOP_16BIT;
+}
+
+/// Whether a loop with f32 scales of B can give SwiGLU's gates, which alternate with their partners, scales of their
+/// own. Unswapped, that takes twice the registers.
+SMM_VARIANT_FACT bool smm_hopper_can_pair_scales(smm_hopper_loop loop, int tile_n) {
+    return smm_hopper_is_swapped(loop) || (tile_n >= 64 && tile_n <= 128);
+}
+
+/// The one tile whose stages and scales fill the shared memory cannot apply a scale to each row in registers.
+SMM_VARIANT_FACT bool smm_hopper_has_room_for_row_scales(smm_hopper_loop loop, int tile_m, smm_type b_scales) {
+    return loop != SMM_LOOP_FP8 || tile_m < 256 || b_scales == SMM_TYPE_NONE;
 }
 
 /// A CUtensorMap.
@@ -118,6 +130,7 @@ typedef struct smm_scale_words {
     int32_t row_bytes;    ///< One-byte scales in a row; what follows them is padding.
     int32_t k_shift;      ///< log2 of the K that a one-byte scale covers, over 16.
     int32_t entry_shift;  ///< log2 of the rows for which one f32 scale is fetched.
+    int32_t pair_shift;   ///< 1 if two are: for the even rows and for the odd ones.
     bool tiled;
     bool in_bulk;  ///< A step's one-byte scales are whole 128x4 units, which start on 16 bytes.
     smm_row_order row_order;
@@ -183,9 +196,13 @@ typedef struct smm_hopper_params {
     bool factors_vary;          ///< From one group to the next.
     bool b_n_major;
     bool b_is_read_once;
+    bool overlaps_last_tile;  ///< A tile that the end of A would cut short starts earlier, so that its parts are whole.
     bool rounds_in_registers;  ///< D is 16-bit, and its epilogue needs no other way out.
+    bool has_inputs;           ///< That, and there is a bias, or a scale for each row or column.
+    bool stores_vectors;       ///< That, and D's rows are whole, aligned runs of 16 bytes.
     bool tma_store;            ///< That, and whole parts of D are left to TMA.
     bool only_rounds;          ///< That, and nothing is applied to the sums.
+    bool rehearses;            ///< See smm_consume().
     smm_row_codes a_codes;
 } smm_hopper_params;
 

@@ -61,3 +61,9 @@ class ScaleRing {
 static __device__ __forceinline__ uint32_t smm_b_scale_row(const smm_hopper_params &params, int column) {
     return smm_stored_row(params.b_scales.row_order, smm_true_column(params.epilogue.half_n, column));
 }
+
+/// Which of a step's f32 scales of B a swapped tile's column has.
+static __device__ __forceinline__ int smm_b_scale_entry(const smm_hopper_params &params, int column) {
+    const smm_scale_words &scales = params.b_scales;
+    return (column >> scales.entry_shift << scales.pair_shift) + (column & scales.pair_shift);
+}

@@ -15,7 +15,9 @@ struct alignas(16) Work {
     int32_t row;
     int32_t k;
     int32_t first_scale;  ///< Where TMA copies A's scales, the place of the first in its 16 bytes.
-    int32_t tma_rows;     ///< Those that TMA is to write: whole parts, or parts that the end of D cuts short.
+    /// The first row that the consumers write. Those before it are TMA's, which takes whole parts and parts that the
+    /// end of D cuts short, or else the tile's above.
+    int32_t first_own_row;
 };
 
 static __device__ __forceinline__ int smm_parts_of(int rows) {
@@ -28,7 +30,7 @@ constexpr int smm_scale_pitch(int entries) {
     return entries <= 8 ? 32 : (entries + 31) / 32 * 128 + 32;
 }
 constexpr int kAScalePitch = smm_scale_pitch(kAScaleEntries);
-constexpr int kBScalePitch = kByteScales ? kTileK / 64 * kScaleUnitBytes : smm_scale_pitch(kBScaleEntries);
+constexpr int kBScalePitch = kByteScales ? kTileK / 64 * kScaleUnitBytes : smm_scale_pitch(kMostBScales);
 
 /// Where a 128x4 unit keeps the word of a row.
 static __device__ __forceinline__ uint32_t smm_unit_offset(uint32_t row) {
@@ -57,21 +59,34 @@ struct RingBarriers {
 
 constexpr int kStagingBytes = smm_hopper_staging_bytes(kTileM, kTileN, kTeams);
 constexpr int kWorkSlots = 8;
+constexpr bool kHasRowScales = smm_hopper_has_room_for_row_scales(kLoop, kTileM, kBScaleType);
+
+/// What the epilogue applies to a column, in the order of smm_scale_and_bias().
+struct alignas(8) ColumnInputs {
+    float scale;
+    float bias;
+};
 
 template <int kStageBytes>
 struct SharedLayout {
     static constexpr int kStages = smm_least(kStageBytes / smm_stage_bytes(1), kStagesVary ? 12 : 16) / kTeams * kTeams;
     /// f32 scales arrive up to two chunks before their stage, so they have a longer ring, which shares its barriers.
-    static constexpr int kScaleSlots = kByteScales ? kStages : kStages + 2 * kChunkSteps - 1 <= 16 ? 16 : 32;
+    static constexpr int kScaleSlots = !kHasScales                           ? 1
+                                       : kByteScales                         ? kStages
+                                       : kStages + 2 * kChunkSteps - 1 <= 16 ? 16
+                                                                             : 32;
 
     unsigned char stages[kStageBytes];  // Each holds B's boxes, then A's.
     unsigned char staging[kStagingBytes];
-    unsigned char a_scales[kByteScales ? 4 : kScaleSlots][kAScalePitch];
+    unsigned char a_scales[kLoop == SMM_LOOP_FOLD ? 4 : kScaleSlots][kAScalePitch];
     unsigned char b_scales[kScaleSlots][kBScalePitch];
+    ColumnInputs column_inputs[kTileN];
+    float row_scales[kHasRowScales ? kTileM : 4];
     Work work[kWorkSlots];
     RingBarriers<kStages> stage_ring;
     RingBarriers<kWorkSlots> work_ring;
     RingBarriers<kTeamSize> staged;  // A slot for each consumer's share of the staging buffer.
+    RingBarriers<1> inputs;          // For `column_inputs` and `row_scales`.
     uint64_t inbox_full[kTeamWarps];
     uint32_t stage_starts[kStages];  // See StageSpace.
     volatile uint32_t sinks[2];      // For values that are loaded only to warm a cache.
@@ -183,6 +198,7 @@ static __device__ __forceinline__ Work smm_take_work(WorkRing &ring) {
 static __device__ __forceinline__ Work smm_read_work(const WorkRing &ring) {
     ring.wait_full();
     const Work &work = smm_shared().work[ring.slot];
-    return {smm_uniform(work.rows), smm_uniform(work.steps), smm_uniform(work.group),       smm_uniform(work.column),
-            smm_uniform(work.row),  smm_uniform(work.k),     smm_uniform(work.first_scale), smm_uniform(work.tma_rows)};
+    return {smm_uniform(work.rows),        smm_uniform(work.steps),        smm_uniform(work.group),
+            smm_uniform(work.column),      smm_uniform(work.row),          smm_uniform(work.k),
+            smm_uniform(work.first_scale), smm_uniform(work.first_own_row)};
 }

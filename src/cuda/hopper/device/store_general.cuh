@@ -33,16 +33,17 @@ static __device__ __forceinline__ void smm_stage_quads(const Sums &sums, float *
 /// Calls `finish(row, column, sums)`, with the place in the tile, for this thread's share of the staged runs.
 template <typename Finish>
 static __device__ __forceinline__ void smm_for_staged_runs(const Consumer &consumer, const float *buffer, int first,
-                                                           uint32_t lane, int rows, int columns, Finish finish) {
+                                                           uint32_t lane, const Work &work, int columns,
+                                                           Finish finish) {
     const int run = lane % kQuadRuns;
-    const int end = min(first + kPassQuads, kSwapped ? (rows + 7) / 8 : kStripQuads);
+    const int end = min(first + kPassQuads, kSwapped ? (work.rows + 7) / 8 : kStripQuads);
 #pragma unroll 1
     for (int quad = first + lane / kQuadRuns; quad < end; quad += 32 / kQuadRuns) {
         const int across = consumer.part_of(quad / kSlabQuads) * 64 + 16 * consumer.warp;
         const int along = quad % kSlabQuads * 8;
         const int row = kSwapped ? along + run % 4 * 2 + run / 8 : across + run;
         const int column = kSwapped ? across + run / 4 % 2 * kRunColumns : along;
-        if (row < rows && column < columns) {
+        if (row >= work.first_own_row && row < work.rows && column < columns) {
             const float4 *staged =
                 reinterpret_cast<const float4 *>(buffer + (quad - first) * kQuadFloats + run * kRunColumns);
             const float4 low = staged[0];
@@ -69,17 +70,10 @@ static __device__ __forceinline__ void smm_store_general(const smm_hopper_params
     for (int first = 0; first < kStripQuads; first += kPassQuads) {
         smm_stage_quads(sums, buffer, first, lane);
         __syncwarp();
-        if (epilogue.is_simple) {
-            const SimpleEpilogue simple(epilogue, work.group, work.row, work.column, factor);
-            smm_for_staged_runs(
-                consumer, buffer, first, lane, work.rows, columns,
-                [&](int row, int column, float(&x)[kRunColumns]) { simple.finish_run(row, column, x); });
-        } else {
-            smm_for_staged_runs(
-                consumer, buffer, first, lane, work.rows, columns, [&](int row, int column, float(&x)[kRunColumns]) {
-                    smm_finish_run(epilogue, work.group, work.row + row, work.column + column, factor, x);
-                });
-        }
+        smm_for_staged_runs(consumer, buffer, first, lane, work, columns,
+                            [&](int row, int column, float(&x)[kRunColumns]) {
+                                smm_finish_run(epilogue, work.group, work.row + row, work.column + column, factor, x);
+                            });
         __syncwarp();
     }
 }

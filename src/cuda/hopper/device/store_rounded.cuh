@@ -2,29 +2,45 @@
 // part of the staging buffer. Where another tile follows, the store warp has TMA write them meanwhile.
 #pragma once
 
-#include "cuda/device/ptx/convert.cuh"
+#include "cuda/device/ptx/grid.cuh"
 #include "cuda/device/ptx/tma.cuh"
-#include "cuda/hopper/device/consumer.cuh"
+#include "cuda/hopper/device/epilogue_in_registers.cuh"
 
-// A consumer stages pieces of kPartRows x kPieceColumns, each as boxes that lie one after another.
-constexpr int kPieces = kSwapped ? kParts : kSlabs;
-constexpr int kPieceColumns = kSwapped ? 64 : kTileN;
-constexpr int kPieceBytes = kPartRows * kPieceColumns * 2;
-constexpr int kStoreColumns = smm_hopper_store_columns(kPieceColumns);
-constexpr int kStoreBoxBytes = kPartRows * kStoreColumns * 2;
+/// A consumer stages kPieces of kPartRows x kColumns, each as boxes that lie one after another. A gate halves the
+/// width.
+template <bool kGated>
+struct Staging {
+    static constexpr int kPieces = kSwapped ? kParts : kSlabs;
+    static constexpr int kColumns = (kSwapped ? 64 : kTileN) >> kGated;
+    static constexpr int kBoxColumns = smm_hopper_store_columns(kColumns);
+    static constexpr int kRowBytes = 2 * kBoxColumns;
 
-/// Where a piece keeps the eight columns from 8 * `eight`.
-static __device__ __forceinline__ uint32_t smm_piece_offset(uint32_t row, uint32_t eight) {
-    if constexpr (kStoreColumns == 64) {
-        return eight / 8 * kStoreBoxBytes + row * kBoxBytes + ((eight ^ row) % 8) * 16;
-    } else {
-        return row * kStoreColumns * 2 + eight * 16;
+    static __device__ __forceinline__ const unsigned char *piece(int consumer, int index) {
+        return smm_shared().staging + (consumer * kPieces + index) * kPartRows * kColumns * 2;
     }
-}
 
-template <typename Round>
-static __device__ __forceinline__ void smm_stage_slab(uint32_t staging, const float (&sums)[kWidth / 2], int rows,
-                                                      Round round) {
+    /// The place in its tile of a piece's first row, and of its first column in D.
+    static __device__ __forceinline__ int first_row(int consumer, int index) {
+        return (kSwapped ? index : index * kTeamSize + consumer) * kPartRows;
+    }
+    static __device__ __forceinline__ int first_column(int consumer, const Work &work) {
+        return (work.column >> kGated) + (kSwapped ? consumer * kColumns : 0);
+    }
+
+    /// Where a piece keeps the eight columns from 8 * `eight`. Swapped, the pieces are one column of boxes, so rows
+    /// simply count on from one into the next.
+    static __device__ __forceinline__ uint32_t offset(uint32_t row, uint32_t eight) {
+        if constexpr (kBoxColumns == 64) {
+            return (eight / 8 * kPartRows + row) * kRowBytes + ((eight ^ row) % 8) * 16;
+        } else {
+            return row * kRowBytes + (kBoxColumns == 32 ? (eight ^ row / 2) % 4 : eight) * 16;
+        }
+    }
+};
+
+template <smm_type kType>
+static __device__ __forceinline__ void smm_stage_slab(uint32_t piece, const float (&sums)[kWidth / 2], int rows) {
+    using Layout = Staging<false>;
     const uint32_t lane = smm_lane();
     const uint32_t warp = threadIdx.x % 128 / 32;
 #pragma unroll
@@ -35,109 +51,144 @@ static __device__ __forceinline__ void smm_stage_slab(uint32_t staging, const fl
         uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            pairs[i] = round(sums[8 * j + 2 * i], sums[8 * j + 2 * i + 1]);
+            pairs[i] = smm_encode_word<kType>(&sums[8 * j + 2 * i]);
         }
-        // Swapped, the pieces are one column of boxes, so rows simply count on from one into the next.
         const uint32_t offset =
-            kSwapped ? smm_piece_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * j * kBoxBytes
-                     : smm_piece_offset(16 * warp + lane % 16, 2 * j + lane / 16);
-        smm_stmatrix_x4<kSwapped>(staging + offset, pairs);
+            kSwapped ? Layout::offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * j * Layout::kRowBytes
+                     : Layout::offset(16 * warp + lane % 16, 2 * j + lane / 16);
+        smm_stmatrix_x4<kSwapped>(piece + offset, pairs);
     }
 }
 
-static __device__ __forceinline__ const unsigned char *smm_staged_piece(int consumer, int piece) {
-    return smm_shared().staging + (consumer * kPieces + piece) * kPieceBytes;
-}
-
-static __device__ __forceinline__ int smm_piece_row(int consumer, int piece) {
-    return (kSwapped ? piece : piece * kTeamSize + consumer) * kPartRows;
-}
-
-/// Writes the rows of this warp's staged sums that are not TMA's to write.
-static __device__ __forceinline__ void smm_copy_strip(const smm_epilogue &epilogue, const Consumer &consumer,
-                                                      const Work &work) {
-    constexpr int kRowLanes = kSwapped ? 2 : 8;
-    constexpr int kRowsAtOnce = 32 / kRowLanes;
-    const smm_matrix &d = epilogue.d_layout;
-    const uint32_t thread = smm_kept(threadIdx.x % 128);
-    const uint32_t lane = thread % 32;
-    const int piece_row = lane / kRowLanes + (kSwapped ? 0 : thread / 32 * 16);
-    const int first_eight = lane % kRowLanes + (kSwapped ? thread / 32 * 2 : 0);
-    const int first_column = work.column + (kSwapped ? consumer.index * kPieceColumns : 0) + 8 * first_eight;
-    const int first_row = smm_piece_row(consumer.index, 0) + piece_row;
-    uint16_t *corner = static_cast<uint16_t *>(epilogue.d) + work.group * d.group_stride +
-                       (work.row + first_row) * d.row_stride + first_column;
+/// No thread has neighbouring results of a gate, so they are staged one at a time.
+template <smm_type kType>
+static __device__ __forceinline__ void smm_stage_gated(const Consumer &consumer, int rows, Sums &sums) {
+    using Layout = Staging<true>;
+    const uint32_t lane = smm_kept(smm_lane());
+    smm_for_quads(rows, sums, [&](int slab, int eight, float *quad) {
+        const uint32_t pair = smm_encode_word<kType>(quad);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; slab++) {
-#pragma unroll
-        for (int i = 0; i < (kSwapped ? kTileM : 16); i += kRowsAtOnce) {
-            const int row = smm_piece_row(0, slab) + i;
-            if (kSwapped && i % 32 == 0 && i >= work.rows) {
-                break;
-            }
-            const bool is_own = first_row + row >= work.tma_rows && first_row + row < work.rows;
-#pragma unroll
-            for (int column = 0; column < kPieceColumns; column += 64) {
-                const bool in_tile = column + 64 <= kPieceColumns || column + 8 * first_eight < kPieceColumns;
-                const uint4 words = *reinterpret_cast<const uint4 *>(
-                    smm_staged_piece(consumer.index, slab) + smm_piece_offset(piece_row + i, first_eight + column / 8));
-                smm_store_global_if(is_own && in_tile && first_column + column < epilogue.n,
-                                    corner + row * d.row_stride + column, words);
-            }
+        for (int i = 0; i < 2; i++) {
+            const uint32_t offset = kSwapped ? Layout::offset(lane % 4 * 2 + i, consumer.warp) +
+                                                   8 * eight * Layout::kRowBytes + 2 * smm_gated_column(lane)
+                                             : Layout::offset(16 * consumer.warp + lane / 4, eight / 2) +
+                                                   8 * i * Layout::kRowBytes + 2 * (eight % 2 * 4 + lane % 4);
+            smm_store_shared_half(smm_shared_address(Layout::piece(consumer.index, slab)) + offset, pair >> 16 * i);
         }
-    }
+    });
 }
 
 /// Stages this warp's sums, and if `hands_over` tells the store warp. `lap` counts this block's tiles.
+template <bool kGated>
 static __device__ __forceinline__ void smm_stage_rounded(const smm_hopper_params &params, const Consumer &consumer,
-                                                         int rows, bool hands_over, uint32_t lap, const Sums &sums) {
+                                                         int rows, bool hands_over, uint32_t lap, Sums &sums) {
     const Ring<&Shared::staged> staged = {static_cast<uint32_t>(consumer.index), lap % 2};
-    const auto round_slabs = [&](auto round) {
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; slab++) {
-            smm_stage_slab(smm_shared_address(smm_staged_piece(consumer.index, slab)), sums[slab], rows, round);
-        }
-    };
     if (hands_over) {
         staged.wait_empty();
     }
-    if (params.epilogue.d_layout.type == SMM_TYPE_BF16) {
-        round_slabs([](float a, float b) { return smm_cvt_bf16x2(a, b); });
-    } else {
-        round_slabs([](float a, float b) { return smm_cvt_f16x2(a, b); });
-    }
+    smm_with_type<SMM_TYPES_16_BIT>(params.epilogue.d_layout.type, [&]<smm_type kType>() {
+        if constexpr (kGated) {
+            smm_stage_gated<kType>(consumer, rows, sums);
+        } else {
+#pragma unroll
+            for (int slab = 0; slab < kSlabs; slab++) {
+                smm_stage_slab<kType>(smm_shared_address(Staging<false>::piece(consumer.index, slab)), sums[slab],
+                                      rows);
+            }
+        }
+    });
     __syncwarp();
     if (hands_over && smm_lane() == 0) {
         smm_mbarrier_arrive(staged.full());
     }
 }
 
-/// The store warp, of which one thread calls it. TMA works in order, so a whole tile stored at once would hold up the
-/// next tile's loads for longer than its stages last. Hence one piece at a time.
-static __device__ __forceinline__ void smm_send_tiles(const smm_hopper_params &params) {
-    Ring<&Shared::staged> staged;
-    for (WorkRing works;;) {
-        const Work work = smm_take_work(works);
+/// Writes the rows of this warp's staged sums that are not TMA's to write, a Unit to a lane: 16 bytes where D's rows
+/// are made of those, and otherwise one element.
+template <bool kGated, typename Unit>
+static __device__ __forceinline__ void smm_copy_strip(const smm_epilogue &epilogue, const Consumer &consumer,
+                                                      const Work &work) {
+    using Layout = Staging<kGated>;
+    constexpr int kUnitColumns = sizeof(Unit) / 2;
+    constexpr int kStripColumns = kSwapped ? Layout::kColumns / 4 : Layout::kColumns;
+    constexpr int kRowLanes = kSwapped ? kStripColumns / kUnitColumns : kUnitColumns == 8 ? 8 : 32;
+    constexpr int kRowsAtOnce = 32 / kRowLanes;
+    constexpr int kStripRows = kSwapped ? kTileM : 16;
+    constexpr int kUnroll = kUnitColumns == 8 ? kStripRows : kSwapped ? 8 : 4;
+    const smm_matrix &d = epilogue.d_layout;
+    const uint32_t thread = smm_kept(threadIdx.x % 128);
+    const uint32_t lane = thread % 32;
+    const int piece_row = lane / kRowLanes + (kSwapped ? 0 : thread / 32 * 16);
+    const int piece_column = lane % kRowLanes * kUnitColumns + (kSwapped ? thread / 32 * kStripColumns : 0);
+    const int first_column = Layout::first_column(consumer.index, work) + piece_column;
+    const int first_row = Layout::first_row(consumer.index, 0) + piece_row;
+    uint16_t *corner = static_cast<uint16_t *>(epilogue.d) + work.group * d.group_stride +
+                       (work.row + first_row) * d.row_stride + first_column;
+    const int columns = min((epilogue.n >> kGated) - first_column, Layout::kColumns - piece_column);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; slab++) {
+#pragma unroll kUnroll
+        for (int i = 0; i < kStripRows; i += kRowsAtOnce) {
+            if (kSwapped && i % 32 == 0 && i >= work.rows) {
+                break;
+            }
+            const int row = Layout::first_row(0, slab) + i;
+            const bool is_own = first_row + row >= work.first_own_row && first_row + row < work.rows;
+#pragma unroll
+            for (int column = 0; column < kStripColumns; column += kRowLanes * kUnitColumns) {
+                const uint32_t offset =
+                    Layout::offset(piece_row + i, (piece_column + column) / 8) + piece_column % 8 * 2;
+                smm_store_global_if(is_own && column < columns, corner + row * d.row_stride + column,
+                                    *reinterpret_cast<const Unit *>(Layout::piece(consumer.index, slab) + offset));
+            }
+        }
+    }
+}
+
+/// One thread of the store warp calls it for each tile. TMA works in order, so a whole tile stored at once would hold
+/// up the next tile's loads for longer than its stages last. Hence one piece at a time.
+template <bool kGated>
+static __device__ __forceinline__ void smm_send_tile(const smm_hopper_params &params, const Work &work, uint32_t lap) {
+    using Layout = Staging<kGated>;
+#pragma unroll 1
+    for (uint32_t consumer = 0; consumer < kTeamSize; consumer++) {
+        const Ring<&Shared::staged> staged = {consumer, lap % 2};
+        staged.wait_full();
+        smm_fence_proxy_async();
+#pragma unroll 1
+        for (int piece = 0; piece < Layout::kPieces && Layout::first_row(consumer, piece) < work.first_own_row;
+             piece++) {
+#pragma unroll
+            for (int column = 0; column < Layout::kColumns; column += Layout::kBoxColumns) {
+                smm_tma_store_3d(&params.d, smm_shared_address(Layout::piece(consumer, piece)) + column * kPartRows * 2,
+                                 Layout::first_column(consumer, work) + column,
+                                 work.row + Layout::first_row(consumer, piece), work.group * params.d_group_step);
+            }
+            smm_tma_store_commit();
+            smm_tma_store_wait_read();
+        }
+        smm_mbarrier_arrive(staged.empty());
+    }
+}
+
+/// The store warp.
+static __device__ __forceinline__ void smm_serve_epilogues(const smm_hopper_params &params) {
+    WorkRing works;
+    InputRing inputs;
+    for (uint32_t lap = 0;; lap++) {
+        const Work work = smm_read_work(works);
+        works.release();
         if (work.rows == 0) {
             break;
         }
-#pragma unroll 1
-        for (int consumer = 0; params.tma_store && consumer < kTeamSize; consumer++, staged.advance()) {
-            staged.wait_full();
-            smm_fence_proxy_async();
-#pragma unroll 1
-            for (int piece = 0; piece < kPieces && smm_piece_row(consumer, piece) < work.tma_rows; piece++) {
-#pragma unroll
-                for (int box = 0; box < kPieceColumns / kStoreColumns; box++) {
-                    smm_tma_store_3d(&params.d,
-                                     smm_shared_address(smm_staged_piece(consumer, piece)) + box * kStoreBoxBytes,
-                                     work.column + (kSwapped ? consumer * kPieceColumns : box * kStoreColumns),
-                                     work.row + smm_piece_row(consumer, piece), work.group * params.d_group_step);
-                }
-                smm_tma_store_commit();
-                smm_tma_store_wait_read();
-            }
-            smm_mbarrier_arrive(staged.empty());
+        if (params.has_inputs) {
+            smm_grid_dependency_wait();
+            smm_load_inputs(params.epilogue, work, inputs);
         }
+        if (params.tma_store && smm_elect_one()) {
+            smm_with_constant<0, 1>(smm_is_gated(params.epilogue.activation),
+                                    [&](auto gated) { smm_send_tile<decltype(gated)::value>(params, work, lap); });
+        }
+        __syncwarp();
     }
 }

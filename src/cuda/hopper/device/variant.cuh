@@ -11,6 +11,7 @@ constexpr int kResidents = SMM_VARIANT_RESIDENTS;
 constexpr int kTeams = SMM_VARIANT_TEAMS;
 constexpr smm_type kAType = SMM_VARIANT_A;
 constexpr smm_type kBType = SMM_VARIANT_B;
+constexpr smm_type kAScaleType = SMM_VARIANT_A_SCALES;
 constexpr smm_type kBScaleType = SMM_VARIANT_B_SCALES;
 
 static __host__ __device__ constexpr int smm_least(int a, int b) {
@@ -49,18 +50,17 @@ using Sums = float[kSlabs][kWidth / 2];
 constexpr int kSlabQuads = kWidth / 8;
 constexpr int kStripQuads = kSlabs * kSlabQuads;
 
+constexpr bool kPromotes = smm_hopper_promotes(kLoop, kAType, kAScaleType, kBScaleType);
+
 /// Vector stores take sum i ^ kPairSwap in place of sum i, which decides their registers. Where a loop adds wgmma's
 /// results to the sums, this puts the two in different register banks. That is worth 5% of the loop's time.
-constexpr int kPairSwap =
-    kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED || kLoop == SMM_LOOP_FOLD || kBScaleType == SMM_TYPE_F32;
+constexpr int kPairSwap = kPromotes;
 
 // ---- A stage: kTileK of both operands, as boxes of rows of up to 128 bytes ----
 
 constexpr int kBoxBytes = SMM_HOPPER_BOX_BYTES;
 constexpr bool kIsFp8 = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED;
-/// f16 rows of A reach the decoding loop as two bf16 terms.
-constexpr int kATerms = kLoop == SMM_LOOP_DECODE && kAType == SMM_TYPE_F16 ? 2 : 1;
-constexpr int kABytesPerK = kIsFp8 || kLoop == SMM_LOOP_FOLD ? 1 : 2 * kATerms;
+constexpr int kABytesPerK = kIsFp8 || kLoop == SMM_LOOP_FOLD ? 1 : 2;
 constexpr int kABoxes = kTileK * kABytesPerK / kBoxBytes;
 constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 ? 4 : 8;
 constexpr int kBRowBytes = kTileK * kBBits / 8;
@@ -83,15 +83,18 @@ constexpr int kSplitUnit = kLoop == SMM_LOOP_16BIT ? kTileK : smm_most(kTileK, S
 static_assert(kBRowBytes <= kBoxBytes && kPartRows % 8 == 0 && kParts <= SMM_HOPPER_MOST_PARTS &&
               kBStageBytes % 1024 == 0);
 
-// ---- A step's scales: an f32 for each of A's entries and then B's, or for B alone, 128x4 units of bytes ----
+// ---- A step's scales: an f32 for each of A's entries and then B's, or for B, 128x4 units of bytes ----
 
 constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE;
 constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
-constexpr int kAScaleEntries = (kIsFp8 && kHasScales) || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
+constexpr int kAScaleEntries = kAScaleType == SMM_TYPE_F32 || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
 constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
 constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
+/// Whether an entry of B's can be a pair: the scale of the gates among its columns, and that of their partners.
+constexpr bool kCanPairScales = kBScaleType == SMM_TYPE_F32 && smm_hopper_can_pair_scales(kLoop, kTileN);
+constexpr int kMostBScales = kBScaleEntries << (kCanPairScales && !kSwapped);
 constexpr int kScaleUnitBytes = 512;
-static_assert(!kHasScales || kByteScales || kTileK == SMM_HOPPER_SCALE_K);
+static_assert(!kPromotes || kTileK == SMM_HOPPER_SCALE_K);
 static_assert(!kByteScales || 128 % kTileN == 0);
 
 template <int kValue>

@@ -118,8 +118,7 @@ static __device__ __forceinline__ void smm_finish_strip(const smm_portable_param
                 corner[kPartialHalves] = {x[4], x[5], x[6], x[7]};
             }
         }
-    } else if (epilogue.is_simple && epilogue.only_factors) {
-        // SimpleEpilogue would put its code for activations between the runs, and jumping it misses the cache.
+    } else if (epilogue.is_plain) {
         const smm_matrix &d = epilogue.d_layout;
         uint16_t *corner = static_cast<uint16_t *>(epilogue.d) + group * d.group_stride + row * d.row_stride + column;
         if (epilogue.has_factors) {
@@ -133,7 +132,7 @@ static __device__ __forceinline__ void smm_finish_strip(const smm_portable_param
             for (int run = 0; run < kRuns; run++, corner += 8 * d.row_stride) {
                 uint32_t words[kRunColumns / 2];
                 smm_encode_run<kType>(runs[run], words);
-                smm_store_global_if(8 * run < rows, corner, {words[0], words[1], words[2], words[3]});
+                smm_store_global_if(8 * run < rows, corner, uint4{words[0], words[1], words[2], words[3]});
             }
         });
     } else {

@@ -144,9 +144,16 @@ static __device__ __forceinline__ void smm_finish_tile(const smm_portable_params
             target[0] = {x[0], x[1], x[2], x[3]};
             target[kPartialHalves] = {x[4], x[5], x[6], x[7]};
         });
-    } else if (epilogue.is_simple && epilogue.only_factors) {
-        const SimpleEpilogue simple(epilogue, tile.group, tile.row, column, factor);
-        for_runs.template operator()<kTileM>([&](int row, float(&x)[kRunColumns]) { simple.finish_run(row, 0, x); });
+    } else if (epilogue.is_plain) {
+        const smm_matrix &d = epilogue.d_layout;
+        uint16_t *corner =
+            static_cast<uint16_t *>(epilogue.d) + tile.group * d.group_stride + tile.row * d.row_stride + column;
+        for_runs.template operator()<kTileM>([&](int row, float(&x)[kRunColumns]) {
+            uint32_t words[kRunColumns / 2];
+            smm_for_run(x, [factor](float v) { return __fmul_rn(v, factor); });
+            smm_with_type<SMM_TYPES_16_BIT>(d.type, [&]<smm_type kType>() { smm_encode_run<kType>(x, words); });
+            smm_store_words<kRunColumns / 2>(corner + row * d.row_stride, words);
+        });
     } else {
         for_runs.template operator()<1>([&](int row, float(&x)[kRunColumns]) {
             smm_finish_run(epilogue, tile.group, tile.row + row, column, factor, x);

@@ -81,7 +81,7 @@ static __device__ __forceinline__ void smm_finish_tile(const smm_stream_params &
     }
     const float factor = epilogue.has_factors ? factors.product(epilogue) : 1.0F;
     __syncthreads();
-    if (__builtin_expect(epilogue.is_simple & epilogue.only_factors, true)) {
+    if (__builtin_expect(epilogue.is_plain, true)) {
         const smm_matrix &d = epilogue.d_layout;
         smm_for_stored_sums<2>(params, tile, first_stage, [&](uint32_t row, uint32_t column, uint32_t share) {
             const float2 total = smm_add_shares(params, share);

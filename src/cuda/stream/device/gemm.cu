@@ -55,7 +55,7 @@ static __device__ __forceinline__ bool find_tile(const smm_schedule &schedule, T
     return index < schedule.column_tiles;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * SMM_STREAM_MOST_WARPS, SMM_STREAM_WARPS_ON_SM / SMM_STREAM_MOST_WARPS)
+extern "C" __global__ void __launch_bounds__(32 * kWarpsOnSm, 1)
     SMM_KERNEL_NAME(const __grid_constant__ smm_stream_params params) {
     constexpr uint32_t kNoStep = UINT32_MAX;
     if (!smm_grouping_is_static(params.schedule.grouping)) {
@@ -67,6 +67,7 @@ extern "C" __global__ void __launch_bounds__(32 * SMM_STREAM_MOST_WARPS, SMM_STR
     TileScheduler<kTileM> scheduler(params.schedule);
     TileLoader loader(params);
     const LanePlaces places(params.stage_rows);
+    Caster caster(params);
     TileQueue queue;
     GroupFactors factors;
     Sums sums = {};
@@ -101,11 +102,14 @@ extern "C" __global__ void __launch_bounds__(32 * SMM_STREAM_MOST_WARPS, SMM_STR
         if (turn < kStages - 1) {
             continue;
         }
+        if (kFindsScales && turn == kStages - 1 && params.cast_scales == SMM_CAST_BY_ROWS) {
+            caster.find_row_scales(ring, smm_shared_address(smm_shared));
+        }
         const uint32_t stage = (turn + 1) % kStages * params.stage_bytes;
         smm_cp_async_wait_group<kStages - 1>();
         __syncwarp();
         if (step < steps) {
-            smm_multiply_stage(ring + stage, places, sums);
+            smm_multiply_stage(ring + stage, places, caster, sums);
         }
         __syncwarp();
         step += warps;

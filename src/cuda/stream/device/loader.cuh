@@ -41,7 +41,9 @@ class TileLoader {
             b_.copy_chunk(params_.b, stage, pass, b_rows_[pass], true);
         }
         b_.copy_scales(stage + kStage.b_scales);
-        a_.copy_scales(stage + kStage.a_scales);
+        if (kA != SMM_STREAM_CAST || params_.cast_scales == SMM_CAST_GIVEN) {
+            a_.copy_scales(stage + kStage.a_scales);
+        }
 #pragma unroll
         for (int pass = 0; pass < CopierOfA::kPasses; pass++) {
             // A branch round the passes costs less than their predicates, where one row is common.

@@ -3,10 +3,10 @@
 // Numerics: tensor cores truncate, so each step starts from zero and joins the total in ordinary registers.
 #pragma once
 
-#include "cuda/stream/device/pieces.cuh"
-#include "cuda/stream/device/variant.cuh"
+#include "cuda/stream/device/cast.cuh"
 
-static_assert(kSpans == 1 || (kA != SMM_STREAM_FP8 && kB != SMM_STREAM_FP8), "f32 scales are applied once in a step");
+constexpr bool kAHasStepScales = kA == SMM_STREAM_FP8 || kA == SMM_STREAM_CAST;
+static_assert(kSpans == 1 || (!kAHasStepScales && kB != SMM_STREAM_FP8), "f32 scales are applied once in a step");
 
 struct LanePlaces {
     PiecePlace<kA, kStepK> a[kFragmentsM];
@@ -29,7 +29,7 @@ static __device__ __forceinline__ void smm_promote(uint32_t stage, int n, float 
         if constexpr (kB == SMM_STREAM_FP8) {
             scale *= smm_at_shared<float>(stage + kStage.b_scales + (16 * n + i / 2 % 2 * 8 + smm_lane() / 4) * 4);
         }
-        if constexpr (kA == SMM_STREAM_FP8) {
+        if constexpr (kAHasStepScales) {
             scale *= smm_at_shared<float>(stage + kStage.a_scales + (i / 4 * 8 + smm_lane() % 4 * 2 + i % 2) * 4);
         }
         sums[n][i / 4][i % 4] = fmaf(partial[i / 4][i % 4], scale, sums[n][i / 4][i % 4]);
@@ -37,7 +37,8 @@ static __device__ __forceinline__ void smm_promote(uint32_t stage, int n, float 
 }
 
 template <bool kSmallScales>
-static __device__ __forceinline__ void smm_multiply_pieces(uint32_t stage, const LanePlaces &places, Sums &sums) {
+static __device__ __forceinline__ void smm_multiply_pieces(uint32_t stage, const LanePlaces &places,
+                                                           const Caster &caster, Sums &sums) {
     using PieceOfA = Piece<kA, kStepK, kMultiplied, kInterleaved, kSmallScales>;
     using PieceOfB = Piece<kB, kStepK, kMultiplied, kInterleaved, kSmallScales>;
     Sums partial = {};
@@ -46,7 +47,10 @@ static __device__ __forceinline__ void smm_multiply_pieces(uint32_t stage, const
         uint32_t a[kFragmentsM][4][4];
 #pragma unroll
         for (int m = 0; m < kFragmentsM; m++) {
-            const PieceOfA piece(stage, places.a[m], 0, span);
+            PieceOfA piece(stage, places.a[m], 0, span);
+            if constexpr (kA == SMM_STREAM_CAST) {
+                caster.round(piece.words(), stage + kStage.a_scales + (8 * m + smm_lane() / 4) * 4);
+            }
 #pragma unroll
             for (int eight = 0; eight < 4; eight++) {
                 piece.decode(eight, a[m][eight]);
@@ -89,13 +93,14 @@ static __device__ __forceinline__ bool smm_sees_large_scale(uint32_t first) {
 }
 
 /// `stage` is a shared-memory address.
-static __device__ __forceinline__ void smm_multiply_stage(uint32_t stage, const LanePlaces &places, Sums &sums) {
+static __device__ __forceinline__ void smm_multiply_stage(uint32_t stage, const LanePlaces &places,
+                                                          const Caster &caster, Sums &sums) {
     if constexpr (kB == SMM_STREAM_MXFP4) {
         constexpr int kRows = kTileN + (kA == SMM_STREAM_MXFP4 ? kTileM : 0);
         if (!__any_sync(kAllLanes, smm_sees_large_scale<kRows * kSpans * 4>(stage + kStage.b_scales))) {
-            smm_multiply_pieces<true>(stage, places, sums);
+            smm_multiply_pieces<true>(stage, places, caster, sums);
             return;
         }
     }
-    smm_multiply_pieces<false>(stage, places, sums);
+    smm_multiply_pieces<false>(stage, places, caster, sums);
 }

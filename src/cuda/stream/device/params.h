@@ -12,12 +12,20 @@ typedef enum smm_stream_format {
     SMM_STREAM_MXFP8,  ///< e4m3, with an e8m0 scale for each 32.
     SMM_STREAM_NVFP4,  ///< e2m1, with an e4m3 scale for each 16.
     SMM_STREAM_MXFP4,  ///< e2m1, with an e8m0 scale for each 32.
+    SMM_STREAM_CAST,   ///< For A: f16 or bf16, which the kernel rounds to SMM_STREAM_FP8 as it reads it.
 } smm_stream_format;
+
+/// Where the scales of such a cast come from.
+typedef enum smm_stream_cast_scales {
+    SMM_CAST_GIVEN,
+    SMM_CAST_BY_SPANS,  ///< From each span's amax, which its four lanes find.
+    SMM_CAST_BY_ROWS,   ///< From each row's, which every block finds before it starts. For a dense product.
+} smm_stream_cast_scales;
 
 enum {
     SMM_STREAM_SPAN = 128,  ///< The part of K that four lanes decode between them.
     SMM_STREAM_MOST_WARPS = 8,
-    SMM_STREAM_WARPS_ON_SM = 16,  ///< That an SM has registers for.
+    SMM_STREAM_MOST_SCANNED_ROWS = 4,  ///< For SMM_CAST_BY_ROWS.
     SMM_STREAM_SUMS_PADDING = 4,  ///< Floats after each row of sums in shared memory, to spread them over all banks.
 };
 
@@ -31,8 +39,19 @@ typedef struct smm_stream_traits {
 SMM_CONSTANT_FUNCTION smm_stream_traits smm_stream_traits_of(smm_stream_format format) {
     const smm_stream_traits traits[] = {{SMM_TYPE_BF16, SMM_TYPE_NONE, 16, 0}, {SMM_TYPE_F16, SMM_TYPE_NONE, 16, 0},
                                         {SMM_TYPE_E4M3, SMM_TYPE_F32, 8, 4},   {SMM_TYPE_E4M3, SMM_TYPE_E8M0, 8, 4},
-                                        {SMM_TYPE_E2M1, SMM_TYPE_E4M3, 4, 8},  {SMM_TYPE_E2M1, SMM_TYPE_E8M0, 4, 4}};
+                                        {SMM_TYPE_E2M1, SMM_TYPE_E4M3, 4, 8},  {SMM_TYPE_E2M1, SMM_TYPE_E8M0, 4, 4},
+                                        {SMM_TYPE_BF16, SMM_TYPE_F32, 16, 4}};
     return traits[format];
+}
+
+/// Whether a kernel that casts can find scales too. With more rows, a launch of its own does that sooner.
+SMM_CONSTANT_FUNCTION bool smm_stream_finds_scales(int32_t tile_m) {
+    return tile_m == 8;
+}
+
+/// The warps that an SM has registers for.
+SMM_CONSTANT_FUNCTION int32_t smm_stream_warps_on_sm(smm_stream_format a, int32_t tile_m) {
+    return a == SMM_STREAM_CAST && tile_m > 8 ? 12 : 16;
 }
 
 /// A warp keeps the same bytes of B under way whatever the tile's width.
@@ -95,6 +114,9 @@ typedef struct smm_stream_params {
     uint32_t end_step;      ///< The same, rounded up to a whole turn of all warps.
     uint32_t stage_bytes;
     uint32_t stage_rows;  ///< The rows of A that a stage has room for.
+    smm_type cast_source;
+    smm_scale_rule cast_rule;
+    smm_stream_cast_scales cast_scales;
     smm_schedule schedule;
     smm_epilogue epilogue;
 } smm_stream_params;

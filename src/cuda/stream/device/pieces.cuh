@@ -61,6 +61,10 @@ class Piece {
         prepare_scales(kFormat == SMM_STREAM_NVFP4 ? smm_at_shared<uint16_t>(scales) : smm_at_shared<uint8_t>(scales));
     }
 
+    __device__ __forceinline__ auto &words() {
+        return words_;
+    }
+
     __device__ __forceinline__ void decode(int eight, uint32_t (&pairs)[4]) const {
         place(eight, pairs);
 #pragma unroll
@@ -108,10 +112,7 @@ class Piece {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 if constexpr (kChunks == 2) {
-                    const uint32_t halves = smm_cvt_f16x2_e4m3x2(smm_half_of(words[i / 2], i % 2));
-                    pairs[i] = kTo == SMM_TYPE_F16 ? halves
-                                                   : smm_cut_to_bf16x2(smm_cvt_f32_f16(smm_half_of(halves, 0)),
-                                                                       smm_cvt_f32_f16(smm_half_of(halves, 1)));
+                    pairs[i] = smm_decode_fp8_half<SMM_TYPE_E4M3, kTo>(words[i / 2], i % 2);
                 } else {
                     pairs[i] = kInterleaved ? __byte_perm(words[i / 2], words[i / 2 + 2], i % 2 == 0 ? 0x5410 : 0x7632)
                                             : words[i];

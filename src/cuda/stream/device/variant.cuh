@@ -12,6 +12,7 @@ constexpr int kSpans = kStepK / SMM_STREAM_SPAN;
 constexpr int kFragmentsM = kTileM / 8;
 constexpr int kFragmentsN = kTileN / 16;
 constexpr int kStages = smm_stream_stages(kTileN);
+constexpr int kWarpsOnSm = smm_stream_warps_on_sm(kA, kTileM);
 constexpr smm_stream_stage kStage = smm_stream_stage_of(kA, kB, kTileM, kTileN, kStepK);
 
 /// f16 is the cheaper to decode to, but lacks the range of bf16 and of e8m0 scales.
