@@ -76,3 +76,29 @@ def test_scales_of_rows_and_columns(kernel):
         case = Case(*extents, a, b, bias=next(biases), kernel=kernel.name, seed=len(cases), **options)
         cases.append(grouped(case, next(groupings), [3, 0, case.m]))
     kernel.check([case for case in cases if kernel.accepts(case)])
+
+
+def test_gates_and_their_partners_have_different_block_scales(kernel):
+    """Each half of the weights starts on a whole block of scales, or half of one, or neither."""
+    cases = [
+        kernel.case(family, kernel.m + 70, n, 384, activation=Activation.SWIGLU, d_type=Type.BF16, sm_limit=limit)
+        for family in ("groupwise", "bf16_by_fp8_128x128")
+        for n, limit in [(768, 0), (768, 2), (640, 2), (576, 0), (560, 2)]
+    ]
+    kernel.check([case for case in cases if kernel.accepts(case)])
+
+
+def test_a_last_tile_of_few_rows_is_applied_once(kernel):
+    """It may overlap the tile above. D is read and written in place, or leaves by TMA while other tiles follow."""
+    m, n, k = 2 * kernel.m + 1, kernel.n + 8, 4 * kernel.k
+    in_place = {"c_type": Type.F32, "c_layout": "in_place"}
+    kernel.check(
+        kernel.one_each(
+            kernel.shaped(m, n, k, **in_place),
+            kernel.shaped(m, n, k, settings=":split=3", **in_place),
+            kernel.shaped(m, n, k, grouping=Grouping.BATCHED, groups=2, sm_limit=2, **in_place),
+            kernel.shaped(m, n, k, sm_limit=2, d_type=Type.BF16, bias=BIAS),
+            kernel.shaped(m, n + 8, k, sm_limit=2, d_type=Type.F16, bias=BIAS, activation=Activation.SWIGLU_OSS),
+            kernel.shaped(m, n + 1, k, sm_limit=2, d_type=Type.BF16, bias=BIAS),
+        )
+    )

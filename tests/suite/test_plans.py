@@ -163,9 +163,7 @@ ROWS = (1, 16, 200, 4096)
 
 
 def lacks_a_hopper_route(a, b):
-    if b not in QUANTIZED:
-        return a != b
-    return (a == "f16" and b != "nvfp4") or (a.startswith("fp8") and not b.startswith("fp8"))
+    return b not in QUANTIZED and a != b
 
 
 @pytest.mark.parametrize("b", FORMATS)
@@ -187,6 +185,15 @@ def test_a_cast_gets_the_kernel_of_an_operand_that_was_quantized_before(name, a)
         cast = case.but(a=cast_to(plain, rule)).plan(device)
         assert str(cast).startswith("cast a\n")
         assert cast.kernel == case.plan(device).kernel
+
+
+@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("b", QUANTIZED)
+def test_a_given_input_scale_costs_no_launch_up_to_16_rows(name, b):
+    for m, source in itertools.product((1, 8, 9, 16), (Type.BF16, Type.F16)):
+        a = cast_to(families.FP8_TENSOR, ScaleRule.GIVEN, source)
+        plan = Case(m, 4096, 4096, a, QUANTIZED[b], d_type=Type.BF16).plan(card(name, *CARDS[name]))
+        assert (plan.info.launches, plan.info.workspace_bytes) == (1, 0), str(plan)
 
 
 def test_a_card_older_than_ampere_is_refused():
