@@ -147,13 +147,10 @@ def test_a_model_that_the_family_cannot_hold_is_not_saved(make, family, message,
     assert contents(tmp_path) == before
 
 
-def test_a_folder_of_shards_and_a_file_are_not_saved_over(tmp_path):
-    (tmp_path / "model.safetensors.index.json").write_text("{}")
-    with pytest.raises(FileExistsError, match="holds a sharded checkpoint"):
-        saved(tmp_path)
+def test_a_file_is_not_saved_over(tmp_path):
     with pytest.raises(ValueError, match="must be a folder"):
         saved(tmp_path / "model.safetensors")
-    assert contents(tmp_path) == {"model.safetensors.index.json": b"{}"}
+    assert not contents(tmp_path)
 
 
 def test_running_out_of_space_loses_nothing(tmp_path):

@@ -88,4 +88,5 @@ def test_a_results_file(release):
     with (release / "results.csv").open(newline="") as file:
         expected = [(row["backend"], float(row["median_time"])) for row in csv.DictReader(file)]
     assert len(expected) == 2
-    assert [(row.backend, row.milliseconds) for row in plot.read_results(release / "results.csv")] == expected
+    rows = plot.read_results(release / "results.csv")
+    assert sorted((row.backend, row.milliseconds) for row in rows) == sorted(expected)

@@ -8,17 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+import scalemm
+from scalemm import FORMATS, Quantized
 from scalemm._checks import ceil_div
-from scalemm._quantized import FORMATS, pack_weight
 from scalemm.nn._layers import QuantizedLayer
-from scalemm.peers._flashinfer.layouts import block_scale_deinterleave
 
 Layer = TypeVar("Layer", bound=QuantizedLayer)
-
-
-def scale_grid(format: str, rows: int, k: int) -> tuple[int, int]:
-    spec = FORMATS[format]
-    return ceil_div(rows, spec.block_rows or rows), ceil_div(k, spec.block_k or k)
 
 
 class Plain(NamedTuple):
@@ -27,27 +22,37 @@ class Plain(NamedTuple):
     format: str
     data: Tensor
     scales: Tensor
-    """f32, or uint8 for one-byte scales."""
+    """(row blocks, K blocks): f32, or uint8 for one-byte scales."""
     global_scale: Tensor | None = None
     input_scale: Tensor | None = None
+    """A calibrated multiplier for the layer's input."""
     bias: Tensor | None = None
 
     @staticmethod
-    def of(layer: QuantizedLayer) -> Plain:
-        *stack, rows, k = layer.weight.shape
-        scales = layer.scales
-        if scales.itemsize == 1:
-            scales = block_scale_deinterleave(scales.view(torch.uint8), (*stack, *scale_grid(layer.format, rows, k)))
-        factors = (
-            None if factor is None else factor.squeeze().expand(stack)
-            for factor in (layer.global_scale, layer.input_scale)
-        )
-        return Plain(layer.format, layer.data, scales, *factors)._replace(bias=layer.bias)
+    def of(source: QuantizedLayer | Quantized) -> Plain:
+        """The tensors of a layer or of a weight. The elements are not copied."""
+        weight = source.weight if isinstance(source, QuantizedLayer) else source
+        spec, (*stack, rows, k) = FORMATS[weight.format], weight.shape
+        scales = weight.stored_scales
+        if spec.has_tiled_scales:
+            scales = scalemm.block_scale_deinterleave(scales.view(torch.uint8), (*stack, *spec.scale_grid(rows, k)))
+        factors = (weight.global_scale, getattr(source, "input_scale", None))
+        global_scale, input_scale = (None if factor is None else factor.squeeze().expand(stack) for factor in factors)
+        return Plain(weight.format, weight.data, scales, global_scale, input_scale, getattr(source, "bias", None))
 
-    def pack(self, kind: type[Layer], input_format: str | None, activation: str | None = None) -> Layer:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weight: ([G,] N, K)."""
+        return (*self.data.shape[:-1], self.data.shape[-1] * FORMATS[self.format].elements_per_byte)
+
+    def weight(self) -> Quantized:
+        """A copy of the weight, as products take it."""
+        global_scale = None if self.global_scale is None else self.global_scale.clone()
+        return scalemm.pack_weight(self.data, self.scales, format=self.format, global_scale=global_scale)
+
+    def pack(self, kind: type[Layer], input_format: str | None = None, activation: str | None = None) -> Layer:
         """A layer that owns a copy of these tensors."""
-        weight = pack_weight(self.data, self.scales, format=self.format, global_scale=self.global_scale)
-        layer = kind(weight, self.bias, input_format=input_format, activation=activation)
+        layer = kind(self.weight(), self.bias, input_format=input_format, activation=activation)
         layer.input_scale = None if self.input_scale is None else self.input_scale.reshape(-1).clone()
         return layer
 
@@ -55,19 +60,33 @@ class Plain(NamedTuple):
         parts: list[Any] = [None if part is None else change(part) for part in self[1:]]
         return Plain(self.format, *parts)
 
+    def to(self, device: torch.device | str) -> Plain:
+        return self.map(lambda part: part.to(device))
+
     def matrices(self, which: int | slice) -> Plain:
         return self.map(lambda part: part[which])
 
     def rows(self, start: int, stop: int) -> Plain:
-        blocks = self._blocks("rows", start, stop, self.data.shape[-2], FORMATS[self.format].block_rows)
+        blocks = self._blocks("rows", start, stop, self.shape[-2], FORMATS[self.format].block_rows)
         bias = None if self.bias is None else self.bias[..., start:stop]
         return self._replace(data=self.data[..., start:stop, :], scales=self.scales[..., blocks, :], bias=bias)
 
     def columns(self, start: int, stop: int) -> Plain:
         spec = FORMATS[self.format]
         packed = spec.elements_per_byte
-        blocks = self._blocks("columns", start, stop, self.data.shape[-1] * packed, spec.block_k)
+        blocks = self._blocks("columns", start, stop, self.shape[-1], spec.block_k)
         return self._replace(data=self.data[..., start // packed : stop // packed], scales=self.scales[..., blocks])
+
+    def take_rows(self, rows: Tensor) -> Plain | None:
+        """The rows with these numbers, in this order, or None if a block of them would need two scales."""
+        rows, scales = rows.to(self.data.device), self.scales
+        if block := FORMATS[self.format].block_rows:
+            blocks = rows // block
+            if not torch.equal(blocks, blocks[::block].repeat_interleave(block)[: len(rows)]):
+                return None
+            scales = scales[..., blocks[::block], :]
+        data = self.data.view(torch.uint8)[..., rows, :].view(self.data.dtype)
+        return self._replace(data=data, scales=scales, bias=None if self.bias is None else self.bias[..., rows])
 
     def _blocks(self, axis: str, start: int, stop: int, size: int, block: int) -> slice:
         if not block:
@@ -85,22 +104,29 @@ def _combine(join: Callable[[list[Tensor]], Tensor], parts: Sequence[Any]) -> An
 
 
 def stack_matrices(matrices: Sequence[Plain]) -> Plain:
+    """Calibration misses the experts that no token reached, so a matrix with no input scale gets the largest."""
+    if known := [matrix.input_scale for matrix in matrices if matrix.input_scale is not None]:
+        largest = torch.stack(known).max()
+        matrices = [each._replace(input_scale=largest) if each.input_scale is None else each for each in matrices]
     formats, *parts = zip(*matrices, strict=True)
     return Plain(formats[0], *(_combine(torch.stack, each) for each in parts))
 
 
-def join_rows(top: Plain, bottom: Plain) -> Plain | None:
-    """One above the other, or None if that would change a value."""
-    block_rows = FORMATS[top.format].block_rows
-    if top.format != bottom.format or top.data.shape[-2] % (block_rows or 1):
+def join_rows(top: Plain, *below: Plain) -> Plain | None:
+    """Each above the next, or None if that would change a value."""
+    every, block_rows = (top, *below), FORMATS[top.format].block_rows
+    if any(each.shape[-2] % (block_rows or 1) for each in every[:-1]):
         return None
-    for name in ("global_scale", "input_scale", *(() if block_rows else ("scales",))):
-        first, second = getattr(top, name), getattr(bottom, name)
-        if first is not second and (first is None or second is None or not torch.equal(first, second)):
+    for other in below:
+        if other.format != top.format or (other.bias is None) != (top.bias is None):
             return None
+        for name in ("global_scale", "input_scale", *(() if block_rows else ("scales",))):
+            first, second = getattr(top, name), getattr(other, name)
+            if first is not second and (first is None or second is None or not torch.equal(first, second)):
+                return None
 
     def joined(name: str, axis: int) -> Any:
-        return _combine(lambda parts: torch.cat(parts, axis), (getattr(top, name), getattr(bottom, name)))
+        return _combine(lambda parts: torch.cat(parts, axis), [getattr(each, name) for each in every])
 
     scales = joined("scales", -2) if block_rows else top.scales
     return top._replace(data=joined("data", -2), scales=scales, bias=joined("bias", -1))

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from scalemm import FORMATS
 from scalemm._checks import check_choice
+from scalemm.nn._checkpoints.pretrained import hook_save_pretrained
 from scalemm.nn._choosing import OUTPUT_HEAD, reasons_to_leave, skipped_names, unknown_layers
 from scalemm.nn._experts import Experts
 from scalemm.nn._layers import Linear
@@ -110,4 +111,5 @@ def quantize_model(
     for site in tqdm(sites, desc=f"Quantising to {format}", unit="layer", disable=not progress):
         name = site.names[0]
         replace(model, site, _quantized(model.get_submodule(name), site, format, input_format, shared.get(name)))
+    hook_save_pretrained(model)
     return model

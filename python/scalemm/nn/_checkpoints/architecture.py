@@ -1,0 +1,242 @@
+"""What transformers knows of a model: its modules before any was quantised, and the names that its checkpoints use.
+
+A stored name becomes the model's by renamings, and then by at most one converter, which may stack, join or cut
+tensors. Converters know nothing of scales, so they are run on the numbers of rows, to learn where each row goes.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property
+from importlib import import_module
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from scalemm.nn._plain import Plain, join_rows
+
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+
+
+def is_pretrained(model: object) -> bool:
+    """Whether it is a model of transformers, which this never imports for the sake of asking."""
+    return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def unwrapped(model: Module) -> Any:
+    while isinstance(model, Module):
+        if "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+            model = model.module
+        else:
+            break
+    return model
+
+
+def uncompiled(name: str) -> str:
+    """The name that a module or tensor would have if torch.compile had wrapped none."""
+    return _COMPILED.sub("", name)
+
+
+def first_float(model: Module) -> tuple[str, Tensor] | None:
+    """The parameter whose dtype transformers takes for the model's."""
+    return next(((name, each) for name, each in model.named_parameters() if each.is_floating_point()), None)
+
+
+def float_twin(model: Any) -> Any:
+    """The model as transformers builds it from its config, on the meta device. None if it needs more than that."""
+    first = first_float(model)
+    try:
+        with torch.device("meta"):
+            return type(model)._from_config(deepcopy(model.config), dtype=first and first[1].dtype)
+    except TypeError:
+        return None
+
+
+class Conversion(NamedTuple):
+    """The tensors that one converter takes together, or one tensor that none takes."""
+
+    target: str
+    """The name of the first result."""
+    converter: Any
+    sources: dict[str, str | None]
+    """The pattern that each tensor's name matched."""
+
+
+class Architecture:
+    """For a model that is not of transformers, every name stays as it is."""
+
+    def __init__(self, model: Any, *, saving: bool) -> None:
+        self.model, self.is_known = model, is_pretrained(model)
+        transforms = self._transforms(saving) if self.is_known else []
+        self._renamings = [each for each in transforms if not hasattr(each, "operations")]
+        self._converters = [each for each in transforms if hasattr(each, "operations")]
+
+    def _transforms(self, saving: bool) -> list[Any]:
+        mapping = import_module("transformers.conversion_mapping").get_model_conversion_mapping
+        transforms = mapping(self.model, add_legacy=not saving)
+        if not saving:
+            return list(transforms)
+        # As in save_pretrained, those that loading used count. But transformers reads quantised experts only numbered.
+        used = getattr(self.model, "_weight_conversions", None)
+        if used is None or hasattr(self.model, "hf_quantizer"):
+            transforms = [each for each in transforms if type(each).__name__ != "PrefixChange"]
+        else:
+            transforms = [*used, *(each for each in transforms if "experts.*" in each.source_patterns[0])]
+        return [each.reverse_transform() for each in reversed(transforms)]
+
+    def reversed(self) -> Architecture:
+        return Architecture(self.model, saving=True)
+
+    @cached_property
+    def twin(self) -> Any:
+        return float_twin(self.model) if self.is_known else None
+
+    @cached_property
+    def twin_modules(self) -> dict[str, Module]:
+        return {} if self.twin is None else dict(self.twin.named_modules(remove_duplicate=False))
+
+    def kind(self, name: str) -> str | None:
+        """What transformers has in a layer's place, or None if it has nothing there."""
+        if (module := self.twin_modules.get(name)) is None:
+            return None
+        if isinstance(module, torch.nn.Linear) and type(module) is not torch.nn.Linear:
+            return "subclass of Linear"
+        return type(module).__name__
+
+    def renamed(self, name: str) -> str:
+        for renaming in self._renamings:
+            name, _ = renaming.rename_source_key(name)
+        return name
+
+    def conversions(self, names: Iterable[str], is_final: Callable[[str, str], bool] | None = None) -> list[Conversion]:
+        """`is_final` is given a name and what a converter would make of it, and says whether to leave it be."""
+        found: dict[tuple[str, bool], Conversion] = {}
+        for name in names:
+            conversion, pattern = Conversion(name, None, {}), None
+            for converter in self._converters:
+                target, matched = converter.rename_source_key(name)
+                if matched is not None:
+                    if not (is_final and is_final(name, target)):
+                        conversion, pattern = Conversion(target, converter, {}), matched
+                    break
+            found.setdefault((conversion.target, pattern is None), conversion).sources[name] = pattern
+        return list(found.values())
+
+    def convert(self, conversion: Conversion, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if conversion.converter is None:
+            return {conversion.target: read(conversion.target)}
+        converter = deepcopy(conversion.converter)
+        for name in sorted(conversion.sources, key=natural_order):
+            converter.add_tensor(conversion.target, name, conversion.sources[name], read(name))
+        try:
+            results = converter.convert(conversion.target, model=self.twin or self.model, config=self.model.config)
+        except (RuntimeError, ValueError, IndexError, KeyError) as error:
+            raise ValueError(f"{next(iter(conversion.sources))} and its kin do not make {conversion.target}") from error
+        return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+    def convert_weights(self, conversion: Conversion, weights: Mapping[str, Plain]) -> dict[str, Plain] | None:
+        """None if the converter does more than move whole rows, or if moving them would change a value."""
+        names = list(conversion.sources)
+        sizes = [weights[name].shape[-2] for name in names]
+        starts = dict(zip(names, accumulate(sizes, initial=0), strict=False))
+
+        def row_numbers(name: str) -> Tensor:
+            *stack, rows, _ = weights[name].shape
+            numbers = torch.arange(starts[name], starts[name] + rows, device="cpu")
+            return torch.stack((numbers, ~numbers), -1).expand(*stack, rows, 2).contiguous()
+
+        try:
+            results = self.convert(conversion, row_numbers)
+        except ValueError:
+            return None
+        moved = {}
+        whole = join_rows(*(weights[name] for name in names))
+        for name, result in results.items():
+            if whole is None or result.ndim != whole.data.ndim or result.shape[-1] != 2:
+                return None
+            numbers = result.reshape(-1, *result.shape[-2:])[0]
+            if not torch.equal(numbers[:, 0], ~numbers[:, 1]) or not (rows := whole.take_rows(numbers[:, 0])):
+                return None
+            moved[name] = rows
+        return moved
+
+    def numbered_experts(self, stacks: Mapping[str, tuple[int, int]]) -> dict[str, list[list[str]]]:
+        """For saving: the stored name of each matrix in those stacks that checkpoints hold a matrix at a time.
+
+        `stacks` has each one's count of experts and of projections. The result has a list for each projection.
+        """
+        starts = dict(zip(stacks, accumulate((a * b for a, b in stacks.values()), initial=0), strict=False))
+
+        def matrix_numbers(name: str) -> Tensor:
+            numbers = starts[name] + torch.arange(stacks[name][0] * stacks[name][1], device="cpu")
+            return numbers.view(*stacks[name], 1).repeat(1, 1, 2).repeat_interleave(2, 1)
+
+        names: dict[int, str] = {}
+        for conversion in self.conversions(stacks):
+            if conversion.converter is not None and "*" in conversion.target:
+                for name, matrix in self.convert(conversion, matrix_numbers).items():
+                    names[int(matrix[0, 0])] = self.renamed(name).removesuffix(".weight")
+        return {
+            stack: [[names[starts[stack] + expert * width + part] for expert in range(count)] for part in range(width)]
+            for stack, (count, width) in stacks.items()
+            if starts[stack] in names
+        }
+
+    def tied_names(self, names: Sequence[str]) -> list[str]:
+        """Of the names of one tensor, those that it has to be stored under."""
+        if self.twin is None:
+            return [names[0]]
+        followers = getattr(self.twin, "all_tied_weights_keys", None) or {}
+        return [name for name in names if name not in followers] or [names[0]]
+
+    def spare_pattern(self) -> re.Pattern[str]:
+        """Matches the tensors that published checkpoints hold, and that transformers has no use for."""
+        if not self.is_known:
+            return re.compile("(?!)")
+        patterns = [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"^(model\.)?mtp\."]
+        patterns += self.model._keys_to_ignore_on_load_unexpected or ()
+        config = self.model.config.get_text_config()
+        # The layers that predict further tokens, for engines that speculate, are numbered after the model's own.
+        if isinstance(count := getattr(config, "num_nextn_predict_layers", None), int):
+            patterns += [rf"layers\.{config.num_hidden_layers + more}\." for more in range(min(count, 64))]
+        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+
+    def keeps_float32(self, name: str) -> bool:
+        plan = self.model._get_dtype_plan(self.model.dtype) if self.is_known else {}
+        return any(re.search(pattern.replace("*", ".*"), name) for pattern in plan)
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """Puts expert 2 before expert 10."""
+    return [(len(step) if step.isdigit() else 0, step) for step in name.split(".")]
+
+
+def computed_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
+    """Values for the buffers that no checkpoint holds, such as rotary frequencies, as transformers computes them."""
+    if not is_pretrained(model):
+        for prefix, child in model.named_children():
+            yield from ((f"{prefix}.{name}", value) for name, value in computed_buffers(child))
+    elif (twin := float_twin(model)) is not None:
+        names = defaultdict(list)
+        for name, buffer in list(twin.named_non_persistent_buffers(remove_duplicate=False)):
+            names[buffer].append(name)
+        for buffer, aliases in names.items():
+            value = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
+            for owner, _, attribute in (name.rpartition(".") for name in aliases):
+                setattr(twin.get_submodule(owner), attribute, value)
+        for module in twin.modules():
+            module._is_hf_initialized = False
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            twin.initialize_weights()
+        for name, buffer in twin.named_non_persistent_buffers(remove_duplicate=False):
+            if not buffer.is_meta and not buffer.isnan().any():
+                yield name, buffer
