@@ -54,9 +54,11 @@ smm_status smm_check_counts(const smm_gemm_desc *desc, const int32_t *counts) {
         case SMM_GROUPING_K_SIZES:
         case SMM_GROUPING_K_PACKED:
             return check_k_sizes(desc, counts);
-        default:
-            return SMM_OK;
+        case SMM_GROUPING_DENSE:
+        case SMM_GROUPING_BATCHED:
+            break;
     }
+    return SMM_OK;
 }
 
 static bool next_run_of_rows(const smm_gemm_desc *desc, const int32_t *row_groups, smm_segment *segment) {
@@ -101,7 +103,9 @@ bool smm_next_segment(const smm_gemm_desc *desc, const int32_t *counts, smm_segm
             next.first_k = segment->first_k + segment->k;
             next.k = counts[group];
             break;
-        default:
+        case SMM_GROUPING_DENSE:
+        case SMM_GROUPING_BATCHED:
+        case SMM_GROUPING_ROW_INDEX:
             break;
     }
     *segment = next;

@@ -50,12 +50,16 @@ __attribute__((noreturn, format(printf, 3, 4))) static void fail_at(const char *
 #define require(condition, ...) ((condition) ? (void)0 : fail_at(__FILE__, __LINE__, __VA_ARGS__))
 #define assert_true(condition) require(condition, "%s", #condition)
 #define assert_false(condition) assert_true(!(condition))
-#define assert_memory_equal(got, expected, bytes) assert_true(memcmp(got, expected, bytes) == 0)
+#define assert_memory_equal(got, expected, bytes) assert_true(same_bytes(got, expected, bytes))
 #define assert_string_equal(got, expected) assert_true(strcmp(got, expected) == 0)
 #define assert_int_equal(got, expected) check_equal((long long)(got), (long long)(expected), __FILE__, __LINE__)
 #define assert_status(call, expected, words) check_status((call), (expected), (words), __FILE__, __LINE__)
 #define assert_ok(call) assert_status(call, SMM_OK, "")
 #define assert_invalid(call, words) assert_status(call, SMM_ERROR_INVALID, words)
+
+static inline bool same_bytes(const void *first, const void *second, size_t bytes) {
+    return memcmp(first, second, bytes) == 0;
+}
 
 static inline void check_equal(long long got, long long expected, const char *file, int line) {
     if (got != expected) {

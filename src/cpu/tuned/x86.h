@@ -30,7 +30,7 @@ SPECIALISED __m256i e5m2_to_f16(__m128i codes) {
     return _mm256_slli_epi16(_mm256_cvtepu8_epi16(codes), 8);
 }
 
-/// A run of any type but bf16.
+/// A run of any type of element but bf16.
 SPECIALISED __m256i load_run_as_f16(smm_type type, const void *codes) {
     switch (type) {
         case SMM_TYPE_E4M3:
@@ -39,9 +39,15 @@ SPECIALISED __m256i load_run_as_f16(smm_type type, const void *codes) {
             return e5m2_to_f16(_mm_loadu_si128(codes));
         case SMM_TYPE_E2M1:
             return e5m2_to_f16(e2m1_to_e5m2(_mm_loadl_epi64(codes)));
-        default:
+        case SMM_TYPE_F16:
             return _mm256_loadu_si256(codes);
+        case SMM_TYPE_NONE:
+        case SMM_TYPE_F32:
+        case SMM_TYPE_BF16:
+        case SMM_TYPE_E8M0:
+            break;
     }
+    __builtin_unreachable();
 }
 
 SPECIALISED void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
