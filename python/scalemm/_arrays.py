@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from math import prod
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 from scalemm._checks import round_up
@@ -70,8 +71,26 @@ class Framework(ABC):
     def move(self, tensor: Tensor, device: Any) -> Tensor: ...
 
     @abstractmethod
-    def call(self, form: Form, like: Tensor, args: Sequence[Any]) -> list[Any]:
-        """Runs a conversion, and returns `args` with each `New` replaced by its result, on the device of `like`."""
+    def keep_rows(self, matrix: Tensor, start: Tensor, stop: Tensor) -> Tensor:
+        """A copy with zeros in all other rows. The bounds stay on the device."""
+
+    def autocast_dtype(self, like: Tensor) -> str | None:
+        """The dtype in which the framework wants products on the device of `like`, if it wants one."""
+        return None
+
+    def autocast(self, operand: Any, dtype: str) -> Any:
+        """Converts a 16-bit or 32-bit float tensor to the `autocast_dtype`, and returns anything else as it is."""
+        return operand
+
+    def needs_gradient(self, x: Any, bias: Any) -> bool:
+        return False
+
+    @abstractmethod
+    def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+        """Runs a form, and returns `args` with each `New` replaced by its result, on the device of `like`.
+
+        `written` has the index of each argument that is the caller's own output.
+        """
 
     @abstractmethod
     def multiply(self, form: Form, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
@@ -107,8 +126,8 @@ def framework_of(tensor: Tensor, name: str) -> Framework:
 
 def as_tensor(value: Tensor | float | None, like: Tensor) -> Tensor | None:
     """Puts a plain number on the device of `like`, at the cost of a launch. Anything else is returned as it is."""
-    if value is not None and isinstance(value, (int, float)):
-        return framework_of(like, "the first operand").full(like, (), value, "float32")
+    if value is not None and type(value) not in _frameworks and isinstance(value, Real):
+        return framework_of(like, "the first operand").full(like, (), float(value), "float32")
     return value
 
 

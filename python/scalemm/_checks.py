@@ -28,7 +28,11 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
 
 def check_blocks(name: str, blocks: tuple[int, ...], length: int) -> None:
     """Checks the sizes of a scale block, of which the last lies along K."""
-    if len(blocks) != length or not all(isinstance(size, int) and size > 0 for size in blocks) or blocks[-1] % 16:
+    if (
+        len(blocks) != length
+        or not all(isinstance(size, Integral) and int(size) > 0 for size in blocks)
+        or blocks[-1] % 16
+    ):
         raise ValueError(f"{name} is {blocks} but must be {length} positive integers, the last a multiple of 16")
 
 

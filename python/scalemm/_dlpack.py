@@ -51,7 +51,15 @@ class _LikeNumPy(Framework):
     def move(self, tensor: Tensor, device: Any) -> Tensor:
         return tensor.to_device(device)
 
-    def call(self, form: Form, like: Tensor, args: Sequence[Any]) -> list[Any]:
+    def keep_rows(self, matrix: Tensor, start: Tensor, stop: Tensor) -> Tensor:
+        rows = self.full(matrix, (matrix.shape[0], 1), 1, "int32").cumsum(0) - 1
+        # NumPy hands CuPy's arrays on to CuPy.
+        where = (matrix.__array_namespace__() if hasattr(matrix, "__array_namespace__") else self._numpy).where
+        return where((rows >= start) & (rows < stop), matrix, self.full(matrix, (), 0, matrix.dtype))
+
+    def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+        for index in written:
+            self._check_output(args[index], form.out_name)
         filled = [self.allocate(like, arg) if type(arg) is New else arg for arg in args]
         self._run(form.function, like, filled)
         return filled

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from math import inf
+from numbers import Real
+from typing import Any, NamedTuple
 
-from scalemm._checks import ceil_div, round_up
+from scalemm._checks import ceil_div, choose, round_up
 from scalemm._forms import FP4, FP8, TYPE_NAMES, Operand, ScaleLayout, ScaleRule, Type, Types
 
 TILE_ROWS, TILE_BLOCKS = 128, 4
@@ -44,6 +46,11 @@ class Format(NamedTuple):
         """PyTorch cannot save an exported program that holds e8m0, so such scales are kept as bytes."""
         return "uint8" if self.scale == Type.E8M0 else self.scale_dtype
 
+    @property
+    def pools_rows(self) -> bool:
+        """Whether a scale that is found from the values depends on more than one row."""
+        return self.block_rows != 1 or self.has_global_scale
+
     def scale_grid(self, rows: int, k: int) -> tuple[int, int]:
         """The counts of row blocks and K blocks, which are the shape of scales in plain order."""
         row_blocks = ceil_div(rows, self.block_rows) if self.block_rows else 1
@@ -66,6 +73,26 @@ FORMATS: Mapping[str, Format] = {
     "mxfp4": Format(Type.E2M1, Type.E8M0, 1, 32, elements_per_byte=2, has_tiled_scales=True),
     "nvfp4": Format(Type.E2M1, Type.E4M3, 1, 16, elements_per_byte=2, has_tiled_scales=True, has_global_scale=True),
 }
+
+
+def format_name(element: int, scale: int, block_rows: int, block_k: int) -> str:
+    """What to call an operand of any call, whose elements and scales may be of no named format."""
+    for name, spec in FORMATS.items():
+        if spec[:4] == (element, scale, block_rows, block_k):
+            return name
+    block = f"{block_rows or 'rows'} x {block_k or 'K'}"
+    return TYPE_NAMES[Type(element)] + (f" with {TYPE_NAMES[Type(scale)]} scales for each {block}" if scale else "")
+
+
+_TAKE_A_SCALE = {name: spec for name, spec in FORMATS.items() if spec.has_global_scale or not spec.block_k}
+
+
+def check_given_scale(name: str, scale: Any, format: str | None) -> Format:
+    """Returns the format, which must have a scale that spans K."""
+    if isinstance(scale, Real) and not 0 < float(scale) < inf:
+        raise ValueError(f"{name} is {scale} but must be positive and finite")
+    return _TAKE_A_SCALE.get(format or "") or choose(f"with {name} given, the format", format, _TAKE_A_SCALE)
+
 
 # CuPy has no FP8, so its elements may come as bytes too.
 _DATA_TYPES = {Type.E4M3: replace(FP8, bytes=Type.E4M3), Type.E2M1: FP4}

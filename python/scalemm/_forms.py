@@ -161,6 +161,9 @@ class Operand:
     global_scale: GlobalScale = GlobalScale.MULTIPLIES
     cast_type: Type = Type.NONE
     scale_rule: ScaleRule = ScaleRule.GIVEN
+    cast_scale_type: Type = Type.NONE
+    has_pooled_scale: bool = False
+    scale_may_be_per_row: bool = False
 
 
 @cache
@@ -172,6 +175,7 @@ def _output_name(dtype: DType | None, allowed: int) -> str:
 @dataclass(frozen=True)
 class Gemm(Form):
     entry = "gemm"
+    takes_parameters = False
 
     a: Operand
     b: Operand
@@ -184,9 +188,13 @@ class Gemm(Form):
     activation: Activation = Activation.NONE
     sm_limit: int = 0
     zero_padding: bool = False
+    computes_global_scale: bool = False
+    out_scale_block: int = 0
+    out_scale_rule: ScaleRule = ScaleRule.GIVEN
+    batch_invariant: bool = False
 
     @cached_property
-    def _out_shape(self) -> Callable[[Any, Any], tuple[int, ...]]:
+    def out_shape(self) -> Callable[[Any, Any], tuple[int, ...]]:
         n_axis = -1 if self.b.axes == Axes.COLUMNS_FIRST else -2
         halves = int(self.activation in GATED)
         if self.out_axes == Axes.FOLDED:
@@ -204,7 +212,7 @@ class Gemm(Form):
         framework = framework_of(a, self.a.name)
         if out is None:
             try:
-                shape = self._out_shape(a.shape, b.shape)
+                shape = self.out_shape(a.shape, b.shape)
             except (AttributeError, IndexError):
                 shape = ()  # The library will say what is wrong with the operands.
             return framework.multiply(self, None, shape, _output_name(out_dtype, self.out_types.allowed), (a, b, *rest))
@@ -225,6 +233,7 @@ class Quantize(Form):
     floors_amax: bool = False
     compute_global_scale: bool = False
     inverse: bool = False
+    amax_floor_bits: int = 0
 
 
 @dataclass(frozen=True)

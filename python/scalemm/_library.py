@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cache, cached_property
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -54,11 +55,15 @@ def _settings(form: Any, prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{field.name}={value if isinstance(value, str) else int(value)}"
 
 
+def parse_form(text: str) -> dict[str, int | str]:
+    pairs = (setting.split("=") for setting in text.split(","))
+    return {name: int(value) if value.isdigit() else value for name, value in pairs}
+
+
 @cache
 def bind(entry: str, text: str) -> Callable[..., None]:
     """The library's entry point of that name, bound to the form whose `text` is given."""
-    words = (word for setting in text.split(",") for word in setting.split("="))
-    bound: Callable[..., None] = library()[f"bind_{entry}"](*(int(word) if word.isdigit() else word for word in words))
+    bound: Callable[..., None] = library()[f"bind_{entry}"](*chain.from_iterable(parse_form(text).items()))
     return bound
 
 
@@ -66,6 +71,8 @@ class Form:
     """A dataclass of all that a call fixes ahead of its tensors."""
 
     entry: ClassVar[str]
+    takes_parameters: ClassVar[bool] = True
+    """Whether a tensor may be a parameter that requires grad. To convert a weight is no step of a backward pass."""
     out_name: str = "out"
 
     @cached_property

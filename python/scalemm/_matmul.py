@@ -63,10 +63,14 @@ def _over_batch_axes(product: Callable[..., Tensor], a: Tensor, b: Tensor, out: 
     return out
 
 
-def _default_dtype(a: Tensor, out: Tensor | None, out_dtype: DType | None) -> DType | None:
-    if out_dtype is None and out is None:
-        return half_dtype_of(a)
-    return out_dtype
+def _operands_and_dtype(a: Tensor, b: Tensor, out: Tensor | None, out_dtype: DType | None) -> tuple[Any, Any, Any]:
+    """Applies autocast, which as in PyTorch leaves a call with `out` alone, and the default of `out_dtype`."""
+    if out is not None:
+        return a, b, out_dtype
+    framework = framework_of(a, "a")
+    if dtype := framework.autocast_dtype(a):
+        a, b = framework.autocast(a, dtype), framework.autocast(b, dtype)
+    return a, b, (dtype or half_dtype_of(a)) if out_dtype is None else out_dtype
 
 
 @cache
@@ -93,7 +97,8 @@ def matmul(
     if (rank := _rank(a, b)) > 3:
         return _over_batch_axes(matmul, a, b, out, bias=bias, activation=activation, out_dtype=out_dtype)
     form = _matmul(rank == 3, activation)
-    return form.run(out, _default_dtype(a, out, out_dtype), a, b, None, None, None, None, bias)
+    a, b, out_dtype = _operands_and_dtype(a, b, out, out_dtype)
+    return form.run(out, out_dtype, a, b, None, None, None, None, bias)
 
 
 def _cast_operand(name: str, is_fp8: bool, has_scale: bool, cast_type: Type) -> Operand:
@@ -139,7 +144,7 @@ def matmul_fp8(
         rank == 3,
         activation,
     )
-    out_dtype = _default_dtype(a, out, out_dtype)
+    a, b, out_dtype = _operands_and_dtype(a, b, out, out_dtype)
     return form.run(out, out_dtype, a, b, as_tensor(scale_a, a), as_tensor(scale_b, a), None, None, bias)
 
 
@@ -164,6 +169,7 @@ def _scaled_operand(name: str, scale_name: str, scale_dtype: DType, blocks: tupl
 @cache
 def _scaled_mm(a_dtype: DType, a_blocks: tuple[int, int], b_dtype: DType, b_blocks: tuple[int, int]) -> Gemm:
     a = _scaled_operand("input", "scale_a", a_dtype, a_blocks)
+    a = replace(a, scale_may_be_per_row=a.scale_types == F32 and a_blocks == (0, 0))
     return _product(a, _scaled_operand("mat2", "scale_b", b_dtype, b_blocks), False, None)
 
 
@@ -183,7 +189,7 @@ def scaled_mm(
     """`torch._scaled_mm` with no limits on sizes, strides or the mix of FP8 types.
 
     As there, the shapes and dtypes of the scales choose the scaling, `out_dtype` defaults to the dtype of `input`, and
-    `scale_result` multiplies an FP8 result only. Sums are always accurate, so `use_fast_accum` is only a hint.
+    `scale_result` divides an FP8 result only. Sums are always accurate, so `use_fast_accum` is only a hint.
     """
     try:
         a_blocks, b_blocks = _scale_blocks(input, scale_a, 0), _scale_blocks(mat2, scale_b, -1)
@@ -191,10 +197,10 @@ def scaled_mm(
         raise ValueError("input and mat2 must be matrices, and scale_a and scale_b must be tensors") from None
     if out_dtype is None:
         out_dtype = (input if out is None else out).dtype
-    if scale_result is not None and not dtype_name(out_dtype).startswith("float8"):
-        scale_result = None
+    divides = scale_result is not None and dtype_name(out_dtype).startswith("float8")
+    output_scale = 1 / as_tensor(scale_result, input) if divides else None  # type: ignore[operator]
     form = _scaled_mm(scale_a.dtype, a_blocks, scale_b.dtype, b_blocks)
-    return form.run(out, out_dtype, input, mat2, scale_a, scale_b, None, None, bias, None, None, None, scale_result)
+    return form.run(out, out_dtype, input, mat2, scale_a, scale_b, None, None, bias, None, None, None, output_scale)
 
 
 @traceable
@@ -202,7 +208,7 @@ def pad_tensor_for_matmul(tensor: Tensor, dims: int | Iterable[int]) -> Tensor:
     """Appends zeros so that each axis in `dims` is a multiple of 16, as torchao does. No call here needs it."""
     framework = framework_of(tensor, "tensor")
     check_rank("tensor", tensor, 2)
-    axes = (dims,) if isinstance(dims, int) else tuple(dims)
+    axes = tuple(dims) if isinstance(dims, Iterable) else (dims,)
     for axis in axes:
         check_choice("an axis in dims", axis, (0, 1, -2, -1))
     shape = [round_up(size, 16) if axis - 2 in axes or axis in axes else size for axis, size in enumerate(tensor.shape)]

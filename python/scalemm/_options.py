@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from scalemm._checks import check_count
+from scalemm._formats import format_name
 from scalemm._library import library
 
 
@@ -20,6 +21,11 @@ class Plan(NamedTuple):
     launches: int
     """GPU kernels queued, pre-passes included; 0 on the CPU."""
     workspace_bytes: int
+    shape: tuple[int, int, int]
+    """M, N and K. M counts the rows that A holds, and N the columns before any gate."""
+    groups: int
+    formats: tuple[str, str, str]
+    """Of A after any cast, of B and of the result: a name in `FORMATS`, a dtype, or a dtype and its scales."""
 
 
 class Kernel(NamedTuple):
@@ -45,9 +51,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _record(kernel: str, text: str, launches: int, workspace_bytes: int) -> None:
+def _record(kernel: str, text: str, launches: int, workspace_bytes: int, *facts: int) -> None:
+    m, n, k, groups = facts[:4]
+    a, b, out = (format_name(*facts[start : start + 4]) for start in (4, 8, 12))
+    plan = Plan(str(kernel), str(text).rstrip(), launches, workspace_bytes, (m, n, k), groups, (a, b, out))
     for log in _thread.settings.logs:
-        log.append(Plan(str(kernel), str(text).rstrip(), launches, workspace_bytes))
+        log.append(plan)
 
 
 def _install(settings: _Settings) -> None:

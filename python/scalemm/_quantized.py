@@ -9,8 +9,20 @@ from typing import Any, ClassVar
 
 from scalemm._arrays import ROW_PITCH, DType, New, Tensor, as_tensor, dtype_name, framework_of, spell_dtype, strides_of
 from scalemm._checks import ceil_div, check_rank, choose
-from scalemm._formats import FORMATS, TILE_ROWS, Format, operand_in
-from scalemm._forms import FP8, REAL, TYPE_NAMES, Grouping, Operand, Quantize, Repack, ScaleLayout, Type, type_named
+from scalemm._formats import FORMATS, TILE_ROWS, Format, check_given_scale, operand_in
+from scalemm._forms import (
+    FP8,
+    REAL,
+    TYPE_NAMES,
+    Grouping,
+    Operand,
+    Quantize,
+    Repack,
+    ScaleLayout,
+    ScaleRule,
+    Type,
+    type_named,
+)
 from scalemm._tracing import Composite, traceable
 
 
@@ -32,6 +44,8 @@ class Quantized(Composite):
     global_scale: Tensor | None = None
     dtype: str = "bfloat16"
     """The name of the dtype that was quantised, and that `dequantize` gives by default."""
+    has_pooled_scale: bool = False
+    """Whether `quantize` found a scale from several rows, which batch-invariant mode refuses in activations."""
 
     def parts(self) -> dict[str, Tensor | None]:
         """Its tensors as they are stored, by name."""
@@ -44,7 +58,7 @@ class Quantized(Composite):
 
     def _map(self, change: Callable[[str, Tensor], Tensor]) -> Quantized:
         parts = {name: change(name, part) for name, part in self.parts().items() if part is not None}
-        return self.from_parts(self.format, parts, self.dtype)
+        return replace(self.from_parts(self.format, parts, self.dtype), has_pooled_scale=self.has_pooled_scale)
 
     def matrices(self, which: int | slice) -> Quantized:
         """One matrix of a stack, or a range of them, sharing its memory."""
@@ -122,18 +136,27 @@ def _tiles(q: Quantized) -> Tensor:
 
 
 @cache
-def _conversion(name: str, stacked: bool, inverse: bool) -> Quantize:
+def _conversion(name: str, stacked: bool, inverse: bool, has_scale: bool = False) -> Quantize:
     spec = FORMATS[name]
-    quantized = replace(operand_in(spec, "q.data", "q.scales"), scale_rule=spec.scale_rule)
+    rule = ScaleRule.GIVEN if has_scale and not spec.has_global_scale else spec.scale_rule
+    quantized = replace(operand_in(spec, "q.data", "scale" if has_scale else "q.scales"), scale_rule=rule)
     grouping = Grouping.BATCHED if stacked else Grouping.DENSE
-    return Quantize(
-        Operand("x", REAL), quantized, grouping, compute_global_scale=spec.has_global_scale, inverse=inverse
-    )
+    finds_global_scale = spec.has_global_scale and not has_scale
+    return Quantize(Operand("x", REAL), quantized, grouping, compute_global_scale=finds_global_scale, inverse=inverse)
+
+
+def _given_scale(scale: Tensor | float, x: Tensor, spec: Format) -> Tensor:
+    """A copy in the shape of the scale that it stands in for."""
+    stack = x.shape[:-2]
+    if spec.block_rows and not spec.has_global_scale:
+        return _as_f32(as_tensor(scale, x), "scale")
+    factors = framework_of(x, "x").full(x, stack or (1,), 1, "float32") * _factors(scale, x, "scale")
+    return factors.reshape(stack if spec.has_global_scale else (*stack, 1, 1))
 
 
 @traceable
-def _quantize(x: Tensor, format: str) -> list[Tensor]:
-    spec = choose("format", format, FORMATS)
+def _quantize(x: Tensor, format: str, scale: Tensor | float | None) -> list[Tensor]:
+    spec = choose("format", format, FORMATS) if scale is None else check_given_scale("scale", scale, format)
     framework = framework_of(x, "x")
     check_rank("x", x, 2, 3)
     *stack, rows, k = x.shape
@@ -141,17 +164,27 @@ def _quantize(x: Tensor, format: str) -> list[Tensor]:
         raise ValueError(f"x has shape {tuple(x.shape)} but {format} needs an even K")
     data = New((*stack, rows, k // spec.elements_per_byte), spec.data_dtype, True)
     scales = New((*stack, *spec.stored_scales_shape(rows, k)), spec.stored_scale_dtype)
-    global_scale = New(stack, "float32") if spec.has_global_scale else None
-    return framework.call(_conversion(format, bool(stack), False), x, (x, data, scales, global_scale))[1:]
+    global_scale = None
+    if spec.has_global_scale:
+        global_scale = New(stack, "float32") if scale is None else _given_scale(scale, x, spec)
+    elif scale is not None:
+        scales = _given_scale(scale, x, spec)
+    form = _conversion(format, bool(stack), False, scale is not None)
+    return framework.call(form, x, (x, data, scales, global_scale))[1:]
 
 
-def quantize(x: Tensor, format: str) -> Quantized:
+def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> Quantized:
     """Quantises a matrix (rows, K), or each matrix of a stack (G, rows, K), in blocks that run along K.
 
-    `format` is a name in `FORMATS`.
+    Args:
+        format: A name in `FORMATS`.
+        scale: A multiplier to use in place of the one that would be found from `x`, so larger values saturate: the
+            scale of "fp8" or the global scale of "nvfp4", for all or for each matrix, or those of "fp8_row",
+            ([G,] rows, 1).
     """
-    data, scales, global_scale = _quantize(x, format)
-    return Quantized(format, data, scales, global_scale, spell_dtype(x.dtype))
+    data, scales, global_scale = _quantize(x, format, scale)
+    has_pooled_scale = scale is None and FORMATS[format].pools_rows
+    return Quantized(format, data, scales, global_scale, spell_dtype(x.dtype), has_pooled_scale)
 
 
 @traceable
@@ -181,18 +214,18 @@ def _as_f32(tensor: Tensor, name: str) -> Tensor:
     return framework.convert(tensor, "float32")
 
 
-def _global_scale(value: Tensor | float, data: Tensor) -> Tensor:
-    scale = _as_f32(as_tensor(value, data), "global_scale").reshape(-1)
-    groups = data.shape[0] if data.ndim == 3 else 1
+def _factors(value: Tensor | float, matrices: Tensor, name: str) -> Tensor:
+    scale = _as_f32(as_tensor(value, matrices), name).reshape(-1)
+    groups = matrices.shape[0] if matrices.ndim == 3 else 1
     if scale.shape[0] not in (1, groups):
-        raise ValueError(f"global_scale holds {scale.shape[0]} values but must hold one, or one for each matrix")
-    if scale.device != data.device:
-        raise ValueError(f"global_scale is on {scale.device} but must be on the device of data ({data.device})")
+        raise ValueError(f"{name} holds {scale.shape[0]} values but must hold one, or one for each matrix")
+    if scale.device != matrices.device:
+        raise ValueError(f"{name} is on {scale.device} but must be on the device of the elements ({matrices.device})")
     return scale
 
 
 @traceable
-def _pack(data: Tensor, scales: Tensor, format: str, global_scale: Tensor | float | None) -> list[Tensor]:
+def _pack_weight(data: Tensor, scales: Tensor, format: str, global_scale: Tensor | float | None) -> list[Tensor]:
     spec = choose("format", format, FORMATS)
     framework = framework_of(data, "data")
     if data.ndim == 4 and spec.elements_per_byte > 1:
@@ -205,7 +238,7 @@ def _pack(data: Tensor, scales: Tensor, format: str, global_scale: Tensor | floa
         if (spec.block_rows, spec.block_k) == (1, 0) and scales.ndim == data.ndim - 1:
             scales = scales[..., None]
     if global_scale is not None:
-        global_scale = _global_scale(global_scale, data)
+        global_scale = _factors(global_scale, data, "global_scale")
     from_tiles = spec.has_tiled_scales and getattr(scales, "shape", ()) == (*stack, *_tiles_shape(spec, rows, k))
     packed_data = New(data.shape, spec.data_dtype if spec.elements_per_byte > 1 else data.dtype, pitched=True)
     packed_scales = New((*stack, *spec.stored_scales_shape(rows, k)), spec.stored_scale_dtype)
@@ -223,4 +256,4 @@ def pack_weight(data: Tensor, scales: Tensor, *, format: str, global_scale: Tens
         global_scale: A further multiplier, for all or for each matrix, such as ModelOpt's `weight_scale_2`. Pass the
             reciprocal of compressed-tensors' `weight_global_scale`.
     """
-    return Quantized(format, *_pack(data, scales, format, global_scale))
+    return Quantized(format, *_pack_weight(data, scales, format, global_scale))

@@ -1,4 +1,7 @@
-"""PyTorch tensors. An eager call goes straight to the library; only one that is being traced uses `scalemm.ops`."""
+"""PyTorch tensors. An eager call goes straight to the library, so it must keep the dispatcher's rules by itself.
+
+Only a call that is traced, or whose tensors do their own dispatching, uses `scalemm.ops`.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from scalemm._arrays import OUTPUT_DTYPES, DType, Framework, New, Tensor
+from scalemm._arrays import OUTPUT_DTYPES, DType, Framework, New, Tensor, dtype_name
 from scalemm._library import Form
 
 # Older releases cannot lend their allocator, and tvm_ffi would compile a stand-in for it.
@@ -16,21 +20,60 @@ if torch.__version__ < "2.10.0a0":
     raise ImportError(f"PyTorch is version {torch.__version__} but scalemm needs 2.10 or later")
 
 _DTYPES = {name: getattr(torch, name) for name in (*OUTPUT_DTYPES, "float8_e8m0fnu", "uint8", "int32")}
-# Every tracer is a dispatch mode: those of torch.compile and torch.export, make_fx, and fake tensors.
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Every tracer but torch.jit.trace is a dispatch mode: those of torch.compile and torch.export, make_fx, fake tensors.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
+_is_autocasting = torch._C._is_any_autocast_enabled
 _grad_enabled = torch.is_grad_enabled
+_increment_versions = torch._C._increment_version
+
+_plain_types: set[type] = {torch.Tensor}
+"""The classes of tensor met so far that hold their own memory."""
 
 
-def gradient_error(tensor: Tensor) -> ValueError:
-    return ValueError(
-        f"a tensor of shape {tuple(tensor.shape)} requires grad, but scalemm computes no gradients: "
-        "detach it, or call under torch.no_grad()"
-    )
+def refuse_gradient(tensor: Tensor) -> None:
+    if tensor.requires_grad and _grad_enabled():
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} requires grad, but scalemm computes gradients only for x and "
+            "bias in linear and grouped_linear, without out or out_format: detach it, or call under torch.no_grad()"
+        )
+
+
+def refuse_tangent(tensor: Tensor) -> None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(
+            f"a tensor of shape {tuple(tensor.shape)} has a tangent, but scalemm has no forward-mode derivatives"
+        )
+
+
+def refuse_transforms() -> None:
+    if _is_jit_tracing():
+        raise NotImplementedError("torch.jit.trace cannot record scalemm's calls: use torch.export or torch.compile")
+    if _is_transformed():
+        raise NotImplementedError("scalemm must be called outside the transforms of torch.func, such as vmap and jvp")
 
 
 def _is_parameter(tensor: Tensor) -> bool:
     # torch.compile's second pass forgets which tensors are parameters, but its first has refused the others.
     return isinstance(tensor, torch.nn.Parameter) or type(tensor).__name__ == "FunctionalTensor"
+
+
+def _is_plain(args: Sequence[Any]) -> bool:
+    """Whether none of the rules in `_call_by_the_rules` has anything to do. Nearly every eager call ends here."""
+    if _dispatch_modes() or _is_jit_tracing() or _is_transformed() or forward_ad._current_level >= 0:
+        return False
+    records = _grad_enabled()
+    for arg in args:
+        if arg is None:
+            continue
+        if type(arg) in _plain_types:
+            if arg.is_neg() or (records and arg.requires_grad):
+                return False
+        elif isinstance(arg, torch.Tensor):
+            return False
+    return True
 
 
 class Torch(Framework):
@@ -47,37 +90,71 @@ class Torch(Framework):
         return tensor.view(_DTYPES.get(dtype, dtype))
 
     def convert(self, tensor: Tensor, dtype: DType) -> Tensor:
+        refuse_tangent(tensor)
         return tensor.detach().to(_DTYPES.get(dtype, dtype), copy=True)
 
     def move(self, tensor: Tensor, device: Any) -> Tensor:
         return tensor.to(device)
 
-    def call(self, form: Form, like: Tensor, args: Sequence[Any]) -> list[Any]:
-        if _grad_enabled():
-            for arg in args:
-                # To quantise a model's weight is no step of a backward pass.
-                if getattr(arg, "requires_grad", False) and not _is_parameter(arg):
-                    raise gradient_error(arg)
-        if _dispatch_modes():
-            return _dispatch(form, args)
+    def keep_rows(self, matrix: Tensor, start: Tensor, stop: Tensor) -> Tensor:
+        rows = torch.arange(matrix.shape[0], device=matrix.device)[:, None]
+        return matrix.where((rows >= start) & (rows < stop), 0)
+
+    def autocast_dtype(self, like: Tensor) -> str | None:
+        if _is_autocasting() and like.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(like.device.type):
+            return dtype_name(torch.get_autocast_dtype(like.device.type))
+        return None
+
+    def autocast(self, operand: Any, dtype: str) -> Any:
+        is_wide = isinstance(operand, torch.Tensor) and operand.dtype in _AUTOCAST_DTYPES
+        return operand.to(_DTYPES[dtype]) if is_wide else operand
+
+    def needs_gradient(self, x: Any, bias: Any) -> bool:
+        return _grad_enabled() and (getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False))
+
+    def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+        if written or not _is_plain(args):
+            return self._call_by_the_rules(form, like, list(args), written)
         filled = [self.allocate(like, arg) if type(arg) is New else arg for arg in args]
         form.function(None, *filled)
         return filled
 
     def multiply(self, form: Form, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
-        if _grad_enabled():
-            for arg in (out, *args):
-                if arg is not None and getattr(arg, "requires_grad", False):
-                    raise gradient_error(arg)
-        is_new = out is None
-        if _dispatch_modes():
-            return _dispatch(form, (is_new, New(shape, dtype) if is_new else out, *args), None if is_new else 1)[1]
-        if is_new:
+        if out is None:
+            if not _is_plain(args):
+                return self._call_by_the_rules(form, args[0], [True, New(shape, dtype), *args], ())[1]
             out = self.empty(args[0], shape, dtype)
-        form.function(None, is_new, out, *args)
+            form.function(None, True, out, *args)
+        elif type(out) in _plain_types and _is_plain((out, *args)):
+            form.function(None, False, out, *args)
+            _increment_versions((out,))
+        else:
+            self._call_by_the_rules(form, args[0], [False, out, *args], (1,))
         return out
 
-
-def _dispatch(form: Form, args: Sequence[Any], written: int | None = None) -> list[Any]:
-    filled: list[Any] = import_module("scalemm.ops").dispatch(form, args, written)
-    return filled
+    def _call_by_the_rules(self, form: Form, like: Tensor, args: list[Any], written: Sequence[int]) -> list[Any]:
+        refuse_transforms()
+        needs_dispatcher = bool(_dispatch_modes())
+        for index, arg in enumerate(args):
+            if not isinstance(arg, torch.Tensor):
+                if index in written:
+                    raise ValueError(f"{form.out_name} is a {type(arg).__name__} but must be a tensor of PyTorch")
+                continue
+            if not (form.takes_parameters and _is_parameter(arg)):
+                refuse_gradient(arg)
+            refuse_tangent(arg)
+            if arg.is_neg():  # Its memory holds the opposite of its values.
+                if index in written:
+                    raise ValueError(f"{form.out_name} is a negated view but must hold its values: use resolve_neg()")
+                args[index] = arg.resolve_neg()
+            if type(arg).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+                _plain_types.add(type(arg))
+            else:
+                needs_dispatcher = True
+        if needs_dispatcher:
+            filled: list[Any] = import_module("scalemm.ops").dispatch(form, args, written)
+            return filled
+        filled = [self.allocate(like, arg) if type(arg) is New else arg for arg in args]
+        form.function(None, *filled)
+        _increment_versions([args[index] for index in written])
+        return filled

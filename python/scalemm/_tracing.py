@@ -1,7 +1,7 @@
-"""Lets torch.compile take a call whole, without reading its bytecode.
+"""Shows a call to PyTorch as a whole: to the profiler by its name, and to torch.compile without its bytecode.
 
-The call then runs as plain Python on fake tensors, where it reaches the operators of `scalemm.ops`. So eager and
-compiled calls share one body, and a compiled model gains no guards on the caches and tables of this package.
+Under torch.compile the call runs as plain Python on fake tensors, where it reaches the operators of `scalemm.ops`. So
+eager and compiled calls share one body, and a compiled model gains no guards on the caches and tables of this package.
 """
 
 from __future__ import annotations
@@ -35,11 +35,23 @@ class Composite:
         return self._key, *[getattr(self, name) for name in self.__match_args__]
 
 
+def _profiled(title: str, body: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:
+    torch, inputs = modules["torch"], []
+    for arg in (*args, *kwargs.values()):
+        parts = arg._flatten() if isinstance(arg, Composite) else arg if type(arg) is tuple else (arg,)
+        inputs += [part for part in parts if isinstance(part, torch.Tensor)]
+    with torch._C._profiler._RecordFunctionFast(title, inputs):
+        return body(*args, **kwargs)
+
+
 def traceable(
-    body: Callable[_Parameters, _Result], settings: Callable[[], tuple[int, ...]] = tuple
+    body: Callable[_Parameters, _Result], settings: Callable[[], tuple[int, ...]] = tuple, title: str = ""
 ) -> Callable[_Parameters, _Result]:
-    """Marks a function that returns tensors or None. `settings` gives the global values that it depends on."""
-    name = f"{body.__module__}.{body.__name__}"
+    """Marks a function that returns tensors or None.
+
+    `settings` gives the global values that it depends on, and `title` its name in a profile if that is not its own.
+    """
+    name, title = f"{body.__module__}.{body.__name__}", f"scalemm::{title or body.__name__.lstrip('_')}"
     BODIES[name] = body
 
     @wraps(body)
@@ -50,6 +62,8 @@ def traceable(
 
             result: _Result = record(name, settings(), args, kwargs)
             return result
+        if getattr(modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False):
+            return _profiled(title, body, args, kwargs)
         return body(*args, **kwargs)
 
     return function

@@ -23,10 +23,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import flop_registry
 
 from scalemm._arrays import New, Tensor, dtype_name
+from scalemm._flops import gemm_flops
 from scalemm._library import Form, bind
-from scalemm._torch import Torch, gradient_error
+from scalemm._torch import Torch, refuse_gradient, refuse_tangent
 from scalemm._tracing import BODIES, COMPOSITES, Composite
 
 __all__: list[str] = []
@@ -37,9 +40,12 @@ _WRITES = f"({_ARGUMENTS}, Tensor(a!) out) -> ()"
 _OPERATORS = {
     "gemm": ("gemm", _ALLOCATES),
     "gemm_out": ("gemm", _WRITES),
+    "gemm_out_scales": ("gemm", f"({_ARGUMENTS}, Tensor(a!) out, Tensor(b!) scales) -> ()"),
     "quantize": ("quantize", _ALLOCATES),
     "repack": ("repack", _ALLOCATES),
 }
+_SUFFIXES = ("", "_out", "_out_scales")
+"""Of an operator's name, by the count of tensors that it writes."""
 _TORCH = Torch()
 
 
@@ -51,18 +57,21 @@ def _view(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
-def _write(operator: Any, encoded: tuple[Any, ...], out: Tensor) -> None:
+def _write(operator: Any, encoded: tuple[Any, ...], outs: list[Tensor]) -> None:
     """Inductor cannot write through a view of another dtype, and takes a view's symbolic offset for zero."""
-    if statically_known_true(out.storage_offset() == 0):
-        operator(*encoded, out)
-    else:
-        copy = out.clone()
-        operator(*encoded, copy)
-        out.copy_(copy)
+    targets = [out if statically_known_true(out.storage_offset() == 0) else out.clone() for out in outs]
+    operator(*encoded, *targets)
+    for out, target in zip(outs, targets, strict=True):
+        if target is not out:
+            out.copy_(target)
 
 
-def dispatch(form: Form, args: Sequence[Any], written: int | None) -> list[Any]:
-    """`Framework.call` by way of an operator. `written` is the index of the caller's own output, if there is one."""
+def dispatch(form: Form, args: Sequence[Any], written: Sequence[int]) -> list[Any]:
+    """`Framework.call` by way of an operator."""
+    for mode in _get_current_dispatch_mode_stack():
+        # A FlopCounterMode copies the formulas when it is made, which may have been before this module was imported.
+        if hasattr(counter := getattr(mode, "counter", None), "flop_registry"):
+            counter.flop_registry = _FLOP_FORMULAS | counter.flop_registry  # type: ignore[union-attr]
     slots: list[str] = []
     tensors: list[Tensor] = []
     numbers: list[Any] = []
@@ -72,21 +81,23 @@ def dispatch(form: Form, args: Sequence[Any], written: int | None) -> list[Any]:
         elif isinstance(arg, New):
             slots.append(f"new:{dtype_name(arg.dtype)}:{len(arg.shape)}:{arg.pitched:d}")
             numbers += arg.shape
-        elif isinstance(arg, torch.Tensor) and index == written:
+        elif index in written:
             slots.append("out")
         elif isinstance(arg, torch.Tensor):
             slots.append(f"in:{dtype_name(arg.dtype)}")
-            tensors.append(_view(arg.detach() if arg.requires_grad else arg, _carrier(arg.dtype)))
-        elif isinstance(arg, (Integral, torch.SymInt)) and index != written:
+            is_recorded = arg.requires_grad and torch.is_grad_enabled()  # A parameter that is being converted.
+            tensors.append(_view(arg.detach() if is_recorded else arg, _carrier(arg.dtype)))
+        elif isinstance(arg, (Integral, torch.SymInt)):
             slots.append("number")
             numbers.append(int(arg) if isinstance(arg, Integral) else arg)
         else:
             raise ValueError(f"an argument is a {type(arg).__name__} but must be a PyTorch tensor")
     encoded = form.text, " ".join(slots), tensors, numbers
-    if written is not None:
-        _write(getattr(torch.ops.scalemm, f"{form.entry}_out").default, encoded, args[written])
+    operator = getattr(torch.ops.scalemm, form.entry + _SUFFIXES[len(written)]).default
+    if written:
+        _write(operator, encoded, [args[index] for index in written])
         return list(args)
-    results = iter(getattr(torch.ops.scalemm, form.entry).default(*encoded))
+    results = iter(operator(*encoded))
     return [_view(next(results), getattr(torch, dtype_name(a.dtype))) if isinstance(a, New) else a for a in args]
 
 
@@ -107,12 +118,12 @@ def _parse(slots: str) -> list[_Slot]:
 
 
 def _run(
-    entry: str | None, form: str, slots: str, tensors: list[Tensor], numbers: list[int], out: Tensor | None = None
+    entry: str | None, form: str, slots: str, tensors: list[Tensor], numbers: list[int], *outs: Tensor
 ) -> list[Tensor] | None:
     """Every operator. Without an `entry` it only allocates, and so is every fake implementation too."""
     args: list[Any] = []
     results: list[Tensor] = []
-    next_tensors, next_numbers = iter(tensors), iter(numbers)
+    next_tensors, next_numbers, next_outs = iter(tensors), iter(numbers), iter(outs)
     for role, dtype, rank, pitched in _parse(slots):
         if role == "in":
             args.append(_view(next(next_tensors), dtype))
@@ -123,17 +134,17 @@ def _run(
             results.append(_TORCH.allocate(tensors[0], New(shape, _carrier(dtype), pitched)))
             args.append(_view(results[-1], dtype))
         else:
-            args.append(out if role == "out" else None)
+            args.append(next(next_outs) if role == "out" else None)
     if entry is not None:
         bind(entry, form)(None, *args)
-    return results if out is None else None
+        torch._C._increment_version(outs)
+    return None if outs else results
 
 
-def _refuse_gradients(operator: Any, keys: torch.DispatchKeySet, *args: Any) -> Any:
-    if torch.is_grad_enabled():
-        for tensor in (*args[2], *args[4:]):
-            if tensor.requires_grad:
-                raise gradient_error(tensor)
+def _refuse_derivatives(operator: Any, keys: torch.DispatchKeySet, *args: Any) -> Any:
+    for tensor in (*args[2], *args[4:]):
+        refuse_gradient(tensor)
+        refuse_tangent(tensor)
     with torch._C._AutoDispatchBelowAutograd():
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
@@ -145,12 +156,15 @@ def _register() -> torch.library.Library:
         library.define(name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
         operator = getattr(torch.ops.scalemm, name).default
         library.impl(name, partial(_run, entry), "CompositeExplicitAutograd")
-        library.impl(name, partial(_refuse_gradients, operator), "Autograd", with_keyset=True)
+        library.impl(name, partial(_refuse_derivatives, operator), "Autograd", with_keyset=True)
         torch.library.register_fake(operator, partial(_run, None), lib=library)
     return library
 
 
 _library = _register()  # The operators last as long as this does.
+
+_FLOP_FORMULAS = {getattr(torch.ops.scalemm, f"gemm{suffix}"): gemm_flops for suffix in _SUFFIXES}
+flop_registry.update(_FLOP_FORMULAS)
 
 _SIZES = ("expected_m", "expected_m_for_psum_layout", "mn", "k", "shape")
 """Arguments that may follow M. Every other number is a setting, for which the graph is specialised."""

@@ -25,6 +25,9 @@ const ffi_field FFI_OPERAND_FIELDS[] = {
     FFI_NUMBER_FIELD(ffi_operand_form, global_scale),
     FFI_NUMBER_FIELD(ffi_operand_form, cast_type),
     FFI_NUMBER_FIELD(ffi_operand_form, scale_rule),
+    FFI_NUMBER_FIELD(ffi_operand_form, cast_scale_type),
+    FFI_NUMBER_FIELD(ffi_operand_form, has_pooled_scale),
+    FFI_NUMBER_FIELD(ffi_operand_form, scale_may_be_per_row),
     {0},
 };
 

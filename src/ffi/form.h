@@ -36,6 +36,9 @@ typedef struct ffi_operand_form {
     int64_t global_scale;
     int64_t cast_type;
     int64_t scale_rule;
+    int64_t cast_scale_type;       ///< Of the scales that a cast finds. NONE means F32.
+    int64_t has_pooled_scale;      ///< Non-zero: a scale was found from several rows, so no row is batch-invariant.
+    int64_t scale_may_be_per_row;  ///< Non-zero: the one scale may also be meant as that of the only row.
 } ffi_operand_form;
 
 typedef struct ffi_gemm_form {
@@ -50,6 +53,10 @@ typedef struct ffi_gemm_form {
     int64_t zero_padding;  ///< Non-zero: zero the rows that pad aligned groups.
     int64_t activation;
     int64_t sm_limit;
+    int64_t computes_global_scale;  ///< Non-zero: the cast of A finds a global scale too.
+    int64_t out_scale_block;        ///< Non-zero: the result is quantised, with an f32 scale for this many columns.
+    int64_t out_scale_rule;
+    int64_t batch_invariant;  ///< Non-zero: whatever the thread's options say.
 } ffi_gemm_form;
 
 /// A field that Python can set. A table of them ends with a NULL name.

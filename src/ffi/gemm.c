@@ -11,6 +11,7 @@ typedef struct gemm_tensors {
     ffi_operand a;
     ffi_operand b;
     ffi_tensor out;
+    ffi_tensor out_scales;
     ffi_tensor counts;
     ffi_tensor alpha;
     ffi_tensor bias;
@@ -57,6 +58,7 @@ static int read_tensors(const ffi_gemm_form *form, ffi_args args, gemm_tensors *
     FFI_TRY(ffi_read_operand(&form->b, ffi_arg(args, FFI_GEMM_B), ffi_arg(args, FFI_GEMM_B_SCALES),
                              ffi_arg(args, FFI_GEMM_B_GLOBAL_SCALE), &t->b));
     FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_OUT), form->out_name, &t->out));
+    FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_OUT_SCALES), "out.scales", &t->out_scales));
     FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_COUNTS), form->counts_name, &t->counts));
     FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_ALPHA), "alpha", &t->alpha));
     FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_BIAS), "bias", &t->bias));
@@ -64,6 +66,7 @@ static int read_tensors(const ffi_gemm_form *form, ffi_args args, gemm_tensors *
     FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_OUTPUT_SCALE), "scale_result", &t->output_scale));
     FFI_TRY(ffi_require(&t->a.data));
     FFI_TRY(check_inputs(t, ffi_check_device, &t->a.data));
+    FFI_TRY(ffi_check_device(&t->out_scales, &t->a.data));
     return ffi_check_device(&t->out, &t->a.data);
 }
 
@@ -73,7 +76,7 @@ static int describe_scaling(const ffi_operand_form *form, const ffi_operand *ope
     desc->cast_type = (smm_type)form->cast_type;
     desc->cast_rule = (smm_scale_rule)form->scale_rule;
     if (desc->cast_rule != SMM_SCALE_GIVEN) {
-        desc->scales.type = SMM_TYPE_F32;
+        desc->scales.type = form->cast_scale_type != SMM_TYPE_NONE ? (smm_type)form->cast_scale_type : SMM_TYPE_F32;
         desc->scales.block_rows = form->block_rows;
         desc->scales.block_k = form->block_k;
     }
@@ -141,6 +144,34 @@ static int describe_matrix(const ffi_gemm_form *form, const ffi_tensor *tensor, 
     return ffi_matrix_strides(tensor, &matrix, &result->row_stride, &result->column_stride, &result->group_stride);
 }
 
+static int describe_out_scales(const ffi_gemm_form *form, const ffi_tensor *scales, int64_t columns,
+                               smm_gemm_desc *desc) {
+    static const ffi_types f32 = {.allowed = FFI_TYPE_BIT(SMM_TYPE_F32)};
+    const int64_t block = form->out_scale_block;
+    smm_matrix grid;
+    FFI_TRY(describe_matrix(form, scales, &f32, desc, (columns + block - 1) / block, &grid));
+    desc->d_scales = (smm_scales){.type = grid.type,
+                                  .block_rows = 1,
+                                  .block_k = block,
+                                  .row_stride = grid.row_stride,
+                                  .k_stride = grid.column_stride,
+                                  .group_stride = grid.group_stride};
+    desc->d_rule = (smm_scale_rule)form->out_scale_rule;
+    return 0;
+}
+
+static int describe_alpha(const ffi_tensor *alpha, smm_gemm_desc *desc) {
+    FFI_TRY(ffi_read_type(alpha, &WIDE_TYPES, &desc->alpha.type));
+    const bool by_row = desc->grouping == SMM_GROUPING_DENSE;
+    const int64_t count = ffi_element_count(alpha);
+    if (count != 1 && (count != (by_row ? desc->m : desc->groups) || alpha->shape[0] != count)) {
+        return FFI_INVALID("alpha has shape %s but must hold one value, or one for each %s",
+                           ffi_shape_text(alpha).chars, by_row ? "row" : "group");
+    }
+    *(by_row ? &desc->alpha.row_stride : &desc->alpha.group_stride) = count > 1 ? alpha->strides[0] : 0;
+    return 0;
+}
+
 static int describe_bias(const ffi_tensor *bias, smm_gemm_desc *desc) {
     FFI_TRY(ffi_read_type(bias, &WIDE_TYPES, &desc->bias.type));
     const bool per_group = bias->rank == 2 && bias->shape[0] == desc->groups;
@@ -160,24 +191,38 @@ static int describe_epilogue(const ffi_gemm_form *form, const gemm_tensors *t, s
     if (gated && desc->n % 2 != 0) {
         return FFI_INVALID("%s has N = %" PRId64 " but a gated activation needs an even N", t->b.data.name, desc->n);
     }
-    FFI_TRY(describe_matrix(form, &t->out, &form->out_types, desc, gated ? desc->n / 2 : desc->n, &desc->d));
+    const int64_t columns = gated ? desc->n / 2 : desc->n;
+    FFI_TRY(describe_matrix(form, &t->out, &form->out_types, desc, columns, &desc->d));
+    if (form->out_scale_block > 0) {
+        FFI_TRY(describe_out_scales(form, &t->out_scales, columns, desc));
+    }
     if (t->c.present) {
         FFI_TRY(describe_matrix(form, &t->c, &WIDE_TYPES, desc, desc->n, &desc->c));
     }
     if (t->alpha.present) {
-        FFI_TRY(ffi_read_type(&t->alpha, &WIDE_TYPES, &desc->alpha.type));
-        const int64_t count = ffi_element_count(&t->alpha);
-        if (count != 1 && (count != desc->groups || t->alpha.shape[0] != count)) {
-            return FFI_INVALID("alpha has shape %s but must hold one value%s", ffi_shape_text(&t->alpha).chars,
-                               desc->groups > 1 ? ", or one for each group" : "");
-        }
-        desc->alpha.group_stride = count > 1 ? t->alpha.strides[0] : 0;
+        FFI_TRY(describe_alpha(&t->alpha, desc));
     }
     desc->has_output_scale = t->output_scale.present;
     if (t->output_scale.present) {
         FFI_TRY(ffi_check_factors(&t->output_scale, 1));
     }
     return t->bias.present ? describe_bias(&t->bias, desc) : 0;
+}
+
+static int keep_batch_invariant(const ffi_gemm_form *form, smm_operand *a) {
+    const bool finds_pooled_scale =
+        form->computes_global_scale || (a->cast_rule != SMM_SCALE_GIVEN && a->scales.block_rows != 1);
+    if (form->a.has_pooled_scale || finds_pooled_scale) {
+        return FFI_INVALID(
+            "%s has a scale that is found from several of its rows, which batch_invariant does not allow: give that "
+            "scale, or use a format in which each row has its own",
+            form->a.name);
+    }
+    if (form->a.scale_may_be_per_row) {
+        // A scale for the tensor is applied later than one for a row, which rounds differently. So all rows repeat it.
+        a->scales = (smm_scales){.type = a->scales.type, .block_rows = 1, .k_stride = 1};
+    }
+    return 0;
 }
 
 static int describe(const ffi_gemm_form *form, ffi_args args, const gemm_tensors *t, smm_gemm_desc *desc) {
@@ -196,6 +241,14 @@ static int describe(const ffi_gemm_form *form, ffi_args args, const gemm_tensors
         }
     }
     FFI_TRY(describe_operands(form, t, desc));
+    if (form->computes_global_scale) {
+        desc->a.global_scale = (smm_global_scale)form->a.global_scale;
+        desc->a_computes_global_scale = true;
+    }
+    desc->batch_invariant = form->batch_invariant || ffi_is_batch_invariant();
+    if (desc->batch_invariant) {
+        FFI_TRY(keep_batch_invariant(form, &desc->a));
+    }
     FFI_TRY(describe_epilogue(form, t, desc));
     const char *counts = GROUPINGS[desc->grouping].counts;
     const int64_t length =
@@ -228,11 +281,13 @@ static int run(const ffi_plan *plan, const gemm_tensors *t, void *workspace, voi
         .d = t->out.data,
         .workspace = workspace,
         .workspace_bytes = plan->info.workspace_bytes,
+        .d_scales = t->out_scales.data,
     };
     const smm_status status = smm_gemm(plan->plan, &buffers, stream);
     if (status == SMM_ERROR_INVALID) {
         // Say it again in the caller's names.
         FFI_TRY(check_inputs(t, check_apart, &t->out));
+        FFI_TRY(check_inputs(t, check_apart, &t->out_scales));
         if (t->counts.present && strstr(smm_last_error(), "counts") != NULL) {
             return FFI_INVALID("%s: %s", t->counts.name, smm_last_error());
         }
@@ -249,7 +304,7 @@ int ffi_gemm(const ffi_gemm_form *form, ffi_args args, void *const *stream) {
     FFI_TRY(ffi_find_plan(&desc, t.a.data.device, &plan));
     FFI_TRY(ffi_check_tiled_scales(&t.a, &desc.a, plan.info.a_scales_bytes));
     FFI_TRY(ffi_check_tiled_scales(&t.b, &desc.b, plan.info.b_scales_bytes));
-    FFI_TRY(ffi_report_plan(&plan));
+    FFI_TRY(ffi_report_plan(&plan, &desc));
     if (plan.dry_run) {
         return 0;
     }
@@ -285,6 +340,10 @@ static int bind_gemm(ffi_args args, TVMFFIAny *result) {
         FFI_NUMBER_FIELD(ffi_gemm_form, zero_padding),
         FFI_NUMBER_FIELD(ffi_gemm_form, activation),
         FFI_NUMBER_FIELD(ffi_gemm_form, sm_limit),
+        FFI_NUMBER_FIELD(ffi_gemm_form, computes_global_scale),
+        FFI_NUMBER_FIELD(ffi_gemm_form, out_scale_block),
+        FFI_NUMBER_FIELD(ffi_gemm_form, out_scale_rule),
+        FFI_NUMBER_FIELD(ffi_gemm_form, batch_invariant),
         {0},
     };
     return ffi_bind(args, fields, sizeof(ffi_gemm_form), call_bound, result);

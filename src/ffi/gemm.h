@@ -21,6 +21,7 @@ enum {
     FFI_GEMM_B_GLOBAL_SCALE,
     FFI_GEMM_OUTPUT_SCALE,
     FFI_GEMM_EXPECTED_ROWS,
+    FFI_GEMM_OUT_SCALES,
 };
 
 /// Checks the arguments against the form and queues the product.

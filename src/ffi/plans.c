@@ -114,6 +114,10 @@ int32_t ffi_sm_limit(void) {
     return state.sm_limit;
 }
 
+bool ffi_is_batch_invariant(void) {
+    return state.batch_invariant;
+}
+
 void *ffi_current_stream(DLDevice where) {
     return where.device_type == kDLCPU ? NULL : TVMFFIEnvGetStream(where.device_type, where.device_id);
 }
@@ -123,7 +127,6 @@ int ffi_find_plan(smm_gemm_desc *desc, DLDevice where, ffi_plan *plan) {
     if (thread->sm_limit > 0 && (desc->sm_limit == 0 || thread->sm_limit < desc->sm_limit)) {
         desc->sm_limit = thread->sm_limit;
     }
-    desc->batch_invariant = thread->batch_invariant;
     desc->kernel = thread->kernel[0] != '\0' ? thread->kernel : NULL;
 
     smm_device device;
@@ -141,14 +144,30 @@ int ffi_find_plan(smm_gemm_desc *desc, DLDevice where, ffi_plan *plan) {
     return 0;
 }
 
-int ffi_report_plan(const ffi_plan *plan) {
+static smm_type multiplied_type(const smm_operand *operand) {
+    return operand->cast_type != SMM_TYPE_NONE ? operand->cast_type : operand->type;
+}
+
+#define FORMAT_FACTS(element, scales) \
+    ffi_int(element), ffi_int((scales).type), ffi_int((scales).block_rows), ffi_int((scales).block_k)
+
+int ffi_report_plan(const ffi_plan *plan, const smm_gemm_desc *desc) {
     if (state.observer.type_index != kTVMFFIFunction) {
         return 0;
     }
     char steps[4096];
     (void)smm_plan_describe(plan->plan, steps, sizeof steps);
-    TVMFFIAny facts[] = {ffi_string(plan->info.kernel), ffi_string(steps), ffi_int(plan->info.launches),
-                         ffi_int((int64_t)plan->info.workspace_bytes)};
+    TVMFFIAny facts[] = {ffi_string(plan->info.kernel),
+                         ffi_string(steps),
+                         ffi_int(plan->info.launches),
+                         ffi_int((int64_t)plan->info.workspace_bytes),
+                         ffi_int(desc->m),
+                         ffi_int(desc->n),
+                         ffi_int(desc->k),
+                         ffi_int(desc->groups),
+                         FORMAT_FACTS(multiplied_type(&desc->a), desc->a.scales),
+                         FORMAT_FACTS(multiplied_type(&desc->b), desc->b.scales),
+                         FORMAT_FACTS(desc->d.type, desc->d_scales)};
     TVMFFIAny ignored = {0};
     FFI_TRY(TVMFFIFunctionCall(state.observer.v_obj, facts, FFI_COUNT(facts), &ignored));
     ffi_release(&ignored);

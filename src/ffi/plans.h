@@ -15,13 +15,15 @@ int ffi_query_device(DLDevice where, smm_device *device);
 /// The thread's limit on SMs; 0 for none.
 int32_t ffi_sm_limit(void);
 
+bool ffi_is_batch_invariant(void);
+
 /// The stream on which the caller's framework is working.
 void *ffi_current_stream(DLDevice where);
 
-/// Applies the thread's options to `desc`, whose padding must be zeroed, and finds or makes its plan.
+/// Applies the thread's other options to `desc`, whose padding must be zeroed, and finds or makes its plan.
 int ffi_find_plan(smm_gemm_desc *desc, DLDevice where, ffi_plan *plan);
 
 /// Tells the thread's observer, if it has one, of a plan that is about to run.
-int ffi_report_plan(const ffi_plan *plan);
+int ffi_report_plan(const ffi_plan *plan, const smm_gemm_desc *desc);
 
 #endif

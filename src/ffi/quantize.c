@@ -15,6 +15,7 @@ typedef struct quantize_form {
     int64_t floors_amax;
     int64_t compute_global_scale;
     int64_t inverse;
+    int64_t amax_floor_bits;  ///< Those of an f32. Non-zero, it takes the place of `floors_amax`.
 } quantize_form;
 
 enum { WORKSPACE, REAL, DATA, SCALES, GLOBAL_SCALE, COUNTS };
@@ -50,6 +51,14 @@ static int read_tensors(const quantize_form *form, ffi_args args, quantize_tenso
     return ffi_check_device(&t->counts, &t->real);
 }
 
+static float amax_floor_of(const quantize_form *form) {
+    const union {
+        uint32_t bits;
+        float value;
+    } given = {(uint32_t)form->amax_floor_bits};
+    return given.bits == 0 && form->floors_amax ? PEER_AMAX_FLOOR : given.value;
+}
+
 static int describe(const quantize_form *form, const quantize_tensors *t, smm_quantize_desc *desc) {
     const bool grouped = form->grouping != SMM_GROUPING_DENSE;
     smm_operand real = {0};
@@ -60,7 +69,7 @@ static int describe(const quantize_form *form, const quantize_tensors *t, smm_qu
         .zero_strides_repeat = true,
         .grouping = (smm_grouping)form->grouping,
         .rule = (smm_scale_rule)form->quantized.scale_rule,
-        .amax_floor = form->floors_amax ? PEER_AMAX_FLOOR : 0,
+        .amax_floor = amax_floor_of(form),
         .compute_global_scale = form->compute_global_scale != 0,
         .sm_limit = ffi_sm_limit(),
     };
@@ -124,6 +133,7 @@ static int bind_quantize(ffi_args args, TVMFFIAny *result) {
         FFI_NUMBER_FIELD(quantize_form, floors_amax),
         FFI_NUMBER_FIELD(quantize_form, compute_global_scale),
         FFI_NUMBER_FIELD(quantize_form, inverse),
+        FFI_NUMBER_FIELD(quantize_form, amax_floor_bits),
         {0},
     };
     return ffi_bind(args, fields, sizeof(quantize_form), call_quantize, result);

@@ -13,7 +13,7 @@ static int check_count(ffi_args args, int32_t count) {
     return args.count == count ? 0 : FFI_INVALID("the call has %d arguments but must have %d", args.count, count);
 }
 
-/// Reads (scale_granularity_m, scale_granularity_n, scale_granularity_k, scale_major_mode, mma_sm).
+/// Reads (scale_granularity_m, scale_granularity_n, scale_granularity_k, scale_major_mode). mma_sm is only a hint.
 static int read_settings(const TVMFFIAny *settings, ffi_gemm_form *form) {
     const ffi_types fp8 = {.allowed = FFI_FP8_TYPES};
     const ffi_types f32 = {.allowed = FFI_TYPE_BIT(SMM_TYPE_F32)};
@@ -26,12 +26,10 @@ static int read_settings(const TVMFFIAny *settings, ffi_gemm_form *form) {
         .grouping = SMM_GROUPING_OFFSETS,
     };
     ffi_text mode;
-    int64_t mma_sm = 0;
     FFI_TRY(ffi_read_int(&settings[0], "scale_granularity_m", &form->a.block_rows));
     FFI_TRY(ffi_read_int(&settings[1], "scale_granularity_n", &form->b.block_rows));
     FFI_TRY(ffi_read_int(&settings[2], "scale_granularity_k", &form->a.block_k));
     FFI_TRY(ffi_read_string(&settings[3], "scale_major_mode", mode.chars, sizeof mode.chars));
-    FFI_TRY(ffi_read_int(&settings[4], "mma_sm", &mma_sm));
     const int64_t granularity[] = {form->a.block_rows, form->b.block_rows, form->a.block_k};
     if (granularity[0] < 1 || granularity[1] < 1 || granularity[2] < 1 || granularity[2] % 16 != 0) {
         return FFI_INVALID("the scale granularity is %s but must be positive, and a multiple of 16 along K",
@@ -41,11 +39,8 @@ static int read_settings(const TVMFFIAny *settings, ffi_gemm_form *form) {
     if (!k_major && strcmp(mode.chars, "MN") != 0) {
         return FFI_INVALID("scale_major_mode is \"%s\" but must be \"K\" or \"MN\"", mode.chars);
     }
-    if (mma_sm != 1 && mma_sm != 2) {
-        return FFI_INVALID("mma_sm is %" PRId64 " but must be 1 or 2", mma_sm);
-    }
     form->b.block_k = form->a.block_k;
-    form->a.scale_order = form->b.scale_order = k_major ? FFI_SCALES_SQUARE_K : FFI_SCALES_SQUARE_MN;
+    form->a.scale_order = form->b.scale_order = k_major ? FFI_SCALES_K : FFI_SCALES_MN;
     return 0;
 }
 

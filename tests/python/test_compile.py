@@ -51,6 +51,12 @@ def into(write, dtype=BF16):
     return call
 
 
+def grouped_quantized_out(x, o):
+    out = scalemm.quantize(x[:, :N], "fp8_1x128")
+    scalemm.grouped_linear(x, o.experts, o.indptr, out=out)
+    return parts(out)
+
+
 def groupwise(x, o):
     a, a_scale = cast(x)
     return scalemm.gemm_fp8_nt_groupwise(a, o.fp8[0], a_scale, o.fp8[1], "K")
@@ -99,6 +105,11 @@ CALLS = {
     "linear_out": into(lambda x, o, out: scalemm.linear(x, o.w[:8], out=out[:, 8:16])),
     "linear_fp8_out": into(lambda x, o, out: scalemm.linear(x, o.w, out=out), E4M3),
     "grouped_linear": lambda x, o: scalemm.grouped_linear(scalemm.quantize(x, "fp8_1x128"), o.experts, o.indptr),
+    "linear_casts": lambda x, o: scalemm.linear(x.float()[None], o.q["nvfp4"], input_format="nvfp4", out_dtype=BF16),
+    "linear_static": lambda x, o: scalemm.linear(x, o.q["fp8"], input_format="fp8", input_scale=o.one / 64),
+    "grouped_casts": lambda x, o: scalemm.grouped_linear(x, o.experts, o.indptr, input_format="fp8"),
+    "linear_out_format": lambda x, o: parts(scalemm.linear(x, o.w[:40], activation="swiglu", out_format="fp8_1x128")),
+    "grouped_quantized_out": grouped_quantized_out,
     "quantize_ragged": lambda x, o: parts(scalemm.quantize(x[:, :200], "mxfp4")),
     "dequantize": lambda x, o: scalemm.dequantize(scalemm.quantize(x.half(), "nvfp4")),
     "pack_weight": lambda x, o: scalemm.linear(x, scalemm.pack_weight(*o.nv, format="nvfp4", global_scale=0.5)),
@@ -160,6 +171,8 @@ def test_inductor(device):
         "quantize_ragged",
         "deep_gemm_accumulates",
         "linear_fp8_out",
+        "linear_out_format",
+        "grouped_quantized_out",
     ]
 
     def calls(x, o):
@@ -190,6 +203,7 @@ class OperatorCalls(TorchDispatchMode):
         ("quantize_ragged", ["quantize"]),
         ("pack_weight", ["repack", "gemm"]),
         ("linear_out", ["gemm_out"]),
+        ("linear_out_format", ["gemm"]),
     ],
 )
 def test_opcheck(device, name, operators):
@@ -207,7 +221,7 @@ def test_an_eager_call_does_not_use_the_dispatcher():
         CALLS["linear_nvfp4"](x, operands)
     names = {event.name for event in profile.events()}
     assert "aten::new_empty" in names
-    assert not any(name.startswith("scalemm") for name in names)
+    assert {name for name in names if name.startswith("scalemm")} == {"scalemm::quantize", "scalemm::linear"}
 
 
 def test_a_quantized_goes_in_and_comes_out(device):
@@ -260,7 +274,7 @@ def test_gradients_are_refused_but_a_parameter_can_be_quantised(device):
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     assert_same_bits(compiled(x, w), layer(x, w))
     x.requires_grad_()
-    for refused in (layer, compiled, torch.compile(scalemm.linear, backend="aot_eager", fullgraph=True)):
+    for refused in (layer, compiled, torch.compile(scalemm.matmul, backend="aot_eager", fullgraph=True)):
         with pytest.raises((ValueError, RuntimeError), match=r"shape \(5, 256\) requires grad"):
             refused(x, w)
     with torch.no_grad():
@@ -283,15 +297,19 @@ def test_the_library_checks_a_compiled_call(device):
         torch.compile(scalemm.linear, backend="aot_eager", fullgraph=True)(x, normal(device, N, 32))
 
 
-def test_an_exported_program_is_saved_and_loaded(device):
+@pytest.mark.parametrize("format_", ["fp8_128x128", "mxfp8", "mxfp4", "nvfp4"])
+def test_an_exported_program_is_saved_and_loaded(device, format_):
+    held = scalemm.quantize(normal(device, N, 192), format_)
+
     class Layer(torch.nn.Module):
         def forward(self, x, w):
-            return scalemm.linear(scalemm.quantize(x, "nvfp4"), scalemm.quantize(w, "nvfp4"))
+            made = scalemm.linear(scalemm.quantize(x, format_), scalemm.quantize(w, format_))
+            return made + scalemm.linear(x[:, :192], held, input_format=format_)
 
-    x, w, file = normal(device, 5, K), normal(device, N, K), io.BytesIO()
-    torch.export.save(torch.export.export(Layer(), (x, w), dynamic_shapes=({0: torch.export.Dim("m")}, None)), file)
+    x, w, file = normal(device, 200, K), normal(device, N, K), io.BytesIO()
+    torch.export.save(torch.export.export(Layer(), (x, w), dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None)), file)
     file.seek(0)
-    x = normal(device, 131, K)
+    x = normal(device, 300, K)
     assert_same_bits(torch.export.load(file).module()(x, w), Layer()(x, w))
 
 

@@ -122,6 +122,17 @@ def test_groups_and_a_packed_weight(arrays):
     assert_agrees(arrays, experts, x, w.data, w.scales.view(torch.uint8), offsets(arrays.device, (3, 4)))
 
 
+def test_a_call_quantises_its_input_and_its_result(arrays):
+    x, w = normal(arrays.device, 2, 9, 64), normal(arrays.device, 2, 16, 64)
+
+    def layers(x, w, indptr):
+        stack = scalemm.linear(scalemm.quantize(x, "nvfp4", scale=0.01), w[0], out_format="fp8_1x128")
+        rows = scalemm.dequantize(stack)[1]
+        return scalemm.grouped_linear(rows, w[:, :, :16], indptr, input_format="fp8", out_dtype="float32")
+
+    assert_agrees(arrays, layers, x, w, offsets(arrays.device, (3, 4)))
+
+
 def test_results_are_separate_buffers(arrays):
     xs = [normal(arrays.device, 4, 32) * scale for scale in (1, 64)]
     for q, x in zip([scalemm.quantize(arrays.of(x), "nvfp4") for x in xs], xs, strict=True):

@@ -110,11 +110,11 @@ def test_scaled_mm(device, a_format, b_format, m):
     check(scalemm.scaled_mm(a.data, b.data.T, *scales, bias, out_dtype=BF16), a.values, b.values, add=[bias])
 
 
-def test_scaled_mm_defaults_to_fp8_and_scales_only_that(device):
+def test_scaled_mm_defaults_to_fp8_and_divides_only_that(device):
     a, one = scaled(device, (16, 64), "fp8").data, torch.ones(1, device=device)
     out = scalemm.scaled_mm(a, a.T, one, one, scale_result=4 * one)
     assert out.dtype == E4M3
-    check(out, a, a, alpha=4 * one)
+    check(out, a, a, alpha=one / 4)
     check(scalemm.scaled_mm(a, a.T, one, one, scale_result=4 * one, out_dtype=F32), a, a)
 
 
