@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,10 @@ def find_model(model: str, *, only: Sequence[str] | None = None, without: Sequen
 
 def _fetch(name: str, only: Sequence[str] | None, without: Sequence[str] | None) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         patterns: dict[str, Any] = {"allow_patterns": only and list(only), "ignore_patterns": without and list(without)}
         return Path(snapshot_download(name, **patterns))
