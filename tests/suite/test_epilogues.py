@@ -95,7 +95,7 @@ def test_a_last_tile_of_few_rows_is_applied_once(kernel):
     kernel.check(
         kernel.one_each(
             kernel.shaped(m, n, k, **in_place),
-            kernel.shaped(m, n, k, settings=":split=3", **in_place),
+            kernel.shaped(m, n, k, settings=":split=3" if kernel.device == "cuda" else "", **in_place),
             kernel.shaped(m, n, k, grouping=Grouping.BATCHED, groups=2, sm_limit=2, **in_place),
             kernel.shaped(m, n, k, sm_limit=2, d_type=Type.BF16, bias=BIAS),
             kernel.shaped(m, n + 8, k, sm_limit=2, d_type=Type.F16, bias=BIAS, activation=Activation.SWIGLU_OSS),

@@ -18,12 +18,14 @@ constexpr int pieces = SMM_SWEEP_SPAN / piece_stride;
 
 /// Zeros past K.
 struct smm_piece {
+    static constexpr smm_type type = source_type;
     smm_chunk<source_bits, SMM_SWEEP_PIECE> codes;
     uint32_t scale;
 };
 
 /// Pair i is elements i and i + 4, in bf16 and without their scale.
-[[maybe_unused]] SMM_DEVICE void smm_decode_piece(const smm_piece &piece, uint32_t (&pairs)[4]) {
+template <class Piece>
+SMM_DEVICE void smm_decode_piece(const Piece &piece, uint32_t (&pairs)[4]) {
     const uint32_t *words = piece.codes.words;
     if constexpr (source_type == SMM_TYPE_E2M1) {
         constexpr uint32_t two_to_126 = 0x7E807E80;
@@ -33,7 +35,7 @@ struct smm_piece {
             pair = smm_mul_bf16x2(pair, two_to_126);
         }
     } else {
-        smm_decode_fp8<source_type>(words[0], words[1], pairs);
+        smm_decode_fp8<Piece::type>(words[0], words[1], pairs);
     }
 }
 
