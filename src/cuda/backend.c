@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "cuda/convert/quantize.h"
 #include "cuda/plan/planner.h"
+#include "cuda/plan/postpass.h"
 
 static_assert(sizeof(smm_choice) <= SMM_PLAN_STATE_BYTES, "a choice must fit in a plan");
 
@@ -51,9 +52,10 @@ static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
     describe_prepasses(&choice->offer.casts, steps);
     describe_prepasses(&choice->routed.prepasses, steps);
     smm_settings_print(&choice->launch.settings, settings);
-    return (size_t)snprintf(text, capacity, "%s%s%s%s on %d blocks, %zu bytes of workspace\n", steps,
+    return (size_t)snprintf(text, capacity, "%s%s%s%s on %d blocks, %zu bytes of workspace\n%s", steps,
                             plan->desc.grouping == SMM_GROUPING_ROW_INDEX ? "find runs of rows\n" : "",
-                            plan->info.kernel, settings, choice->launch.blocks, plan->info.workspace_bytes);
+                            plan->info.kernel, settings, choice->launch.blocks, plan->info.workspace_bytes,
+                            choice->offer.result_bytes > 0 ? "quantise d\n" : "");
 }
 
 static char *workspace_at(const smm_gemm_args *args, size_t offset) {
@@ -72,9 +74,13 @@ static smm_status queue_steps(const smm_plan *plan, const smm_gemm_args *args, v
     SMM_TRY(smm_prepasses_run(&choice->offer.product.desc, &routed->prepasses, &plan->device, &call.args, stream));
     SMM_TRY(smm_schedule_prepare(desc, args->counts, workspace_at(args, choice->schedule_offset), &plan->device, stream,
                                  &call.schedule));
+    if (choice->offer.result_bytes > 0) {
+        call.args.d = workspace_at(args, choice->result_offset);
+    }
     call.epilogue = smm_epilogue_of(desc, &routed->product.deferred, &call.args);
     call.args.workspace = workspace_at(args, choice->family_offset);
-    return choice->family->run(choice->kernel, &call);
+    SMM_TRY(choice->family->run(choice->kernel, &call));
+    return choice->offer.result_bytes > 0 ? smm_postpass_run(&plan->desc, args, &call) : SMM_OK;
 }
 
 static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream) {

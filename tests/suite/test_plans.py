@@ -12,7 +12,7 @@ from support.binding import DeviceKind, Grouping, ScaleRule, Type
 from support.case import Case
 from support.families import FAMILIES, case_of, cast_to
 from support.groups import grouped
-from support.random_cases import case_count, random_case
+from support.random_cases import case_count, random_case, random_quantizing_case
 
 
 def card(name, capability, processors, shared_kib, l2_mib, bytes_per_s):
@@ -196,6 +196,27 @@ def test_a_given_input_scale_costs_no_launch_up_to_16_rows(name, b):
         assert (plan.info.launches, plan.info.workspace_bytes) == (1, 0), str(plan)
 
 
+@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("grouping", Grouping)
+def test_any_kernel_gives_a_quantized_result_through_the_workspace(name, grouping):
+    case = grouped(case_of("bf16", 40, 300, 256, kernel="portable"), grouping, [128, 0, 256], 128)
+    plain = case.plan(card(name, *CARDS[name]))
+    plan = case.but(d_type=Type.E4M3, d_rule=ScaleRule.AMAX).plan(card(name, *CARDS[name]))
+    assert plan.kernel == plain.kernel
+    assert str(plan).endswith("\nquantise d")
+    assert plan.info.launches == plain.info.launches + 1
+    assert 1 <= (plan.info.workspace_bytes - plain.info.workspace_bytes) / plain.info.d_bytes < 1.1
+
+
 def test_a_card_older_than_ampere_is_refused():
     with pytest.raises(binding.UnsupportedError, match=r"7\.5"):
         case_of("f16", 8, 128, 128).plan(card("T4", 75, 40, 64, 4, 0.3e12))
+
+
+@pytest.mark.parametrize("name", ["H200", "A100"])
+def test_every_random_descriptor_that_quantizes_plans(name):
+    device = card(name, *CARDS[name])
+    for seed in range(case_count(500)):
+        case = random_quantizing_case(seed)
+        plan = case.plan(device)
+        assert plan.kernel in str(plan), repr(case)

@@ -1,1 +1,1 @@
-target_sources(scalemm_objects PRIVATE forcing.c operand_facts.c planner.c prepass.c epilogue.c schedule.c)
+target_sources(scalemm_objects PRIVATE epilogue.c forcing.c operand_facts.c planner.c postpass.c prepass.c schedule.c)

@@ -4,10 +4,11 @@
 
 #include "core/backend.h"
 #include "core/error.h"
+#include "cuda/plan/postpass.h"
 
 // The first that has a launch gets the product.
 static const smm_family *const families[] = {&smm_stream_family, &smm_hopper_family, &smm_portable_family};
-enum { FAMILY_COUNT = sizeof families / sizeof families[0], MOST_OFFERS = 2 };
+enum { FAMILY_COUNT = sizeof families / sizeof families[0], MOST_OFFERS = 4 };
 
 int32_t smm_planner_kernel_count(void) {
     int32_t count = 0;
@@ -53,6 +54,13 @@ static int list_offers(const smm_gemm_desc *desc, const smm_device *device, smm_
         cast->casts = smm_prepasses_plan(desc, cast_of(&desc->a), cast_of(&desc->b), &cast->product.desc);
         // They read about twice what they write.
         cast->nanoseconds = passes_ns(cast->casts.launches, 3 * cast->casts.workspace_bytes, device);
+    }
+    for (int i = 0, fused = count; i < fused; i++) {
+        smm_offer *staged = &offers[count];
+        *staged = offers[i];
+        staged->result_bytes = smm_postpass_plan(&staged->product.desc);
+        staged->nanoseconds += passes_ns(1, staged->result_bytes, device);
+        count += staged->result_bytes > 0;
     }
     for (int i = 0; i < count; i++) {
         offers[i].product.desc.kernel = NULL;
@@ -170,13 +178,14 @@ static smm_status refuse(const char *forced, const smm_forcing *forcing, smm_fea
 static void lay_out_workspace(smm_choice *choice) {
     const smm_prepasses *prepasses = &choice->routed.prepasses;
     const size_t schedule_bytes = smm_schedule_workspace_bytes(&choice->routed.product.desc);
-    choice->prepasses_offset = choice->offer.casts.workspace_bytes;
+    choice->result_offset = choice->offer.casts.workspace_bytes;
+    choice->prepasses_offset = choice->result_offset + choice->offer.result_bytes;
     choice->schedule_offset = choice->prepasses_offset + prepasses->workspace_bytes;
     choice->family_offset = choice->schedule_offset + schedule_bytes;
     const size_t end = choice->family_offset + choice->launch.workspace_bytes;
     choice->workspace_bytes = end == 0 ? 0 : end + SMM_WORKSPACE_ALIGNMENT;
-    choice->launches =
-        choice->offer.casts.launches + prepasses->launches + (schedule_bytes > 0) + 1 + choice->launch.helpers;
+    choice->launches = choice->offer.casts.launches + prepasses->launches + (schedule_bytes > 0) + 1 +
+                       choice->launch.helpers + (choice->offer.result_bytes > 0);
 }
 
 smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *device, smm_choice *choice) {

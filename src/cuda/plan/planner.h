@@ -9,6 +9,7 @@ enum { SMM_WORKSPACE_ALIGNMENT = 128 };
 /// A product as it is offered to kernels: the caller's, or what is left of that once the planner has done its part.
 typedef struct smm_offer {
     smm_prepasses casts;
+    size_t result_bytes;  ///< Of an f32 result for the post-pass, or 0 if there is none.
     smm_product product;
     smm_features features;
     double nanoseconds;  ///< Of the planner's part.
@@ -30,6 +31,7 @@ typedef struct smm_choice {
     smm_candidate launch;
     int32_t launches;
     // In the workspace, after its start is rounded up. The casts' results come first.
+    size_t result_offset;
     size_t prepasses_offset;
     size_t schedule_offset;
     size_t family_offset;
