@@ -130,7 +130,7 @@ def test_each_kernel_accepts_what_it_did(h200):
 @pytest.mark.parametrize(
     ("kernel", "case", "feature"),
     [
-        ("hopper_16bit", case_of("groupwise", 8, 128, 128), "a.type e4m3"),
+        ("hopper_16bit", case_of("groupwise", 8, 128, 128), "b.type e4m3"),
         ("hopper_mxfp4", case_of("bf16_by_nvfp4", 8, 128, 128), "b.scales.type e4m3"),
         ("hopper_fp8_from", case_of("mxfp4", 8, 128, 128, batch_invariant=True), "batch_invariant"),
         ("portable_stream", case_of("bf16_by_nvfp4", 8, 128, 128, batch_invariant=True), "batch_invariant"),
@@ -162,17 +162,34 @@ FORMATS = {"bf16": families.BF16, "f16": families.F16, **QUANTIZED}
 ROWS = (1, 16, 200, 4096)
 
 
-def lacks_a_hopper_route(a, b):
-    return b not in QUANTIZED and a != b
+def fits_16_bit_weights(a, b):
+    """Whether the type of such weights holds every value of the inputs, but for a scale that covers all of K."""
+    return a in (b, "fp8", "fp8_row", "nvfp4") or (b == "bf16" and a.startswith("mx"))
 
 
-@pytest.mark.parametrize("b", FORMATS)
-@pytest.mark.parametrize("a", FORMATS)
-def test_no_pair_of_formats_takes_a_portable_tiled_kernel_on_hopper(h200, a, b, request):
-    request.applymarker(pytest.mark.xfail(lacks_a_hopper_route(a, b), reason="no Hopper kernel", strict=True))
+@pytest.mark.parametrize(
+    ("a", "b"), [(a, b) for a in FORMATS for b in FORMATS if b in QUANTIZED or fits_16_bit_weights(a, b)]
+)
+def test_no_pair_of_formats_takes_a_portable_tiled_kernel_on_hopper(h200, a, b):
     for m in ROWS:
         plan = Case(m, 2880, 4096, FORMATS[a], FORMATS[b], d_type=Type.BF16).plan(h200)
         assert plan.kernel.startswith(("hopper", "portable_stream")), str(plan)
+
+
+@pytest.mark.parametrize("name", ["H200", "A100"])
+@pytest.mark.parametrize("b", ["bf16", "f16"])
+def test_inputs_are_dequantized_only_where_that_is_exact(name, b):
+    for a in QUANTIZED:
+        plan = Case(200, 2880, 4096, FORMATS[a], FORMATS[b]).plan(card(name, *CARDS[name]))
+        assert str(plan).startswith("dequantise a\n") == fits_16_bit_weights(a, b), str(plan)
+        assert ("_16bit_" in plan.kernel) == fits_16_bit_weights(a, b), str(plan)
+
+
+@pytest.mark.parametrize("a", ["fp8", "fp8_row"])
+def test_fp8_inputs_with_scales_over_all_of_k_take_no_general_kernel_on_ampere(a):
+    for b, m in itertools.product(FORMATS.values(), ROWS):
+        plan = Case(m, 2880, 4096, FORMATS[a], b).plan(card("A100", *CARDS["A100"]))
+        assert "general" not in plan.kernel, str(plan)
 
 
 @pytest.mark.parametrize("name", ["H200", "A100"])

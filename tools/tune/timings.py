@@ -15,7 +15,9 @@ from support.groups import grouped
 FAMILIES = {
     **dict.fromkeys(["groupwise", "groupwise_mn_major", "fp8_row", "bf16", "f16_by_transposed"], 4),
     **dict.fromkeys(["bf16_by_nvfp4", "bf16_by_mxfp4", "mxfp4", "bf16_by_fp8_row", "bf16_by_fp8_128x128"], 2),
-    **dict.fromkeys(["fp8_tensor", "nvfp4", "bf16_by_mxfp8", "mxfp8_by_mxfp4", "f16_by_nvfp4", "f16_by_fp8_1x128"], 1),
+    **dict.fromkeys(["fp8_tensor", "nvfp4", "bf16_by_mxfp8", "f16_by_nvfp4", "f16_by_mxfp4", "f16_by_fp8_1x128"], 1),
+    **dict.fromkeys(["fp8_row_by_mxfp4", "fp8_1x128_by_nvfp4", "fp8_1x128_by_mxfp4", "fp8_1x128_by_mxfp8"], 1),
+    **dict.fromkeys(["f16_by_fp8_row", "f16_by_mxfp8"], 1),
 }
 EPILOGUES = {
     "plain": {},
@@ -58,13 +60,19 @@ def draw_shape(seed):
 
     while True:
         family = draw.choices(list(FAMILIES), list(FAMILIES.values()))[0]
-        epilogue = draw.choices(list(EPILOGUES), [7, 1, 1, 1])[0]
+        is_skinny = family == "f16_by_transposed" and draw.random() < 0.7
+        epilogue = "gelu" if is_skinny else draw.choices(list(EPILOGUES), [7, 1, 1, 1])[0]
         grouping = draw.choices(["dense", "batched", "offsets", "masked"], [14, 1, 3, 2])[0]
         groups = 1 if grouping == "dense" else between(2, 128)
         rows = between(1 if draw.random() < 0.4 else 64, 8192)
         n = between(64 if draw.random() < 0.2 else 1024, 32768)
         n = round_up(n, 16 if n < 256 else draw.choice([64, 128, 128]))
         k = round_up(between(256, 16384), draw.choice([128, 512, 512]))
+        if is_skinny:  # Fused activations matter most where one side is short, and K is too.
+            rows, n = (round_up(side, 16) for side in draw.sample([between(48, 320), between(768, 10000)], 2))
+            grouping, groups, k = "dense", 1, round_up(between(384, 2560), 64)
+        elif epilogue == "plain" and draw.random() < 0.08:
+            n += 1
         # Every N of the benchmarks is one of these times a power of two. Leaving them out keeps the fit honest.
         is_benchmarked = n // (n & -n) in (1, 3, 7, 33, 45)
         bytes_ = 2 * groups * ((round_up(2 * rows, 128) + n) * k + round_up(2 * rows, 128) * n)

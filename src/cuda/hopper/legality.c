@@ -118,7 +118,7 @@ static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *gi
             return takes_type(kernel->a_type, desc->a.type) && is_plain_fp8(&desc->a, &given->a) &&
                    is_plain_fp8(&desc->b, &given->b);
         case SMM_LOOP_16BIT:
-            return desc->a.type == desc->b.type;
+            return desc->a.type == desc->b.type || smm_prepass_can_dequantize(desc);
         case SMM_LOOP_DECODE:
             return can_decode(kernel, given);
         case SMM_LOOP_FOLD:
@@ -140,6 +140,8 @@ bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given,
         route->rank = desc->a.type == SMM_TYPE_E2M1 ? 0 : 1;
     } else if (kernel->loop == SMM_LOOP_DECODE) {
         route->a = desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER : SMM_PREPASS_EXPAND;
+    } else if (smm_prepass_can_dequantize(desc)) {
+        route->a = SMM_PREPASS_DEQUANTIZE;
     } else {
         route->a = prepass_for(desc, &desc->a, tma_takes_k_major(&desc->a, desc->m, desc->k));
     }

@@ -25,12 +25,13 @@ enum { SMM_HOPPER_CAPABILITY = 90, SMM_MOST_CANDIDATES = 64 };
 
 #define SMM_FEATURES_OF_PLAIN_FP8 (SMM_A_TYPES(SMM_TYPES_FP8) | SMM_B_TYPES(SMM_TYPES_FP8) | SMM_FEATURES_OF_F32_SCALES)
 
-#define SMM_FEATURES_OF_16_BIT (SMM_A_TYPES(SMM_TYPES_16_BIT) | SMM_B_TYPES(SMM_TYPES_16_BIT))
-
-/// An A that SMM_PREPASS_EXPAND leaves with no block scales, and the layouts of one-byte scales.
+/// An A that a pre-pass makes 16-bit, and the layouts of one-byte scales.
 #define SMM_FEATURES_OF_EXPANDED_A                                                                    \
     (SMM_A_TYPES(SMM_TYPES_16_BIT | SMM_TYPES_QUANTIZED) | SMM_A_SCALE_TYPES(SMM_TYPES_BYTE_SCALES) | \
      SMM_FEATURES_OF_TILED_SCALES)
+
+/// With scales that the epilogue or SMM_PREPASS_DEQUANTIZE takes out of the way.
+#define SMM_FEATURES_OF_16_BIT (SMM_FEATURES_OF_EXPANDED_A | SMM_B_TYPES(SMM_TYPES_16_BIT) | SMM_FEATURES_OF_F32_SCALES)
 
 /// What the rows of all tables have in common.
 typedef struct smm_kernel_row {

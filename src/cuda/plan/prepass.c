@@ -1,5 +1,6 @@
 #include "cuda/plan/prepass.h"
 
+#include "core/backend.h"
 #include "core/rewrite.h"
 #include "cuda/convert/quantize.h"
 #include "cuda/convert/sweep_choice.h"
@@ -19,6 +20,7 @@ static const struct {
 } kinds[] = {
     [SMM_PREPASS_REALIGN] = {"realign", SMM_CONVERSION_COPY},
     [SMM_PREPASS_CAST] = {"cast", SMM_CONVERSION_QUANTIZE},
+    [SMM_PREPASS_DEQUANTIZE] = {"dequantise", SMM_CONVERSION_DEQUANTIZE},
     [SMM_PREPASS_EXPAND] = {"expand", SMM_CONVERSION_EXPAND},
     [SMM_PREPASS_REORDER] = {"reorder", SMM_CONVERSION_EXPAND},
     [SMM_PREPASS_FOLD] = {"fold", SMM_CONVERSION_FOLD},
@@ -29,14 +31,38 @@ const char *smm_prepass_name(smm_prepass_kind kind) {
     return kinds[kind].name;
 }
 
+// Expanding bf16 only moves its bits, but for those of a NaN, which are a NaN in f16 too.
+static void describe_reordering(const smm_gemm_desc *desc, smm_rewrite *rewrite) {
+    smm_gemm_desc as_bf16 = *desc;
+    as_bf16.a.type = SMM_TYPE_BF16;
+    smm_rewrite_describe(&as_bf16, &as_bf16.a, SMM_CONVERSION_EXPAND, rewrite);
+    rewrite->result.type = desc->a.type;
+}
+
+// Its result lies as a copy of an A of B's type would.
+static void describe_dequantizing(const smm_gemm_desc *desc, smm_rewrite *rewrite) {
+    const smm_scales none = {.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS};
+    smm_gemm_desc widened = *desc;
+    widened.a.type = desc->b.type;
+    smm_rewrite_describe(&widened, &widened.a, SMM_CONVERSION_COPY, rewrite);
+    smm_conversion *elements = &rewrite->elements;
+    elements->kind = SMM_CONVERSION_DEQUANTIZE;
+    elements->owns_padding = false;
+    elements->from.layout.type = desc->a.type;
+    elements->from.layout.global_scale = SMM_GLOBAL_SCALE_NONE;
+    if (smm_type_is_in(desc->a.scales.type, SMM_TYPES_BYTE_SCALES)) {
+        rewrite->result.scales = none;
+    } else {
+        elements->from.layout.scales = none;
+    }
+}
+
 static smm_rewrite *add_rewrite(const smm_gemm_desc *desc, int operand, smm_prepass_kind kind, rewrites *all) {
     smm_rewrite *rewrite = &all->of[operand];
     if (kind == SMM_PREPASS_REORDER) {
-        // Expanding bf16 only moves its bits, but for those of a NaN, which are a NaN in f16 too.
-        smm_gemm_desc as_bf16 = *desc;
-        as_bf16.a.type = SMM_TYPE_BF16;
-        smm_rewrite_describe(&as_bf16, &as_bf16.a, kinds[kind].conversion, rewrite);
-        rewrite->result.type = desc->a.type;
+        describe_reordering(desc, rewrite);
+    } else if (kind == SMM_PREPASS_DEQUANTIZE) {
+        describe_dequantizing(desc, rewrite);
     } else {
         smm_rewrite_describe(desc, operand == 0 ? &desc->a : &desc->b, kinds[kind].conversion, rewrite);
     }
@@ -55,6 +81,14 @@ static void place_rewrite(const smm_rewrite *rewrite, smm_prepass *prepass, size
     prepass->scales_offset = prepass->data_offset + rewrite->data_bytes;
     *workspace_bytes =
         prepass->scales_offset + rewrite->scales_bytes + (size_t)smm_round_up((int64_t)scratch, SMM_REWRITE_ALIGNMENT);
+}
+
+bool smm_prepass_can_dequantize(const smm_gemm_desc *desc) {
+    const smm_operand *a = &desc->a;
+    const bool fits_f16 = !smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES) ||
+                          (a->type == SMM_TYPE_E2M1 && a->scales.type == SMM_TYPE_E4M3);
+    return smm_type_is_in(a->type, SMM_TYPES_QUANTIZED) && !smm_groups_along_k(desc->grouping) &&
+           (desc->b.type == SMM_TYPE_BF16 || (desc->b.type == SMM_TYPE_F16 && fits_f16));
 }
 
 bool smm_prepass_can_fold(const smm_gemm_desc *desc) {

@@ -13,6 +13,9 @@ typedef enum smm_prepass_kind {
     SMM_PREPASS_REALIGN,
     /// Carries out the operand's `cast_type`. Computed scales go to the workspace, strided.
     SMM_PREPASS_CAST,
+    /// For a 16-bit B; an A that smm_prepass_can_dequantize(). Writes each element times its one-byte block scale, in
+    /// B's type and in order. F32 and global scales stay.
+    SMM_PREPASS_DEQUANTIZE,
     /// For the main loop that decodes B in registers; A only. Writes bf16: each element times its one-byte block
     /// scale, which is exact; the global scale stays. Each run of 64 along K is padded with zeros and reordered:
     /// element 16q + 8w + 4h + i (q, i < 4; w, h < 2) moves to 32w + 8i + 2q + h. An f16 run becomes two, 128 in all:
@@ -50,6 +53,9 @@ typedef struct smm_prepasses {
     size_t workspace_bytes;  ///< A multiple of 128.
     int32_t launches;
 } smm_prepasses;
+
+/// Whether A is quantised, B is 16-bit, and B's type holds every value that SMM_PREPASS_DEQUANTIZE would write.
+bool smm_prepass_can_dequantize(const smm_gemm_desc *desc);
 
 /// Whether either fold can run: A is e2m1 or e4m3 with e8m0 scales in blocks of 16 or 32, has no groups along K, and is
 /// neither empty nor too large for a sweep.

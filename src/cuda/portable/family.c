@@ -17,9 +17,10 @@ static const smm_features features_of_kinds[] = {
     [SMM_PORTABLE_FP8] = SMM_FEATURES_OF_PLAIN_FP8 | SMM_FEATURES_OF_K_GROUPS,
     [SMM_PORTABLE_FP8_STRIPS] = SMM_FEATURES_OF_PLAIN_FP8 | SMM_FEATURES_OF_K_GROUPS,
     [SMM_PORTABLE_16_BIT] = SMM_FEATURES_OF_16_BIT | SMM_FEATURES_OF_K_GROUPS,
-    [SMM_PORTABLE_DECODE_FP4] = SMM_FEATURES_OF_EXPANDED_A | SMM_B_TYPES(SMM_TYPE_BIT(SMM_TYPE_E2M1)) |
-                                SMM_B_SCALE_TYPES(SMM_TYPES_BYTE_SCALES),
-    [SMM_PORTABLE_DECODE_FP8] = SMM_FEATURES_OF_EXPANDED_A | SMM_B_TYPES(SMM_TYPES_FP8) |
+    [SMM_PORTABLE_DECODE_FP4] = SMM_FEATURES_OF_EXPANDED_A | SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) |
+                                SMM_B_TYPES(SMM_TYPE_BIT(SMM_TYPE_E2M1)) | SMM_B_SCALE_TYPES(SMM_TYPES_BYTE_SCALES),
+    [SMM_PORTABLE_DECODE_FP8] = SMM_FEATURES_OF_EXPANDED_A | SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) |
+                                SMM_B_TYPES(SMM_TYPES_FP8) |
                                 SMM_B_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32) | SMM_TYPE_BIT(SMM_TYPE_E8M0)),
     [SMM_PORTABLE_GENERAL] = SMM_FEATURES_OF_FLOAT_OPERANDS | SMM_FEATURES_OF_K_GROUPS,
 };
@@ -41,6 +42,9 @@ static bool route(int32_t index, const smm_product *given, smm_route *route) {
 static int list(int32_t index, const smm_product *product, smm_candidate candidates[SMM_MOST_CANDIDATES]) {
     const smm_portable_kernel *kernel = &kernels[index];
     const smm_gemm_desc *desc = &product->desc;
+    if (!smm_portable_takes(kernel, desc)) {
+        return 0;
+    }
     const bool has_strips = smm_portable_has_strips(kernel->kind);
     const int64_t tiles = smm_most_tiles(desc, kernel->tile_m, smm_portable_column_tiles(desc));
     const int64_t slots = (int64_t)product->sms * smm_portable_residents(kernel, product);

@@ -14,21 +14,26 @@ static bool suits_strips(const smm_gemm_desc *desc) {
            (uint64_t)(scales->k_stride | desc->a.scales.k_stride) <= UINT32_MAX;
 }
 
+static bool decodes_b(smm_portable_kind kind) {
+    return kind == SMM_PORTABLE_DECODE_FP4 || kind == SMM_PORTABLE_DECODE_FP8;
+}
+
 static bool takes_formats(smm_portable_kind kind, const smm_product *given) {
     const smm_gemm_desc *desc = &given->desc;
     const smm_operand_facts *a = &given->a;
     const smm_operand_facts *b = &given->b;
+    const bool expands_a = a->expands_exactly || desc->a.scales.type == SMM_TYPE_F32;
     switch (kind) {
         case SMM_PORTABLE_FP8:
             return a->has_step_scales && b->has_step_scales;
         case SMM_PORTABLE_FP8_STRIPS:
             return a->has_step_scales && b->has_step_scales && suits_strips(desc);
         case SMM_PORTABLE_16_BIT:
-            return desc->a.type == desc->b.type;
+            return desc->a.type == desc->b.type || smm_prepass_can_dequantize(desc);
         case SMM_PORTABLE_DECODE_FP4:
-            return a->expands_exactly && b->has_scale_runs;
+            return expands_a && b->has_scale_runs;
         case SMM_PORTABLE_DECODE_FP8:
-            return a->expands_exactly && (b->has_scale_runs || b->has_step_scales);
+            return expands_a && (b->has_scale_runs || b->has_step_scales);
         case SMM_PORTABLE_GENERAL:
             return true;
     }
@@ -41,12 +46,22 @@ static smm_prepass_kind prepass_for(smm_portable_kind kind, const smm_operand_fa
 
 bool smm_portable_route(const smm_portable_kernel *kernel, const smm_product *given, smm_route *route) {
     const smm_portable_kind kind = kernel->kind;
-    const bool decodes = kind == SMM_PORTABLE_DECODE_FP4 || kind == SMM_PORTABLE_DECODE_FP8;
-    route->a = decodes ? SMM_PREPASS_EXPAND : prepass_for(kind, &given->a);
+    route->a = decodes_b(kind) ? SMM_PREPASS_EXPAND : prepass_for(kind, &given->a);
     route->b = prepass_for(kind, &given->b);
+    if (kind == SMM_PORTABLE_16_BIT && smm_prepass_can_dequantize(&given->desc)) {
+        route->a = SMM_PREPASS_DEQUANTIZE;
+    }
+    // Only where the loop cannot apply them, since they take the epilogue off its quickest path.
+    route->defers_scales = kind == SMM_PORTABLE_16_BIT || (decodes_b(kind) && !given->a.expands_exactly);
     // The first order of sums that fits is kept whatever the shape. Strips add theirs as the other FP8 kernels do.
     route->rank = (int32_t)(smm_portable_has_strips(kind) ? SMM_PORTABLE_FP8 : kind);
     return takes_formats(kind, given) && (kind == SMM_PORTABLE_GENERAL || smm_k_suits_steps(&given->desc));
+}
+
+bool smm_portable_takes(const smm_portable_kernel *kernel, const smm_gemm_desc *desc) {
+    const bool is_16_bit = kernel->kind == SMM_PORTABLE_16_BIT;
+    return (desc->a.scales.type == SMM_TYPE_NONE || !(is_16_bit || decodes_b(kernel->kind))) &&
+           (desc->b.scales.type == SMM_TYPE_NONE || !is_16_bit);
 }
 
 bool smm_portable_allows(const smm_gemm_desc *desc, int64_t tiles, const smm_settings *settings) {

@@ -26,6 +26,9 @@ static inline double smm_portable_partial_bytes(const smm_gemm_desc *desc, int32
 
 bool smm_portable_route(const smm_portable_kernel *kernel, const smm_product *given, smm_route *route);
 
+/// Whether the kernel takes the product that its route leaves.
+bool smm_portable_takes(const smm_portable_kernel *kernel, const smm_gemm_desc *desc);
+
 bool smm_portable_allows(const smm_gemm_desc *desc, int64_t tiles, const smm_settings *settings);
 
 // ---- cost.c ----
