@@ -45,6 +45,9 @@ static smm_prepass_kind cast_of(const smm_operand *operand) {
 
 // Returns their count. The last asks the least of a kernel.
 static int list_offers(const smm_gemm_desc *desc, const smm_device *device, smm_offer offers[MOST_OFFERS]) {
+    const smm_features of_passes =
+        SMM_FEATURES_OF_CASTS | SMM_A_TYPES(SMM_TYPES_16_BIT) | SMM_B_TYPES(SMM_TYPES_16_BIT) | SMM_FEATURE_B_SHUFFLED |
+        SMM_GROUPING(SMM_GROUPING_K_PACKED) | SMM_FEATURE_D_SCALES | SMM_D_TYPES(SMM_TYPES_FP8);
     const int32_t sms = desc->sm_limit != 0 ? desc->sm_limit : device->processors;
     int count = 1;
     offers[0] = (smm_offer){.product = {.desc = *desc, .device = device, .sms = sms}};
@@ -65,6 +68,7 @@ static int list_offers(const smm_gemm_desc *desc, const smm_device *device, smm_
     for (int i = 0; i < count; i++) {
         offers[i].product.desc.kernel = NULL;
         offers[i].features = smm_features_of(&offers[i].product.desc);
+        offers[i].features |= offers[0].features & ~of_passes;  // What the passes do not know must not vanish in them.
         find_facts(&offers[i].product);
     }
     return count;
