@@ -1,6 +1,6 @@
 """The CPU back end against NumPy's OpenBLAS, which is given the same weights already expanded to f32.
 
-Needs only NumPy and a built library: `python benchmarks/cpu.py`. Each result is checked before it is timed.
+Needs NumPy, cffi and a built library: `python benchmarks/cpu.py`. Each result is checked before it is timed.
 """
 
 import argparse

@@ -11,7 +11,6 @@ from typing import IO, TYPE_CHECKING
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.transforms import Bbox
 
 FORMATS = ("png", "svg", "pdf")
 LABEL_POINTS = 6.5
@@ -37,16 +36,16 @@ def label_points(axes: Axes, labels: Iterable[tuple[float, float, str]]) -> None
     FigureCanvasAgg(figure)  # It keeps one renderer for all the measuring.
     figure.draw_without_rendering()
     labels = list(labels)
-    taken: list[Bbox] = [Bbox.from_bounds(*axes.transData.transform((x, y)) - 3, 6, 6) for x, y, _ in labels]
+    points = axes.transData.transform([(x, y) for x, y, _ in labels])
+    taken = [Bbox.from_bounds(left - 3, bottom - 3, 6, 6) for left, bottom in points]
     if legend := axes.get_legend():
         taken.append(legend.get_window_extent())
     pixels = figure.dpi / 72
     write = partial(axes.annotate, textcoords="offset points", fontsize=LABEL_POINTS, va="bottom", in_layout=False)
-    for x, y, text in labels:
+    for (x, y, text), (left, bottom) in zip(labels, points, strict=True):
         trial = write(text, (x, y), (0, 0))
-        width, height = trial.get_window_extent().size + 1
+        width, height = trial.get_window_extent().padded(0.5).size
         trial.remove()
-        left, bottom = axes.transData.transform((x, y))
         for row, shift in itertools.product(_ROWS, (6, -6 - width)):
             box = Bbox.from_bounds(left + shift, bottom + row * height, width, height)
             if axes.bbox.contains(*box.p0) and axes.bbox.contains(*box.p1) and not box.count_overlaps(taken):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import warnings
 from collections import defaultdict
@@ -69,7 +70,7 @@ def empty_model(config: dict[str, Any]) -> Any:
         raise ValueError(f"the config's model_type is {kind!r}, which transformers {transformers.__version__} lacks")
     _check_counts(config)
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), torch.device("meta"):
             parsed = transformers.CONFIG_MAPPING[kind].from_dict(config | {"quantization_config": None})
