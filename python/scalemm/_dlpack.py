@@ -53,9 +53,8 @@ class _LikeNumPy(Framework):
 
     def keep_rows(self, matrix: Tensor, start: Tensor, stop: Tensor) -> Tensor:
         rows = self.full(matrix, (matrix.shape[0], 1), 1, "int32").cumsum(0) - 1
-        # NumPy hands CuPy's arrays on to CuPy.
-        where = (matrix.__array_namespace__() if hasattr(matrix, "__array_namespace__") else self._numpy).where
-        return where((rows >= start) & (rows < stop), matrix, self.full(matrix, (), 0, matrix.dtype))
+        bits = matrix.view(f"u{matrix.itemsize}")  # A NaN times zero would stay NaN.
+        return (bits * ((rows >= start) & (rows < stop))).view(matrix.dtype)
 
     def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
         for index in written:

@@ -29,6 +29,7 @@ from scalemm._forms import (
     activation_named,
     type_named,
 )
+from scalemm._scale_notes import check_layout
 from scalemm._tracing import traceable
 
 
@@ -200,6 +201,9 @@ def scaled_mm(
     divides = scale_result is not None and dtype_name(out_dtype).startswith("float8")
     output_scale = 1 / as_tensor(scale_result, input) if divides else None  # type: ignore[operator]
     form = _scaled_mm(scale_a.dtype, a_blocks, scale_b.dtype, b_blocks)
+    if form.a.scale_layout or form.b.scale_layout:
+        check_layout("scale_a", scale_a, "128x4")
+        check_layout("scale_b", scale_b, "128x4")
     return form.run(out, out_dtype, input, mat2, scale_a, scale_b, None, None, bias, None, None, None, output_scale)
 
 

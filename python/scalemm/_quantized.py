@@ -23,6 +23,7 @@ from scalemm._forms import (
     Type,
     type_named,
 )
+from scalemm._scale_notes import check_layout
 from scalemm._tracing import Composite, traceable
 
 
@@ -240,6 +241,7 @@ def _pack_weight(data: Tensor, scales: Tensor, format: str, global_scale: Tensor
     if global_scale is not None:
         global_scale = _factors(global_scale, data, "global_scale")
     from_tiles = spec.has_tiled_scales and getattr(scales, "shape", ()) == (*stack, *_tiles_shape(spec, rows, k))
+    check_layout("scales", scales, "128x4" if from_tiles else "linear")
     packed_data = New(data.shape, spec.data_dtype if spec.elements_per_byte > 1 else data.dtype, pitched=True)
     packed_scales = New((*stack, *spec.stored_scales_shape(rows, k)), spec.stored_scale_dtype)
     args = (stack[0] if stack else 1, rows, k, data, scales, packed_data, packed_scales)

@@ -71,7 +71,7 @@ def _is_plain(args: Sequence[Any]) -> bool:
         if type(arg) in _plain_types:
             if arg.is_neg() or (records and arg.requires_grad):
                 return False
-        elif isinstance(arg, torch.Tensor):
+        elif type(arg) is not New and isinstance(arg, torch.Tensor):
             return False
     return True
 

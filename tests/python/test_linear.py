@@ -54,6 +54,18 @@ def test_packing_its_own_parts_rebuilds_a_quantized(device, format_, shape):
     assert_same_bits(scalemm.dequantize(again), scalemm.dequantize(q))
 
 
+def test_a_quantisers_scales_are_refused_where_another_layout_is_read(device):
+    w = normal(device, 128, 128)
+    data, tiled = scalemm.mxfp4_quantize(w)
+    _, plain = scalemm.mxfp4_quantize(w, sfLayout=scalemm.SfLayout.layout_linear)
+    assert tiled.shape == plain.shape
+    with pytest.raises(ValueError, match="made in the 128x4 layout"):
+        scalemm.pack_weight(data, tiled, format="mxfp4")
+    with pytest.raises(ValueError, match="made in the linear layout"):
+        scalemm.scaled_mm(data, data.T, *[plain.view(torch.float8_e8m0fnu)] * 2, out_dtype=BF16)
+    assert scalemm.pack_weight(data, plain, format="mxfp4").shape == w.shape
+
+
 def test_parts_and_matrices(device, format_):
     q = scalemm.quantize(normal(device, 3, 20, 64), format_)
     values = scalemm.dequantize(q)
