@@ -139,4 +139,5 @@ def differentiable_product(
     for value in (x, weight, bias, input_scale):
         for tensor in _tensors_in(value).values():
             refuse_tangent(tensor)
-    return _Product.apply(x, weight, m_indptr, bias, activation, input_format, input_scale, out_dtype)
+    args = x, weight, m_indptr, bias, activation, input_format, input_scale, out_dtype
+    return _Product.apply(*args)  # type: ignore[no-untyped-call]

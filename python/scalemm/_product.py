@@ -36,7 +36,7 @@ def _operand(name: str, format: str | None) -> Operand:
 
 def _cast(format: str, has_scale: bool) -> Operand:
     """An `x` that the library quantises inside the product."""
-    spec = choose("input_format", format, FORMATS)
+    spec = FORMATS[format]
     cast = Operand("x", WIDE, "input_scale", block_rows=spec.block_rows, block_k=spec.block_k, cast_type=spec.element)
     if has_scale and not spec.has_global_scale:
         return replace(cast, scale_types=F32)
@@ -55,7 +55,7 @@ def _form(
     activation: str | None,
     out_format: str | None,
 ) -> Gemm:
-    finds_global_scale = input_format in FORMATS and FORMATS[input_format].has_global_scale and not has_input_scale
+    has_global_scale = input_format is not None and choose("input_format", input_format, FORMATS).has_global_scale
     axes = Axes.FOLDED if folded else Axes.ROWS_FIRST
     x = _operand("x", x_format) if input_format is None else _cast(input_format, has_input_scale)
     form = Gemm(
@@ -65,7 +65,7 @@ def _form(
         out_types=REAL,
         out_axes=axes,
         activation=activation_named(activation),
-        computes_global_scale=finds_global_scale,
+        computes_global_scale=has_global_scale and not has_input_scale,
     )
     if out_format is None:
         return form
@@ -185,11 +185,11 @@ def _product_of_stack(
     if out is None and not framework.mutable and shape[0]:
         stack, results = x.data.__array_namespace__().stack, [multiply(i) for i in range(shape[0])]
         return stack(results) if out_format is None else tuple(map(stack, zip(*results, strict=True)))
-    if out is None and out_format is None:
-        out = framework.empty(x.data, shape, dtype)
-    elif out is None:
+    if out is None and out_format is not None:
         data, scales = (framework.allocate(x.data, new) for new in _new_parts(out_format, shape))
         out = Quantized(out_format, data, scales)
+    elif out is None:
+        out = framework.empty(x.data, shape, dtype)
     elif tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)} but must have shape {shape}")
     for i in range(shape[0]):

@@ -48,8 +48,8 @@ class Quantized(Composite):
     has_pooled_scale: bool = False
     """Whether `quantize` found a scale from several rows, which batch-invariant mode refuses in activations."""
 
-    def parts(self) -> dict[str, Tensor | None]:
-        """Its tensors as they are stored, by name."""
+    def parts(self) -> dict[str, Tensor]:
+        """Its tensors as they are stored, by name. One that it lacks is None."""
         return dict(zip(self.PARTS, (self.data, self.stored_scales, self.global_scale), strict=True))
 
     @staticmethod
