@@ -59,12 +59,7 @@ def test_the_padding_after_indexed_rows_can_be_zeroed(device, alignment):
     counts = (-1,) * 3 + (2,) * 10 + (-1, 0) + (-1,) * 250 + (1,) * 7 + (-1,) * 20 + (1, -1)
     case = case_of("groupwise", len(counts), 72, 256, grouping=Grouping.ROW_INDEX, groups=3, counts=counts)
     case = case.but(group_alignment=alignment, zero_unused_rows=True, d_type=Type.BF16)
-    try:
-        check(case, device)
-    except binding.UnsupportedError as error:
-        if device == "cpu" or "zero_unused_rows" not in str(error):
-            raise
-        pytest.skip(str(error))
+    check(case, device)
 
 
 def test_offsets_need_no_alignment(device):
