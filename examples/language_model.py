@@ -26,12 +26,14 @@ RECIPES = ["bf16", "fp8_row", "fp8_128x128+fp8_1x128", "mxfp8", "nvfp4", "mxfp4"
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 WINDOW = 512
 TOLERANCE = 0.005
+FUSED = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+"""Projections that engines fuse, and to which `quantize_model` therefore gives one global scale."""
 
 
 class Bfloat16Linear(torch.nn.Module):
     """The unquantised layer, on scalemm's kernels."""
 
-    def __init__(self, linear: torch.nn.Linear) -> None:
+    def __init__(self, linear: torch.nn.Linear, shared_amax: float) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight.detach().bfloat16(), linear.bias
 
@@ -39,13 +41,16 @@ class Bfloat16Linear(torch.nn.Module):
         return scalemm.linear(x.bfloat16(), self.weight, self.bias, out=x.new_empty(*x.shape[:-1], len(self.weight)))
 
 
-def with_layers(model: torch.nn.Module, make: Callable[[torch.nn.Linear], torch.nn.Module]) -> torch.nn.Module:
+def with_layers(model: torch.nn.Module, make: Callable[[torch.nn.Linear, float], torch.nn.Module]) -> torch.nn.Module:
     """A copy in which `make` has replaced the layers that `quantize_model` would."""
-    model = copy.deepcopy(model)
-    for name, module in list(model.named_modules()):
+    changed = copy.deepcopy(model)
+    for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and name != "lm_head":
-            model.set_submodule(name, make(module))
-    return model
+            parent, _, child = name.rpartition(".")
+            siblings = next((names for names in FUSED if child in names), (child,))
+            amax = max(model.get_parameter(f"{parent}.{each}.weight").abs().max().item() for each in siblings)
+            changed.set_submodule(name, make(module, amax))
+    return changed
 
 
 def perplexity(model: torch.nn.Module, tokens: torch.Tensor) -> float:

@@ -26,8 +26,8 @@ def round_to_e2m1(x: torch.Tensor) -> torch.Tensor:
     return x.div_(step).round_().mul_(step)
 
 
-def rounded(matrix: torch.Tensor, format: str) -> torch.Tensor:
-    """The float32 values that quantising `matrix` leaves."""
+def rounded(matrix: torch.Tensor, format: str, shared_amax: float = 0) -> torch.Tensor:
+    """The float32 values that quantising `matrix` leaves. A scale for all of it also covers `shared_amax`."""
     if format == "bf16":
         return matrix.bfloat16().float()
     limit, scale_type, block_rows, block_k = FORMATS[format]
@@ -37,12 +37,13 @@ def rounded(matrix: torch.Tensor, format: str) -> torch.Tensor:
     blocks = padded.view(len(padded) // block_rows, block_rows, -1, block_k)
     amax = blocks.abs().amax((1, 3), keepdim=True)
     largest = amax.new_tensor(limit)  # A GPU would divide by a plain number through its reciprocal.
-    scales = amax / largest
+    tensor_amax = amax.max().clamp(min=shared_amax)
+    scales = (tensor_amax if format == "fp8" else amax) / largest
     if scale_type == "e8m0":
         fraction, exponent = scales.frexp()
         scales = torch.where(fraction == 0.5, scales, torch.exp2(exponent.double()).float())
     elif scale_type == "e4m3":
-        global_scale = amax.max() / (448 * largest)
+        global_scale = tensor_amax / (448 * largest)
         scales = round_to_e4m3(scales / global_scale) * global_scale
     elements = blocks * torch.where(scales > 0, 1 / scales, 0)
     elements = round_to_e2m1(elements) if limit == 6 else round_to_e4m3(elements)
@@ -50,9 +51,9 @@ def rounded(matrix: torch.Tensor, format: str) -> torch.Tensor:
 
 
 class SimulatedLinear(torch.nn.Module):
-    def __init__(self, linear: torch.nn.Linear, format: str, input_format: str | None) -> None:
+    def __init__(self, linear: torch.nn.Linear, shared_amax: float, format: str, input_format: str | None) -> None:
         super().__init__()
-        self.weight = rounded(linear.weight.detach(), format)
+        self.weight = rounded(linear.weight.detach(), format, shared_amax)
         self.bias = None if linear.bias is None else linear.bias.detach().float()
         self.input_format = input_format or "bf16"
 

@@ -54,6 +54,15 @@ def routed(device, tokens):
     return normal(device, tokens, 128), indices.to(device), weights.to(device)
 
 
+def gradients(function, *inputs):
+    """Those of each input that has one, for a loss that weighs every element of the result differently."""
+    inputs = [each.clone().requires_grad_(each.is_floating_point()) for each in inputs]
+    with torch.enable_grad():
+        out = function(*inputs)
+        upstream = torch.arange(out.numel(), device=out.device).sin().view(out.shape).bfloat16().to(out.dtype)
+        return torch.autograd.grad(out, [each for each in inputs if each.requires_grad], upstream)
+
+
 def values(layer):
     return scalemm.dequantize(layer.weight, F32)
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import scalemm
 from scalemm import nn
 
-from .models import BF16, F32, FORMATS, assert_near, experts, normal, routed, snapshot, values
+from .models import BF16, F32, FORMATS, assert_near, experts, gradients, normal, routed, snapshot, values
 
 
 def linear(device, format, k=200, **settings):
@@ -154,16 +155,108 @@ def test_a_cuda_graph_follows_new_inputs_and_routing(make, format, input_format)
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("format", ["fp8_row", "mxfp8", "nvfp4"])
+def test_no_change_of_dtype_touches_the_weight(make, format):
+    layer, _ = make(format)
+    before = {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    for dtype in (torch.float16, torch.float64, F32):
+        for changed in (copy.deepcopy(layer).type(dtype), copy.deepcopy(layer).to(dtype)):
+            assert {bias.dtype for bias in changed.parameters()} == {dtype}
+            assert {part.weight.dtype for part in changed.modules() if hasattr(part, "weight")} == {dtype}
+            for name, buffer in changed.named_buffers():
+                assert buffer.dtype == before[name].dtype
+                assert torch.equal(buffer.view(torch.uint8), before[name].view(torch.uint8))
+
+
+def test_a_state_dict_that_was_converted_is_refused(device):
+    layer = linear(device, "fp8_row")
+    state = layer.state_dict()
+    with pytest.raises(ValueError, match=r"scales is torch\.float16 but this fp8_row layer needs torch\.float32"):
+        layer.load_state_dict(state | {"scales": state["scales"].half()})
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
 @pytest.mark.parametrize("input_format", [None, "fp8_row"])
-def test_an_input_that_needs_a_gradient_is_refused(make, input_format):
-    layer, inputs = make("fp8_row", input_format=input_format)
-    with torch.enable_grad():
-        assert not layer(*inputs).requires_grad
-        for needy in (0,):
-            arguments = list(inputs)
-            arguments[needy] = inputs[needy].clone().requires_grad_()
-            with pytest.raises(ValueError, match="requires grad"):
-                layer(*arguments)
+def test_under_autocast_a_layer_stands_in_for_pytorchs(device, dtype, input_format):
+    layer = linear(device, "mxfp8", input_format=input_format)
+    for x in (normal(device, 5, 200, dtype=each) for each in (F32, BF16, torch.float16)):
+        with torch.autocast(device, dtype):
+            out = layer(x)
+        assert out.dtype == dtype
+        assert torch.equal(out, layer(x.to(dtype)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_exported_layer_can_be_saved(make, format):
+    (layer, inputs), file = make(format), io.BytesIO()
+    torch.export.save(torch.export.export(layer, inputs), file)
+    assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs), layer(*inputs))
+
+
+@pytest.mark.parametrize("input_format", [None, *FORMATS])
+def test_batch_invariance_is_kept_or_refused(make, input_format):
+    layer, (x, *routing) = make("fp8_row", input_format=input_format)
+    x[3] *= 3
+    with scalemm.options(batch_invariant=True):
+        if input_format in ("fp8", "fp8_128x128", "nvfp4"):
+            with pytest.raises((ValueError, NotImplementedError), match="batch_invariant"):
+                layer(x, *routing)
+        else:
+            assert torch.equal(layer(*(part[:1] for part in (x, *routing))), layer(x, *routing)[:1])
+
+
+@pytest.mark.parametrize("input_format", [None, *FORMATS])
+@pytest.mark.parametrize("junk", [1e30, torch.inf, torch.nan])
+def test_what_is_routed_to_no_expert_affects_nothing(device, input_format, junk):
+    layer, (x, indices, weights) = experts(device, "fp8_row", input_format=input_format), routed(device, 9)
+    indices[2], indices[5], indices[7, 1] = -1, 4, -1
+    expected = layer(x, indices, weights)
+    x[2], x[5], weights[2], weights[5], weights[7, 1] = (junk,) * 5
+    assert torch.equal(layer(x, indices, weights), expected)
+    assert not expected[[2, 5]].any()
+    assert all(each.isfinite().all() for each in gradients(layer, x, indices, weights))
+
+
+@pytest.mark.parametrize("name", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "uint64"])
+def test_indices_may_have_any_integer_type(device, name):
+    """There are more experts than the narrow types can count."""
+    layer = nn.Experts.from_float(normal(device, 260, 32, 16), normal(device, 260, 16, 16), "fp8_row")
+    x, weights = normal(device, 3, 16), normal(device, 3, 2)
+    indices = torch.tensor([[0, 127], [100, 3], [5, 255 if name != "int8" else -1]])
+    expected = layer(x, indices.to(device), weights)
+    assert torch.equal(layer(x, indices.to(getattr(torch, name)).to(device), weights), expected)
+
+
+def test_a_calibrated_input_scale_is_applied(device):
+    """The scales are small enough to clip, which those found from the input never do."""
+    x, scales = normal(device, 6, 128), torch.tensor([2.0**-9, 2.0**-10, 2.0**-8], device=device)
+    grouped = nn.GroupedLinear.from_float(normal(device, 3, 40, 128), "fp8", input_format="fp8")
+    grouped.input_scale = scales
+    out = grouped(x, torch.tensor([0, 2, 2, 6], dtype=torch.int32, device=device))
+    for group, rows in ((0, slice(2)), (2, slice(2, 6))):
+        rounded = (x[rows] / scales[group]).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales[group]
+        dense = nn.Linear(grouped.weight.matrices(group), input_format="fp8")
+        dense.input_scale = scales[group].reshape(1)
+        with scalemm.options(batch_invariant=True):
+            assert_near(dense(x[rows]), rounded @ values(dense).T, 2**-8)
+        assert_near(out[rows], rounded @ values(dense).T, 2**-8)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("format", "inner"), [("nvfp4", 128), ("fp8_128x128", 96)])
+def test_gradients(device, format, inner, compiled):
+    def run(layer):
+        torch.compiler.reset()
+        return torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+
+    dense, x = linear(device, format, activation="gelu"), normal(device, 2, 3, 200) / 8
+    (expected,) = gradients(lambda x: torch.nn.functional.gelu(x @ values(dense).T + dense.bias), x.float())
+    assert_near(gradients(run(dense), x)[0], expected, 2**-6)
+    mixture, (x, indices, weights) = experts(device, format, inner), routed(device, 11)
+    indices[0, 1] = -1
+    wanted = gradients(partial(looped_experts, mixture), x.double(), indices, weights.double())
+    for actual, expected in zip(gradients(run(mixture), x, indices, weights), wanted, strict=True):
+        assert_near(actual.flatten(), expected.flatten(), 2**-6)
 
 
 def test_bad_input(device):
@@ -176,10 +269,12 @@ def test_bad_input(device):
         (lambda: nn.Linear(weight, input_format="int8"), "input_format is 'int8'"),
         (lambda: nn.Linear(weight, activation="swiglu"), "7 rows but swiglu needs an even number"),
         (lambda: nn.Linear(weight)(x), "x has 128 features but must have 32"),
+        (lambda: nn.Linear(weight).double()(x[:, :32].double()), "x is torch.float64 but must be"),
         (lambda: nn.Experts(mixture.down, mixture.down), "gate.activation is None"),
         (lambda: nn.Experts(mixture.gate, experts(device, "fp8", 96).down), r"down has shape \(4, 128, 96\)"),
         (lambda: mixture(x, indices[:2], weights[:2]), r"each token of x \(3, 128\)"),
         (lambda: mixture(x, weights, indices), "indices is torch.float32"),
+        (lambda: mixture(x, indices.bool(), weights), "indices is torch.bool"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

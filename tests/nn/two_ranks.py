@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from scalemm import nn
 
-from .models import FORMATS, assert_near, experts, normal, routed
+from .models import FORMATS, assert_near, experts, gradients, normal, routed
 
 # The two sums differ in order alone, so the results differ by at most a rounding to bfloat16.
 ROUNDING = 2**-8
@@ -25,6 +25,12 @@ def check(parallel, whole, *inputs):
     assert_near(parallel(*inputs), whole(*inputs), ROUNDING)
     assert 2 * held_bytes(parallel) == held_bytes(whole)
     assert torch.equal(pickle.loads(pickle.dumps(parallel))(*inputs), parallel(*inputs))
+    check_gradients(parallel, whole, *inputs)
+
+
+def check_gradients(parallel, whole, *inputs):
+    for actual, expected in zip(gradients(parallel, *inputs), gradients(whole, *inputs), strict=True):
+        assert_near(actual.flatten(), expected.flatten(), 2 * ROUNDING)
 
 
 def check_format(device, format, input_format=None):
@@ -42,7 +48,35 @@ def check_format(device, format, input_format=None):
         for mixture in (experts(device, format, 96), experts(device, format, activation="swiglu_oss")):
             x, indices, weights = routed(device, 9)
             check(nn.ParallelExperts(mixture), mixture, x, indices, weights)
-            check(nn.ParallelExperts(mixture), mixture, x, indices % 2, weights)  # The second rank has no work.
+            check(nn.ParallelExperts(mixture), mixture, x, (indices % 2).byte(), weights)  # Rank 1 has no work.
+
+
+def check_shares_that_cut_blocks(device, format):
+    """Halves of 202 and of 404 start inside a block of every format, and one of them inside a byte of FP4."""
+
+    def linear(n, k, activation=None):
+        weight = normal(device, n, k) * normal(device, n, 1) / 16
+        return nn.Linear.from_float(weight, format, normal(device, n), activation=activation)
+
+    x, down, each = normal(device, 5, 202), linear(72, 202), torch.eye(202, device=device)
+    assert torch.equal(
+        nn.RowParallelLinear(nn.Linear(down.weight), split_input=True)(each), nn.Linear(down.weight)(each)
+    )
+    check_gradients(nn.RowParallelLinear(down, split_input=True), down, x)
+    for up in (linear(202, 202), linear(404, 202, "swiglu"), linear(404, 202, "swiglu_oss")):
+        assert_near(nn.ColumnParallelLinear(up, gather_output=True)(x), up(x), ROUNDING)
+        pair = torch.nn.Sequential(nn.ColumnParallelLinear(up), nn.RowParallelLinear(down))
+        assert_near(pair(x), down(up(x)), 2 * ROUNDING)
+    check_gradients(pair, torch.nn.Sequential(up, down), x)
+
+
+def check_compiled(device):
+    up, down = (nn.Linear.from_float(normal(device, n, k) / 16, "nvfp4") for n, k in ((48, 64), (64, 48)))
+    pair = torch.nn.Sequential(
+        nn.ColumnParallelLinear(up, gather_output=True), nn.RowParallelLinear(down, split_input=True)
+    )
+    compiled, x = torch.compile(pair, fullgraph=True, backend="aot_eager"), normal(device, 5, 64)
+    check_gradients(compiled, torch.nn.Sequential(up, down), x)
 
 
 def check_a_subgroup(device):
@@ -55,11 +89,11 @@ def check_a_subgroup(device):
 
 
 def check_refusals(device):
-    whole = nn.Linear.from_float(normal(device, 384, 384), "fp8_128x128")
+    whole = nn.Linear.from_float(normal(device, 385, 384), "fp8_128x128")
     sharded = torch.nn.Sequential(nn.ParallelExperts(experts(device, "fp8")))
     for call, message in [
-        (lambda: nn.ColumnParallelLinear(whole), "out_features is 384 but must divide among 2 ranks in whole blocks"),
-        (lambda: nn.RowParallelLinear(whole), "in_features is 384 but must divide among 2 ranks in whole blocks"),
+        (lambda: nn.ColumnParallelLinear(whole), "out_features is 385 but must divide among 2 ranks"),
+        (lambda: nn.RowParallelLinear(whole)(normal(device, 2, 256)), "x has 256 features but must have 192"),
         (lambda: nn.RowParallelLinear(nn.Linear(whole.weight, activation="relu")), "activation .* is 'relu'"),
         (lambda: nn.ParallelExperts(whole), "must be a scalemm.nn.Experts"),
         (lambda: nn.save_checkpoint(sharded, "unwritten"), "0 holds one rank's share"),
@@ -74,7 +108,9 @@ def main(device):
     torch.manual_seed(0)
     for format in FORMATS:
         check_format(device, format)
+        check_shares_that_cut_blocks(device, format)
     check_format(device, "fp8_128x128", "fp8_1x128")
+    check_compiled(device)
     check_a_subgroup(device)
     check_refusals(device)
     print(f"rank {dist.get_rank()} of {dist.get_world_size()} agrees")

@@ -102,6 +102,8 @@ def _is_used_as_a_tensor(modules: Modules, name: str) -> bool:
         called, read, changed = _uses_of_weights(type(ancestor))
         if path in read and (path not in called or is_conv1d(modules[name])):
             return True
+        if path == "base_layer" and hasattr(ancestor, "parameter_name"):  # PEFT adds an adapter to the tensor itself.
+            return True
         if any(f".{path}".endswith(f".{layer}") for layer in changed):
             return True
     return False

@@ -15,11 +15,9 @@ from scalemm.nn._weight import LayerWeight
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-
-def has_tensor_scale(format: str) -> bool:
-    """Whether one scale of the format, be it the global one, is for the whole tensor."""
-    spec = FORMATS[format]
-    return spec.has_global_scale or not (spec.block_rows or spec.block_k)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+TENSOR_SCALE_RANGES = {"fp8": 448, "nvfp4": 448 * 6}
+"""The formats that have a scale for the whole tensor, and the largest value that each holds under a scale of one."""
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -100,15 +98,14 @@ class QuantizedLayer(torch.nn.Module):
             self.global_scale = self.global_scale.reshape(-1)
 
     def _applied_scale(self) -> Tensor | None:
-        return self.input_scale if self.input_format is not None and has_tensor_scale(self.input_format) else None
+        return self.input_scale if self.input_format in TENSOR_SCALE_RANGES else None
 
     def _checked_input(self, x: Tensor) -> Tensor:
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has {x.shape[-1] if x.ndim else 'no'} features but must have {self.in_features}")
-        if x.dtype != torch.float32:
-            return x
-        dtype = result_dtype(x)
-        return x.bfloat16() if dtype == torch.float32 and self.input_format is None else x.to(dtype)
+        if x.dtype not in FLOATS:
+            raise ValueError(f"x is {x.dtype} but must be bfloat16, float16 or float32")
+        return x.bfloat16() if self.input_format is None and result_dtype(x) == torch.float32 else x
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Lets `.to()`, `.half()`, `.type()` and their kin move the weight, but not convert it."""
@@ -168,8 +165,7 @@ class Linear(QuantizedLayer, torch.nn.Linear):
 
     def forward(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """The result has the dtype of `x`, or that of autocast, unless `out_dtype` is given."""
-        result: Tensor = _product(
-            scalemm.linear,
+        result: Tensor = scalemm.linear(
             self._checked_input(x),
             self._quantized(),
             self.bias,
@@ -189,20 +185,15 @@ class GroupedLinear(QuantizedLayer):
     def forward(self, x: Tensor, m_indptr: Tensor) -> Tensor:
         """Group `g` is rows `m_indptr[g]` to `m_indptr[g + 1]` of `x` (T, K). Other rows of the result are zero."""
         check_rank("x", x, 2)
-        rows, format, scale = self._checked_input(x), self.input_format, self._applied_scale()
-        if format is not None and scale is None and (has_tensor_scale(format) or FORMATS[format].block_rows > 1):
-            # A scale will be found from several rows, and those of no group must have no say in it.
-            numbers = _row_numbers(x).unsqueeze(1)
-            rows = rows.where((numbers >= m_indptr[0]) & (numbers < m_indptr[-1]), 0)
-        elif format is not None and scale is not None and scale.numel() > 1:
+        format, scale = self.input_format, self._applied_scale()
+        if format is not None and scale is not None and scale.numel() > 1:
             if FORMATS[format].has_global_scale:
                 scale = scale.amax()  # A product has one global scale, and the largest clips no group's inputs.
             else:
-                groups = torch.searchsorted(m_indptr[1:-1], _row_numbers(x), right=True)
-                format, scale = "fp8_row", scale[groups].unsqueeze(1)
-        result: Tensor = _product(
-            scalemm.grouped_linear,
-            rows,
+                rows = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
+                format, scale = "fp8_row", scale[torch.searchsorted(m_indptr[1:-1], rows, right=True), None]
+        result: Tensor = scalemm.grouped_linear(
+            self._checked_input(x),
             self._quantized(),
             m_indptr,
             self.bias,
@@ -212,18 +203,3 @@ class GroupedLinear(QuantizedLayer):
             out_dtype=result_dtype(x),
         )
         return result
-
-
-def _row_numbers(x: Tensor) -> Tensor:
-    return torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
-
-
-def _product(call: Any, x: Tensor, weight: Quantized, *rest: Any, **settings: Any) -> Tensor:
-    if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError("x requires grad, but scalemm computes no gradients: call under torch.no_grad()")
-    rows, activation = x.reshape(-1, x.shape[-1]), settings["activation"]
-    n = weight.shape[-2] // (2 if activation in ("swiglu", "swiglu_oss") else 1)
-    out = rows.new_zeros((rows.shape[0], n), dtype=settings["out_dtype"])
-    operand = scalemm.quantize(rows, settings["input_format"]) if settings["input_format"] else rows
-    call(operand, weight, *rest, activation=activation, out=out)
-    return out.view(*x.shape[:-1], n)

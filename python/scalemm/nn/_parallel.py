@@ -8,11 +8,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from scalemm._checks import check_choice
-from scalemm._quantized import FORMATS
-from scalemm.nn._experts import Experts
-from scalemm.nn._layers import GroupedLinear, Linear
+from scalemm import FORMATS
+from scalemm._checks import check_choice, round_up
+from scalemm.nn._experts import BatchedExperts, Experts, checked_indices
+from scalemm.nn._layers import GroupedLinear, Linear, result_dtype
 from scalemm.nn._plain import Plain, join_rows
+
+
+def _needs_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+class _Shared(torch.autograd.Function):
+    """An input that all ranks hold alike. Each finds a part of its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+        ctx.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.group)
+        return total.to(gradient.dtype), None
 
 
 class _Ranks:
@@ -28,22 +47,35 @@ class _Ranks:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    def share(self, name: str, size: int, block: int = 1) -> tuple[int, int]:
+    def share(self, name: str, size: int) -> tuple[int, int]:
         """This rank's part of an axis. All ranks refuse alike, so that none is left waiting for the others."""
-        if self.count > 1 and size % (self.count * block):
-            blocks = f" in whole blocks of {block}" if block > 1 else ""
-            raise ValueError(f"{name} is {size} but must divide among {self.count} ranks{blocks}")
+        if size % self.count:
+            raise ValueError(f"{name} is {size} but must divide among {self.count} ranks")
         each = size // self.count
         return self.own * each, (self.own + 1) * each
 
+    def shared(self, tensor: Tensor) -> Tensor:
+        return _Shared.apply(tensor, self.group) if _needs_gradient(tensor) else tensor
+
     def add(self, partial: Tensor) -> Tensor:
+        """All ranks go on to the same loss, so the sum's gradient is each part's."""
+        if _needs_gradient(partial):
+            return self.add(partial.detach().clone()) + (partial - partial.detach())
         dist.all_reduce(partial, group=self.group)
         return partial
 
     def gather_columns(self, part: Tensor) -> Tensor:
         parts = [torch.empty_like(part) for _ in range(self.count)]
-        dist.all_gather(parts, part, group=self.group)
-        return torch.cat(parts, -1)
+        dist.all_gather(parts, part.detach(), group=self.group)
+        return torch.cat([*parts[: self.own], part, *parts[self.own + 1 :]], -1)
+
+
+def _with_scales_for_each_row(plain: Plain) -> Plain:
+    """The same values, in a format that can be cut between any two rows."""
+    spec = FORMATS[plain.format]
+    format = next(name for name, other in FORMATS.items() if other == spec._replace(block_rows=1))
+    scales = plain.scales.repeat_interleave(spec.block_rows, -2)[: plain.data.shape[-2]]
+    return plain._replace(format=format, scales=scales)
 
 
 class ParallelLayer(torch.nn.Module):
@@ -60,17 +92,22 @@ class ColumnParallelLinear(ParallelLayer):
     def __init__(self, whole: Linear, group: dist.ProcessGroup | None = None, *, gather_output: bool = False) -> None:
         super().__init__(whole, Linear, group)
         plain, width = Plain.of(whole), whole.out_features
-        start, stop = self.ranks.share("out_features", width, FORMATS[whole.format].block_rows or 1)
-        if whole.activation == "swiglu" and self.ranks.count > 1:
-            own = join_rows(plain.rows(start, stop), plain.rows(width + start, width + stop))
-            assert own is not None, "whole blocks of one matrix can always be joined"
-        else:
-            own = plain.rows(2 * start, 2 * stop) if whole.is_gated else plain.rows(start, stop)
+        start, stop = self.ranks.share("out_features", width)
+        has_halves = whole.activation == "swiglu" and self.ranks.count > 1
+        if whole.is_gated and not has_halves:
+            start, stop = 2 * start, 2 * stop
+        if self.ranks.count > 1 and (stop - start) % (FORMATS[whole.format].block_rows or 1):
+            plain = _with_scales_for_each_row(plain)
+        own = plain.rows(start, stop)
+        if has_halves:
+            joined = join_rows(own, plain.rows(width + start, width + stop))
+            assert joined is not None, "whole blocks of one matrix can always be joined"
+            own = joined
         self.local = own.pack(Linear, whole.input_format, whole.activation)
         self.gather_output = gather_output
 
     def forward(self, x: Tensor) -> Tensor:
-        part: Tensor = self.local(x)
+        part: Tensor = self.local(self.ranks.shared(x))
         return self.ranks.gather_columns(part) if self.gather_output else part
 
 
@@ -80,18 +117,28 @@ class RowParallelLinear(ParallelLayer):
     `x` is this rank's share, as a `ColumnParallelLinear` gives it, or all of the features with `split_input`.
     """
 
+    padding = (0, 0)
+    """A rank keeps whole blocks of scales. It multiplies this many columns, before and after its own, by zeros."""
+
     def __init__(self, whole: Linear, group: dist.ProcessGroup | None = None, *, split_input: bool = False) -> None:
         super().__init__(whole, Linear, group)
         check_choice("the activation of a row-parallel layer", whole.activation, (None,))
-        start, stop = self.ranks.share("in_features", whole.in_features, FORMATS[whole.format].block_k or 1)
-        own = Plain.of(whole).columns(start, stop)
+        start, stop = self.ranks.share("in_features", whole.in_features)
+        block = FORMATS[whole.format].block_k or 1
+        first, last = start - start % block, min(round_up(stop, block), whole.in_features)
+        own = Plain.of(whole).columns(first, last)
         self.local = (own._replace(bias=None) if self.ranks.own else own).pack(Linear, whole.input_format)
-        self.split_input = split_input
+        self.split_input, self.padding = split_input, (start - first, last - stop)
 
     def forward(self, x: Tensor) -> Tensor:
+        width = (self.local.in_features - sum(self.padding)) * (self.ranks.count if self.split_input else 1)
+        if x.shape[-1] != width:
+            raise ValueError(f"x has {x.shape[-1]} features but must have {width}")
         if self.split_input:
-            x = x.tensor_split(self.ranks.count, -1)[self.ranks.own]
-        return self.ranks.add(self.local(x, torch.float32)).to(x.dtype)
+            x = self.ranks.shared(x).tensor_split(self.ranks.count, -1)[self.ranks.own]
+        if any(self.padding):
+            x = torch.nn.functional.pad(x, self.padding)
+        return self.ranks.add(self.local(x, torch.float32)).to(result_dtype(x))
 
 
 class ParallelExperts(ParallelLayer):
@@ -99,13 +146,18 @@ class ParallelExperts(ParallelLayer):
 
     def __init__(self, whole: Experts, group: dist.ProcessGroup | None = None) -> None:
         super().__init__(whole, Experts, group)
+        if whole.norm is not None or isinstance(whole, BatchedExperts):
+            raise ValueError("experts that have a norm of their own, or take no routing, cannot be shared among ranks")
         self.first_expert, stop = self.ranks.share("num_experts", whole.num_experts)
 
         def own(layer: GroupedLinear) -> GroupedLinear:
             share = Plain.of(layer).matrices(slice(self.first_expert, stop))
             return share.pack(GroupedLinear, layer.input_format, layer.activation)
 
-        self.local = Experts(own(whole.gate), own(whole.down), None if whole.up is None else own(whole.up))
+        up = None if whole.up is None else own(whole.up)
+        self.local = Experts(own(whole.gate), own(whole.down), up, activation=whole.activation)
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        return self.ranks.add(self.local(x, indices - self.first_expert, weights, torch.float32)).to(x.dtype)
+        own = checked_indices(x, indices, weights) - self.first_expert
+        partial = self.local(self.ranks.shared(x), own, self.ranks.shared(weights), torch.float32)
+        return self.ranks.add(partial).to(x.dtype)

@@ -16,7 +16,7 @@ from scalemm._checks import check_choice
 from scalemm.nn._checkpoints.pretrained import hook_save_pretrained
 from scalemm.nn._choosing import OUTPUT_HEAD, reasons_to_leave, skipped_names, unknown_layers
 from scalemm.nn._experts import Experts
-from scalemm.nn._layers import Linear
+from scalemm.nn._layers import FLOATS, Linear
 from scalemm.nn._originals import float_biases, float_weights, refresh_weights
 from scalemm.nn._siblings import fused_sets, quantize_under
 from scalemm.nn._sites import Site, find_sites, replace
@@ -61,7 +61,7 @@ def _checked_amax(name: str, module: Module) -> float:
     refresh_weights(module)
     amax = 0.0
     for weight in float_weights(module):
-        check_choice(f"the dtype of {name}", weight.dtype, (torch.bfloat16, torch.float16, torch.float32))
+        check_choice(f"the dtype of {name}", weight.dtype, FLOATS)
         check_choice(f"the device of {name}", weight.device.type, ("cpu", "cuda"))
         if weight.numel() == 0 or not (ends := torch.stack(weight.aminmax())).isfinite().all():
             raise ValueError(f"{name} has a weight that is empty or holds NaN or infinity")

@@ -9,18 +9,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 import scalemm
-from scalemm._arrays import framework_of
-from scalemm._forms import ScaleRule
-from scalemm._quantized import Quantized, _conversion
-
-_RANGES = {"fp8": 448, "nvfp4": 448 * 6}
-"""The formats that have a scale for the whole tensor, and the largest value that each holds under a scale of one."""
+from scalemm import Quantized
+from scalemm.nn._layers import TENSOR_SCALE_RANGES
 
 _READS_ANOTHER_INPUT = re.compile(r"\d+|(.*_)?(o|out|down|wo|w2|c_proj|dense|fc2)(_proj|_lin)?|proj|output", re.I)
 """The steps of a Sequential, and the names of the projections that end a block."""
@@ -45,13 +40,8 @@ def fused_sets(in_features: Mapping[str, int]) -> list[list[str]]:
 
 def quantize_under(weight: Tensor, format: str, amax: float | None) -> Quantized:
     """`scalemm.quantize`, but any scale for the whole tensor is that of a tensor whose largest magnitude is `amax`."""
-    own = scalemm.quantize(weight, format)
-    if not amax or format not in _RANGES:
-        return own
-    scale = (torch.tensor(amax, dtype=torch.float32, device="cpu") / _RANGES[format]).clamp(min=2.0**-126)
-    form = replace(_conversion(format, False, False), compute_global_scale=False)
-    if own.global_scale is None:
-        form = replace(form, quantized=replace(form.quantized, scale_rule=ScaleRule.GIVEN))
-    (own.scales if own.global_scale is None else own.global_scale).copy_(scale)
-    framework_of(weight, "weight").call(form, weight, (weight, own.data, own.scales, own.global_scale))
-    return own
+    if not amax or format not in TENSOR_SCALE_RANGES:
+        return scalemm.quantize(weight, format)
+    # A GPU would divide by multiplying, and so find another scale than the library does.
+    scale = torch.tensor(amax, dtype=torch.float32, device="cpu") / TENSOR_SCALE_RANGES[format]
+    return scalemm.quantize(weight, format, scale=scale.clamp(min=torch.finfo(torch.float32).tiny).to(weight.device))
