@@ -80,6 +80,19 @@ static void describe_cast(const smm_conversion *conversion, smm_sweep *sweep) {
     sweep->cast.found_scales_stride = to->layout.scales.group_stride;
 }
 
+static void describe_quantizing(const smm_conversion *conversion, int64_t busy_tasks, smm_sweep *sweep) {
+    const smm_scales *scales = &conversion->to.layout.scales;
+    cut_into_tasks(smm_ceil_div(sweep->written_k, SMM_SWEEP_SPAN), 1, busy_tasks, sweep);
+    sweep->quantize.scales = (smm_sweep_side){.data = conversion->to.scales,
+                                              .group = 4 * scales->group_stride,
+                                              .row = 4 * scales->row_stride,
+                                              .step = 4 * scales->row_stride * sweep->row_step};
+    sweep->quantize.scale_k_stride = 4 * scales->k_stride;
+    sweep->quantize.rule = conversion->scaling.rule;
+    sweep->quantize.amax_floor = conversion->scaling.amax_floor;
+    sweep->quantize.has_whole_rows = conversion->k_blocks == 1;
+}
+
 static void describe_fold(const smm_conversion *conversion, int64_t sms, smm_sweep *sweep) {
     const smm_scales *scales = &conversion->from.layout.scales;
     const int64_t most_warps = SMM_SWEEP_WIDE_THREADS / WARP;
@@ -117,6 +130,10 @@ static void describe(const smm_conversion *conversion, int64_t sms, smm_sweep *s
         return;
     }
     int64_t busy_tasks = sms * BUSY_WARPS;
+    if (smm_sweep_finds_row_scales(conversion)) {
+        describe_quantizing(conversion, busy_tasks, sweep);
+        return;
+    }
     if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
         describe_cast(conversion, sweep);
     } else if (conversion->kind != SMM_CONVERSION_COPY) {
@@ -180,7 +197,9 @@ static smm_cuda_launch launch_of_one(const smm_conversion *conversion, const smm
                                  .threads = sweep->fold.block_height * sweep->fold.row_warps.value * WARP,
                                  .params = sweep};
     }
-    const int64_t warps = block_warps(conversion, sweep->tasks, SMM_SWEEP_MAX_THREADS / WARP);
+    const bool has_whole_rows = smm_sweep_finds_row_scales(conversion) && sweep->quantize.has_whole_rows;
+    const int64_t warps =
+        has_whole_rows ? sweep->spans.value : block_warps(conversion, sweep->tasks, SMM_SWEEP_MAX_THREADS / WARP);
     return launch_of_warps(smm_sweep_image(conversion), sweep->tasks, warps, sweep);
 }
 

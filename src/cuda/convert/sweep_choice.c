@@ -75,6 +75,18 @@ static bool can_transpose(const smm_conversion *conversion) {
            smm_rows_are_aligned(conversion, &conversion->from, from->k_stride, 16);
 }
 
+bool smm_sweep_finds_row_scales(const smm_conversion *conversion) {
+    const smm_operand *to = &conversion->to.layout;
+    const smm_scale_rule rule = conversion->scaling.rule;
+    const bool has_whole_rows =
+        conversion->k_blocks == 1 && conversion->k <= SMM_SWEEP_MAX_THREADS / 32 * SMM_SWEEP_SPAN;
+    return conversion->kind == SMM_CONVERSION_QUANTIZE && (rule == SMM_SCALE_AMAX || rule == SMM_SCALE_POW2) &&
+           to->scales.type == SMM_TYPE_F32 && to->scales.block_rows == 1 &&
+           (to->scales.block_k == 128 || has_whole_rows) && to->global_scale == SMM_GLOBAL_SCALE_NONE &&
+           to->row_order == SMM_ROWS_IN_ORDER && to->k_stride == 1 && conversion->k % 16 == 0 &&
+           smm_choose_reduction(conversion) != SMM_REDUCTION_SLOTS;
+}
+
 static bool can_cast(const smm_conversion *conversion) {
     const smm_operand *to = &conversion->to.layout;
     const smm_reduction reduction = smm_choose_reduction(conversion);
@@ -97,7 +109,7 @@ static bool has_common_layout(const smm_conversion *conversion) {
         return false;
     }
     if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
-        return can_cast(conversion);
+        return smm_sweep_finds_row_scales(conversion) ? stores_vectors(conversion) : can_cast(conversion);
     }
     return can_decode(conversion) && smm_type_is_in(conversion->to.layout.type, SMM_TYPES_16_BIT) &&
            stores_vectors(conversion);
@@ -111,10 +123,11 @@ static bool has_fitting_size(const smm_conversion *conversion) {
 
 static bool fits(const sweep_kernel *kernel, const smm_conversion *conversion) {
     const smm_operand *from = &conversion->from.layout;
+    const smm_type scale_type = smm_sweep_finds_row_scales(conversion) ? SMM_TYPE_F32 : from->scales.type;
+    const bool casts = conversion->kind == SMM_CONVERSION_QUANTIZE && !smm_sweep_finds_row_scales(conversion);
     return kernel->kind == conversion->kind &&
            (kernel->source_type == SMM_TYPE_NONE ||
-            (kernel->source_type == from->type &&
-             (kernel->kind == SMM_CONVERSION_QUANTIZE || kernel->scale_type == from->scales.type))) &&
+            (kernel->source_type == from->type && kernel->scale_type == (casts ? SMM_TYPE_NONE : scale_type))) &&
            (kernel->result_type == SMM_TYPE_NONE || kernel->result_type == conversion->to.layout.type) &&
            (!kernel->needs_alignment || is_in_vectors(conversion, &conversion->from));
 }
@@ -134,7 +147,8 @@ smm_cuda_image *smm_sweep_image(const smm_conversion *conversion) {
 }
 
 bool smm_sweep_takes_pairs(const smm_conversion *conversion) {
-    return conversion->kind == SMM_CONVERSION_COPY || conversion->kind == SMM_CONVERSION_QUANTIZE;
+    return conversion->kind == SMM_CONVERSION_COPY ||
+           (conversion->kind == SMM_CONVERSION_QUANTIZE && !smm_sweep_finds_row_scales(conversion));
 }
 
 bool smm_sweeps_share_launch(const smm_conversion *first, const smm_conversion *second) {

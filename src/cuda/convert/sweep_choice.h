@@ -24,4 +24,7 @@ bool smm_sweep_retiles(const smm_conversion *conversion);
 /// How many tiles along K each thread of that sweep can take.
 int64_t smm_sweep_tiles_at_once(const smm_conversion *conversion);
 
+/// Whether it quantises with scales that a sweep can find: f32 ones, for each 128 of a row or for the whole row.
+bool smm_sweep_finds_row_scales(const smm_conversion *conversion);
+
 #endif

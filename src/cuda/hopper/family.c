@@ -23,8 +23,10 @@ static smm_features features_of(const smm_hopper_kernel *kernel) {
         [SMM_LOOP_FOLD] = SMM_A_TYPES(SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E2M1)) |
                           SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_E8M0)) | SMM_FEATURES_OF_TILED_SCALES,
     };
-    return SMM_FEATURES_OF_SHARED_CODE | of_loops[kernel->loop] | SMM_B_TYPES(SMM_TYPE_BIT(kernel->b_type)) |
-           SMM_B_SCALE_TYPES(SMM_TYPE_BIT(kernel->b_scale_type));
+    const smm_features of_casts = SMM_A_TYPES(SMM_TYPES_16_BIT) | SMM_A_CAST_TYPES(SMM_TYPE_BIT(SMM_TYPE_E4M3)) |
+                                  SMM_FEATURES_OF_F32_SCALES | SMM_FEATURE_BATCH_INVARIANT;
+    return SMM_FEATURES_OF_SHARED_CODE | (smm_hopper_casts(kernel) ? of_casts : of_loops[kernel->loop]) |
+           SMM_B_TYPES(SMM_TYPE_BIT(kernel->b_type)) | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(kernel->b_scale_type));
 }
 
 static smm_kernel_row row(int32_t index) {

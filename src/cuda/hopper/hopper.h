@@ -24,6 +24,10 @@ static inline int32_t smm_hopper_consumers(const smm_hopper_kernel *kernel) {
     return kernel->teams * smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
 }
 
+static inline bool smm_hopper_casts(const smm_hopper_kernel *kernel) {
+    return smm_hopper_casts_a(kernel->loop, kernel->a_type);
+}
+
 /// Whether a launch of its own makes tensor maps for each group, in the workspace.
 static inline bool smm_hopper_needs_group_maps(const smm_gemm_desc *desc) {
     return desc->grouping == SMM_GROUPING_K_PACKED && desc->k > 0 && desc->groups > 0;

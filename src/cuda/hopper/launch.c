@@ -60,6 +60,10 @@ static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc
 // A load takes a warp about a hundred clocks to start, so there is a map for each height, and a step takes one load.
 static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
                         smm_hopper_params *params) {
+    params->a_maps = part_counts(kernel, desc, params->may_deal_parts);
+    if (smm_hopper_casts(kernel)) {
+        return SMM_OK;
+    }
     const int64_t k = smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run);
     const uint32_t boxes = (uint32_t)smm_type_bytes(desc->a.type, kernel->tile_k) / SMM_HOPPER_BOX_BYTES;
     smm_cuda_tensor tensor =
@@ -74,7 +78,6 @@ static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
         tensor.box[2] = boxes;
         tensor.box[3] = 1;
     }
-    params->a_maps = part_counts(kernel, desc, params->may_deal_parts);
     for (int32_t i = 0; i < SMM_HOPPER_MOST_PARTS; i++) {
         // TMA is slow to fill rows that do not exist, but boxes that lie side by side must be whole parts.
         const int64_t rows = (i + 1) * (int64_t)smm_hopper_part_rows(kernel->loop, kernel->tile_m);
@@ -334,6 +337,10 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
             (const unsigned char *)args->a.data + smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run);
         params.a_codes = (smm_row_codes){codes, desc->a.group_stride, desc->a.row_stride};
     }
+    if (smm_hopper_casts(kernel)) {
+        params.cast = (smm_cast_source){args->a.data, 2 * desc->a.group_stride, 2 * desc->a.row_stride,
+                                        smm_epilogue_input_of(&call->product->deferred.a, args->a.scales)};
+    }
     plan_way_out(kernel, call, &params);
     if (desc->k > 0 && desc->groups > 0) {
         SMM_TRY(map_a(kernel, desc, args->a.data, &params));
@@ -350,7 +357,7 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
     const smm_cuda_launch launch = {
         .image = kernel->image,
         .blocks = (uint32_t)call->launch->blocks,
-        .threads = 128 * (uint32_t)(smm_hopper_consumers(kernel) + 1),
+        .threads = 128 * (uint32_t)(smm_hopper_consumers(kernel) + 1 + smm_hopper_casts(kernel)),
         .shared_bytes = shared_bytes(kernel, settings->per_sm),
         .cluster = (uint32_t)(params.split * params.multicast),
         .params = &params,

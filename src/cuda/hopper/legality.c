@@ -110,12 +110,21 @@ static bool can_fold(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc)
            smm_prepass_can_fold(desc);
 }
 
+// Each tile casts its rows afresh, which pays only where they are few. The scales are given, and wait for the epilogue.
+static bool can_cast(const smm_hopper_kernel *kernel, const smm_product *given) {
+    const smm_gemm_desc *desc = &given->desc;
+    return desc->a.cast_type != SMM_TYPE_NONE && desc->a.global_scale == SMM_GLOBAL_SCALE_NONE &&
+           given->a.has_aligned_rows && desc->k > 0 && desc->k % 8 == 0 && smm_likely_rows(desc) <= kernel->tile_m;
+}
+
 static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *given) {
     const smm_gemm_desc *desc = &given->desc;
     switch (kernel->loop) {
         case SMM_LOOP_FP8:
         case SMM_LOOP_FP8_SWAPPED:
-            return takes_type(kernel->a_type, desc->a.type) && is_plain_fp8(&desc->a, &given->a) &&
+            return (smm_hopper_casts(kernel)
+                        ? can_cast(kernel, given)
+                        : takes_type(kernel->a_type, desc->a.type) && is_plain_fp8(&desc->a, &given->a)) &&
                    is_plain_fp8(&desc->b, &given->b);
         case SMM_LOOP_16BIT:
             return desc->a.type == desc->b.type || smm_prepass_can_dequantize(desc);
@@ -133,7 +142,9 @@ bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given,
         !takes_formats(kernel, given) || !is_in_reach(desc)) {
         return false;
     }
-    if (kernel->loop == SMM_LOOP_FOLD) {
+    if (smm_hopper_casts(kernel)) {
+        route->rank = -1;  // It saves a launch.
+    } else if (kernel->loop == SMM_LOOP_FOLD) {
         route->a = desc->b.type == SMM_TYPE_E2M1 ? SMM_PREPASS_FOLD_INTERLEAVED : SMM_PREPASS_FOLD;
         // An outlier of 30 times keeps a row of e4m3 from folding, and the exact route is then slower than decoding.
         // So that is folded only where a forced name leaves no other kernel.

@@ -78,7 +78,7 @@ static smm_group_factor global_scale_factor(const smm_operand *operand, const sm
     };
 }
 
-static smm_epilogue_input input_of(const smm_broadcast *layout, const void *data) {
+smm_epilogue_input smm_epilogue_input_of(const smm_broadcast *layout, const void *data) {
     return (smm_epilogue_input){layout->type == SMM_TYPE_NONE ? NULL : data, layout->row_stride, layout->column_stride,
                                 layout->group_stride, layout->type};
 }
@@ -90,7 +90,7 @@ static void add_multiplier(place at, const smm_broadcast *layout, const void *da
     } else if (at != NOWHERE) {
         *(at == ROWS      ? &epilogue->row_scale
           : at == COLUMNS ? &epilogue->column_scale
-                          : &epilogue->alpha) = input_of(layout, data);
+                          : &epilogue->alpha) = smm_epilogue_input_of(layout, data);
     }
 }
 
@@ -113,7 +113,7 @@ smm_epilogue smm_epilogue_of(const smm_gemm_desc *desc, const smm_deferred_scale
             !needs.row_scales && !needs.column_inputs && !needs.more && desc->activation == SMM_ACTIVATION_NONE,
         .zero_unused_rows = desc->zero_unused_rows,
         .factors = {global_scale_factor(&desc->a, &args->a), global_scale_factor(&desc->b, &args->b)},
-        .bias = input_of(&desc->bias, args->bias),
+        .bias = smm_epilogue_input_of(&desc->bias, args->bias),
         .c = {c->type == SMM_TYPE_NONE ? NULL : args->c, c->row_stride, c->column_stride, c->group_stride, c->type},
         .output_scale = desc->has_output_scale ? args->output_scale : NULL,
     };

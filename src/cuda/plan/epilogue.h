@@ -22,6 +22,8 @@ typedef struct smm_epilogue_needs {
 
 smm_epilogue_needs smm_epilogue_needs_of(const smm_gemm_desc *desc, const smm_deferred_scales *deferred);
 
+smm_epilogue_input smm_epilogue_input_of(const smm_broadcast *layout, const void *data);
+
 smm_epilogue smm_epilogue_of(const smm_gemm_desc *desc, const smm_deferred_scales *deferred, const smm_gemm_args *args);
 
 #endif

@@ -101,8 +101,9 @@ static bool streams_first(const smm_gemm_desc *desc, const smm_device *device, c
     if (device->capability != SMM_HOPPER_CAPABILITY || forcing->prefix_length > 0) {
         return rows <= 16 || forcing->prefix_length > strlen("portable_");
     }
-    if (desc->a.cast_type != SMM_TYPE_NONE) {  // They then save a launch.
-        return rows <= (desc->a.cast_rule == SMM_SCALE_GIVEN ? 16 : 8);
+    if (desc->a.cast_type != SMM_TYPE_NONE) {
+        // They save two launches where B must be decoded. For FP8, Hopper's own are quicker even after one more.
+        return desc->b.scales.type != SMM_TYPE_F32 && rows <= (desc->a.cast_rule == SMM_SCALE_GIVEN ? 16 : 8);
     }
     return rows <= (desc->b.type == SMM_TYPE_E2M1 ? 4 : 8) &&
            !(desc->a.scales.type == SMM_TYPE_F32 && desc->b.scales.type == SMM_TYPE_F32);

@@ -83,6 +83,13 @@ typedef struct smm_sweep {
             int64_t found_scales_stride;
         } cast;
         struct {
+            smm_sweep_side scales;
+            int64_t scale_k_stride;  ///< In bytes.
+            smm_scale_rule rule;
+            float amax_floor;
+            bool has_whole_rows;
+        } quantize;
+        struct {
             smm_row_order source_order;  ///< If either is shuffled, a task has one row.
             smm_row_order target_order;
         } realign;

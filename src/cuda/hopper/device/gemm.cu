@@ -11,12 +11,13 @@
 //
 // A cluster either shares a tile's rows of A by multicast, or splits the K of its one tile.
 // Assumes (checked by the plan): A is K-major, B is K-major or 16-bit, and the rows of both start on 16 bytes.
+#include "cuda/hopper/device/cast_rows.cuh"
 #include "cuda/hopper/device/consume_tiles.cuh"
 #include "cuda/hopper/device/deal_tiles.cuh"
 #include "cuda/hopper/device/load_operands.cuh"
 #include "cuda/hopper/device/load_scales.cuh"
 
-enum ProducerWarp { kOperandWarp, kDealerWarp, kScaleWarp, kStoreWarp };
+enum ProducerWarp { kOperandWarp, kDealerWarp, kScaleWarp, kStoreWarp, kFirstCastWarp };
 
 /// Touches the lines of the argument, half in each of two warps. Left to the code that needs them, their misses in the
 /// constant cache would come one after another.
@@ -41,7 +42,7 @@ static __device__ __forceinline__ void smm_prefetch_maps(const smm_hopper_params
     }
 #pragma unroll
     for (int i = 0; i < kParts; i++) {
-        if ((params.a_maps >> i & 1) != 0) {
+        if (!kCastsA && (params.a_maps >> i & 1) != 0) {
             smm_prefetch_tensormap(&params.a[i]);
         }
     }
@@ -68,7 +69,10 @@ static __device__ __forceinline__ void smm_prefetch_first_tile(const smm_hopper_
 }
 
 static __device__ __forceinline__ void smm_produce(const smm_hopper_params &params, int warp) {
-    if (warp == kDealerWarp) {
+    if (kCastsA && warp >= kFirstCastWarp) {
+        smm_wait_for_set_up<kHelpersBarrier>(params);
+        smm_cast_rows(params, warp - kFirstCastWarp);
+    } else if (warp == kDealerWarp) {
         smm_deal_tiles(params);
     } else if (warp == kOperandWarp) {
         if (smm_elect_one()) {
@@ -96,8 +100,8 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
 /// Each consumer warp does its share.
 static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &params, int warp) {
     if (smm_elect_one()) {
-        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + kHasScales);
-        smm_shared().stage_ring.init(warp, 1 + kHasScales, kTeamWarps * kArrivingLanes * params.multicast);
+        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + kHasScales + kCastWarps);
+        smm_shared().stage_ring.init(warp, 1 + kHasScales + kCastsA, kTeamWarps * kArrivingLanes * params.multicast);
         if (params.has_inputs) {
             smm_shared().inputs.init(kConsumerWarps - 1 - warp, 1, kConsumerWarps);
         }

@@ -43,13 +43,18 @@ class ByteScales {
             }
             __syncwarp();
         }
+        if (step == work_.steps) {
+            return;
+        }
+        uint32_t row_starts[kTileN / 32];
+        find_rows(row_starts);
 #pragma unroll 1
         for (; step < work_.steps; step++, stages.advance()) {
             stages.wait_empty();
             if constexpr (kAScaleType == SMM_TYPE_F32) {
                 copy_a(step, stages.slot);
             }
-            copy_words(smm_shared_address(smm_shared().b_scales[stages.slot]), first_word(step), words);
+            copy_words(smm_shared_address(smm_shared().b_scales[stages.slot]), row_starts, first_word(step), words);
             smm_cp_async_hold_mbarrier(stages.full());
             smm_arrive_for_warp(stages.full());
         }
@@ -78,19 +83,29 @@ class ByteScales {
         return group_ + min(work_.column, params_.epilogue.n - 1) / 128U * source_.row_stride;
     }
 
-    /// Padding may hold NaN, which would spoil the zeros that TMA puts past K, so it is replaced by zeros.
-    __device__ __forceinline__ void copy_words(uint32_t slot, int first, int words) const {
-#pragma unroll 2
-        for (int i = 0; i < kTileN; i += 32) {
-            const int column = work_.column + i + smm_lane();
-            const uint32_t row = smm_b_scale_row(params_, min(column, params_.epilogue.n - 1));
-            const uint32_t start =
-                source_.tiled ? row / 128 * source_.row_stride + smm_unit_offset(row) : row * source_.row_stride;
+    /// Where the scales of this lane's rows start. A lone warp has no time to work that out in each step.
+    __device__ __forceinline__ void find_rows(uint32_t (&starts)[kTileN / 32]) const {
 #pragma unroll
-            for (int word = 0; word < kTileK / 64; word++) {
-                const int bytes = word < words ? min(max(source_.row_bytes - 4 * (first + word), 0), 4) : 0;
-                smm_cp_async_word(slot + smm_unit_offset(column) + word * kScaleUnitBytes,
-                                  group_ + (start + (bytes == 0 ? 0 : (first + word) * source_.word_stride)), bytes);
+        for (int i = 0; i < kTileN / 32; i++) {
+            const uint32_t row =
+                smm_b_scale_row(params_, min(work_.column + 32 * i + smm_lane(), params_.epilogue.n - 1));
+            starts[i] = smm_kept(source_.tiled ? row / 128 * source_.row_stride + smm_unit_offset(row)
+                                               : row * source_.row_stride);
+        }
+    }
+
+    /// Padding may hold NaN, which would spoil the zeros that TMA puts past K, so it is replaced by zeros.
+    __device__ __forceinline__ void copy_words(uint32_t slot, const uint32_t (&row_starts)[kTileN / 32], int first,
+                                               int words) const {
+        const uint32_t target = slot + smm_unit_offset((kTileN == 128 ? 0 : work_.column) + smm_lane());
+#pragma unroll 1
+        for (int word = 0; word < words; word++) {
+            const int bytes = min(max(source_.row_bytes - 4 * (first + word), 0), 4);
+            const unsigned char *column = group_ + (bytes == 0 ? 0 : (first + word) * source_.word_stride);
+#pragma unroll
+            for (int i = 0; i < kTileN / 32; i++) {
+                smm_cp_async_word(target + smm_unit_offset(32 * i) + word * kScaleUnitBytes, column + row_starts[i],
+                                  bytes);
             }
         }
     }

@@ -154,7 +154,7 @@ class FloatScales {
         for_steps(stages, ring, [&](int step, uint32_t full) {
             const int turn = step % kChunkSteps;
             smm_arrive_for_warp(full);
-            if (kAScaleEntries > 0 && turn < kTurns) {
+            if (a_entries() > 0 && turn < kTurns) {
                 copy_a(step, kChunkSteps - turn, turn);
             }
         });

@@ -55,7 +55,8 @@ class ABox {
     }
 
     __device__ __forceinline__ void prefetch(int k) const {
-        if constexpr (!smm_hopper_converts_b(kLoop)) {  // There the preceding kernel is the one that writes it.
+        // Where B is converted, the preceding kernel is the one that writes A.
+        if constexpr (!smm_hopper_converts_b(kLoop) && !kCastsA) {
             smm_tma_prefetch_3d(map, k * kABytesPerK, row_, group_);
         }
     }
@@ -86,7 +87,7 @@ static __device__ __forceinline__ void smm_prefetch_first_wave(const smm_hopper_
         }
     }
 #pragma unroll 1
-    for (int step = column_tile; step < wave.steps; step += wave.column_tiles) {
+    for (int step = column_tile; !kCastsA && step < wave.steps; step += wave.column_tiles) {
         const int k = rank * wave.rank_k + step * kTileK;
         smm_tma_prefetch_3d(&params.a[wave.a_map], k * kABytesPerK, row_tile * kTileM, 0);
     }
@@ -179,10 +180,10 @@ static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &pa
                 smm_tma_load_3d(stage + offset, b, full, x, y, z, b_policy);
             }
         });
-        if (!kMulticast || static_cast<uint32_t>(k) / kTileK % 2 == rank) {
+        if (!kCastsA && (!kMulticast || static_cast<uint32_t>(k) / kTileK % 2 == rank)) {
             a.load<kMulticast>(stage + kBStageBytes, full, k);
         }
-        smm_mbarrier_arrive_expect_tx(full, a.bytes + kBStageBytes);
+        smm_mbarrier_arrive_expect_tx(full, (kCastsA ? 0 : a.bytes) + kBStageBytes);
     }
 }
 

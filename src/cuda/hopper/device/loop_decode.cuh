@@ -55,19 +55,35 @@ static __device__ __forceinline__ void smm_main_loop_decode(Consumer &consumer, 
     }
 }
 
-/// Adds a step's sums to the total, times B's scales for the thread's two rows or else A's in the stage's `slot`.
+/// What a step's sums are multiplied by: B's scales for the thread's two rows, or else A's for its columns.
 template <int kCount>
-static __device__ __forceinline__ void smm_promote_decoded(const float (&step_sums)[kCount], float2 b_scales,
-                                                           uint32_t slot, Sums &sums) {
-    const float2 *a_scales = reinterpret_cast<const float2 *>(smm_shared().a_scales[slot]) + smm_lane() % 4;
+class DecodedScales {
+  public:
+    __device__ __forceinline__ DecodedScales(const StepWeights &weights, uint32_t slot) {
+        if constexpr (kOfA) {
 #pragma unroll
-    for (int i = 0; i < kCount; i++) {
-        const float scale = kAScaleType == SMM_TYPE_F32 ? (i % 2 == 0 ? a_scales[i / 4 * 4].x : a_scales[i / 4 * 4].y)
-                                                        : (i / 2 % 2 == 0 ? b_scales.x : b_scales.y);
-        sums[0][i] = fmaf(scale, step_sums[i], sums[0][i]);
+            for (int i = 0; i < kCount / 4; i++) {
+                pairs_[i] = reinterpret_cast<const float2 *>(smm_shared().a_scales[slot])[4 * i + smm_lane() % 4];
+            }
+            __syncwarp();
+        } else {
+            pairs_[0] = {weights.row_scales[0], weights.row_scales[1]};
+        }
     }
-    smm_pin_registers<kCount>(sums[0]);
-}
+
+    __device__ __forceinline__ void add(const float (&step_sums)[kCount], Sums &sums) const {
+#pragma unroll
+        for (int i = 0; i < kCount; i++) {
+            const float2 pair = pairs_[kOfA ? i / 4 : 0];
+            sums[0][i] = fmaf((kOfA ? i : i / 2) % 2 == 0 ? pair.x : pair.y, step_sums[i], sums[0][i]);
+        }
+        smm_pin_registers<kCount>(sums[0]);
+    }
+
+  private:
+    static constexpr bool kOfA = kAScaleType == SMM_TYPE_F32;
+    float2 pairs_[kOfA ? kCount / 4 : 1];
+};
 
 /// The first half of the next step is decoded before this one's sums are awaited, so that only adding them stands
 /// between one step's wgmmas and the next's. No wgmma runs at the loop's end, or ptxas would serialise them all.
@@ -94,7 +110,7 @@ static __device__ __forceinline__ void smm_main_loop_promoted(Consumer &consumer
         smm_multiply_decoded<kActiveParts>(consumer, 0, fragments[0], step_sums);
         weights.decode(kHalfStep, fragments[1]);
         smm_multiply_decoded<kActiveParts>(consumer, kHalfStep, fragments[1], step_sums);
-        const float2 b_scales = {weights.row_scales[0], weights.row_scales[1]};
+        const DecodedScales<kCount> scales(weights, consumer.slot());
         const bool ends_step = !weights.needs_pass(consumer);
         const uint32_t slot = ends_step ? consumer.next_stage() : consumer.slot();
         steps -= ends_step;
@@ -104,14 +120,10 @@ static __device__ __forceinline__ void smm_main_loop_promoted(Consumer &consumer
         }
         smm_wgmma_wait<0>();
         smm_pin_registers<kCount>(step_sums);
-        if (kAScaleType != SMM_TYPE_F32 && ends_step) {
+        if (ends_step) {
             consumer.release_stage(slot);
         }
-        smm_promote_decoded(step_sums, b_scales, slot, sums);
-        if constexpr (kAScaleType == SMM_TYPE_F32) {
-            __syncwarp();
-            consumer.release_stage(slot);
-        }
+        scales.add(step_sums, sums);
     }
 }
 

@@ -176,7 +176,7 @@ static __device__ __forceinline__ void smm_with_fp8_type(smm_type type, Function
 template <int kActive>
 static __device__ __forceinline__ void smm_main_loop_fp8(const smm_hopper_params &params, Consumer &consumer,
                                                          const ScaleRows &rows, int steps, Sums &sums) {
-    smm_with_fp8_type<kAType>(params.a_type, [&](auto a) {
+    smm_with_fp8_type<kCastsA ? SMM_TYPE_E4M3 : kAType>(params.a_type, [&](auto a) {
         smm_with_fp8_type<kBType>(params.b_type, [&](auto b) {
             constexpr auto kA = static_cast<smm_type>(decltype(a)::value);
             constexpr auto kB = static_cast<smm_type>(decltype(b)::value);

@@ -96,6 +96,11 @@ SMM_VARIANT_FACT int smm_hopper_scale_columns(int tile_n) {
     return (tile_n | 128) & -(tile_n | 128);
 }
 
+/// Whether one more warpgroup quantises a 16-bit A on its way into the stages.
+SMM_VARIANT_FACT bool smm_hopper_casts_a(smm_hopper_loop loop, smm_type a) {
+    return loop == SMM_LOOP_FP8_SWAPPED && a == SMM_TYPE_BF16;
+}
+
 /// Whether each 128 of K is summed from zero and then joins an f32 total, in place of tensor cores keeping the total.
 SMM_VARIANT_FACT bool smm_hopper_promotes(smm_hopper_loop loop, smm_type a, smm_type a_scales, smm_type b_scales) {
     return loop == SMM_LOOP_DECODE ? a_scales == SMM_TYPE_F32 || b_scales == SMM_TYPE_F32 ||
@@ -151,6 +156,14 @@ typedef struct smm_row_codes {
     int64_t row_stride;
 } smm_row_codes;
 
+/// An A that the kernel casts to e4m3. Its strides are in bytes.
+typedef struct smm_cast_source {
+    const char *data;
+    int64_t group_stride;
+    int64_t row_stride;
+    smm_epilogue_input scales;
+} smm_cast_source;
+
 /// Roughly where the tiles lie, in a dense product with a block for each. It fits one line of the constant cache.
 typedef struct smm_first_wave {
     int32_t steps;  ///< To fetch ahead of the set-up, or 0.
@@ -203,7 +216,10 @@ typedef struct smm_hopper_params {
     bool tma_store;            ///< That, and whole parts of D are left to TMA.
     bool only_rounds;          ///< That, and nothing is applied to the sums.
     bool rehearses;            ///< See smm_consume().
-    smm_row_codes a_codes;
+    union {
+        smm_row_codes a_codes;
+        smm_cast_source cast;
+    };
 } smm_hopper_params;
 
 typedef struct smm_packed_operand {

@@ -162,7 +162,7 @@ static __device__ __forceinline__ uint32_t smm_next_stage_start(uint32_t end, ui
 /// The named barriers. Each kind of warp waits for the set-up at its own, so that none holds up another.
 enum NamedBarrier : uint32_t {
     kLoadersBarrier,  ///< The dealer and the operand warp.
-    kHelpersBarrier,  ///< The scale warp and the store warp.
+    kHelpersBarrier,  ///< The scale warp, the store warp and any that cast.
     kConsumersBarrier,
     kFirstWarpgroupBarrier,
 };
@@ -171,12 +171,15 @@ enum NamedBarrier : uint32_t {
 /// meet later, in smm_add_shares(). Every warp calls it once.
 template <NamedBarrier kOwn>
 static __device__ __forceinline__ void smm_wait_for_set_up(const smm_hopper_params &params) {
-    constexpr uint32_t kWithTwoWarps = kConsumerThreads + 64;
+    constexpr uint32_t kWithLoaders = kConsumerThreads + 64;
+    constexpr uint32_t kWithHelpers = kWithLoaders + 32 * kCastWarps;
     if constexpr (kOwn == kConsumersBarrier) {
-        smm_barrier_arrive(kLoadersBarrier, kWithTwoWarps);
-        smm_barrier_arrive(kHelpersBarrier, kWithTwoWarps);
+        smm_barrier_arrive(kLoadersBarrier, kWithLoaders);
+        smm_barrier_arrive(kHelpersBarrier, kWithHelpers);
     }
-    smm_barrier_sync(kOwn, kOwn == kConsumersBarrier ? kConsumerThreads : kWithTwoWarps);
+    smm_barrier_sync(kOwn, kOwn == kConsumersBarrier ? kConsumerThreads
+                           : kOwn == kLoadersBarrier ? kWithLoaders
+                                                     : kWithHelpers);
     if (params.multicast * params.split > 1) {
         smm_cluster_arrive_relaxed();
     }

@@ -30,11 +30,13 @@ constexpr int kTeamWarps = 4 * kTeamSize;
 constexpr int kConsumers = kTeams * kTeamSize;
 constexpr int kConsumerThreads = 128 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
-constexpr int kThreads = kConsumerThreads + 128;
+constexpr bool kCastsA = smm_hopper_casts_a(kLoop, kAType);
+constexpr int kCastWarps = kCastsA ? 4 : 0;
+constexpr int kThreads = kConsumerThreads + 128 + 32 * kCastWarps;
 
-constexpr bool kMovesRegisters = kConsumers > 1;
+constexpr bool kMovesRegisters = kConsumers > 1 && !kCastsA;
 constexpr int kEntryRegisters = 65536 / (kResidents * kThreads) / 8 * 8;
-constexpr int kProducerRegisters = kEntryRegisters == 168 ? 40 : 32;
+constexpr int kProducerRegisters = kEntryRegisters == 168 || kTeams > 1 ? 40 : 32;
 constexpr int kConsumerRegisters = !kMovesRegisters
                                        ? smm_least(kEntryRegisters, 248)
                                        : (kEntryRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
@@ -87,7 +89,7 @@ static_assert(kBRowBytes <= kBoxBytes && kPartRows % 8 == 0 && kParts <= SMM_HOP
 
 constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE;
 constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
-constexpr int kAScaleEntries = kAScaleType == SMM_TYPE_F32 || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
+constexpr int kAScaleEntries = kAScaleType == SMM_TYPE_F32 || kCastsA || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
 constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
 constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
 /// Whether an entry of B's can be a pair: the scale of the gates among its columns, and that of their partners.

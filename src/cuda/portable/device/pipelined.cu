@@ -111,7 +111,7 @@ static __device__ __forceinline__ void multiply(const smm_portable_params &param
     } else {
         smm_with_type<SMM_TYPES_FP8>(b.type, [&]<smm_type kB>() {
             smm_with_type<SMM_TYPE_BIT(SMM_TYPE_E8M0) | SMM_TYPE_BIT(SMM_TYPE_F32)>(
-                b.scales.type,
+                b.scales.type == SMM_TYPE_NONE ? SMM_TYPE_F32 : b.scales.type,
                 [&]<smm_type kScale>() { multiply_with<ReaderDecoding<kB, kScale>>(params, work, sums); });
         });
     }

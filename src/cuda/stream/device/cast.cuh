@@ -1,10 +1,7 @@
-// Quantising A inside the product, which saves a launch. The elements and scales are those of smm_quantize(), to the
-// bit.
+// Quantising A inside the product, which saves a launch.
 #pragma once
 
-#include "core/scaling.h"
-#include "cuda/device/encode.cuh"
-#include "cuda/device/with_type.cuh"
+#include "cuda/device/quantize.cuh"
 #include "cuda/stream/device/pieces.cuh"
 #include "cuda/stream/device/variant.cuh"
 
@@ -26,12 +23,12 @@ class Caster {
             for (int row = 0; row < kRows; row++) {
                 const char *start = params_.a.data + uint64_t{params_.a.row_stride} * row;
                 const uint4 words = row < rows ? __ldcg(reinterpret_cast<const uint4 *>(start) + chunk) : uint4{};
-                magnitudes[row] = with_words(magnitudes[row], {words.x, words.y, words.z, words.w});
+                magnitudes[row] = max(magnitudes[row], smm_largest_magnitude({words.x, words.y, words.z, words.w}));
             }
         }
 #pragma unroll
         for (int row = 0; row < kRows; row++) {
-            const uint32_t largest = __reduce_max_sync(kAllLanes, larger_half(magnitudes[row]));
+            const uint32_t largest = __reduce_max_sync(kAllLanes, magnitudes[row]);
             if (smm_lane() == 0) {
                 smm_at_shared<uint32_t>(ring + kStage.a_scales + 4 * row) = largest;
             }
@@ -56,7 +53,7 @@ class Caster {
             scale.factor = smm_quantizing_factor(SMM_GLOBAL_SCALE_NONE, smm_at_shared<float>(slot), 1.0F);
         } else {
             if (params_.cast_scales == SMM_CAST_BY_SPANS) {
-                uint32_t largest = larger_half(with_words(0, words));
+                uint32_t largest = smm_largest_magnitude(words);
                 largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
                 scale = scale_for(max(largest, __shfl_xor_sync(kAllLanes, largest, 2)));
             }
@@ -68,12 +65,7 @@ class Caster {
         smm_with_type<SMM_TYPES_16_BIT>(params_.cast_source, [&]<smm_type kSource>() {
 #pragma unroll
             for (int i = 0; i < 16; i += 2) {
-                float values[4];
-#pragma unroll
-                for (int j = 0; j < 4; j++) {
-                    values[j] = __fmul_rn(widen(kSource, words[i + j / 2], j % 2), scale.factor);
-                }
-                const uint32_t codes = smm_encode_word<SMM_TYPE_E4M3>(values);
+                const uint32_t codes = smm_quantize_to_e4m3<kSource>(words + i, scale.factor);
                 words[i] = smm_decode_fp8_half<SMM_TYPE_E4M3, kMultiplied>(codes, 0);
                 words[i + 1] = smm_decode_fp8_half<SMM_TYPE_E4M3, kMultiplied>(codes, 1);
             }
@@ -81,30 +73,8 @@ class Caster {
     }
 
   private:
-    /// Takes words into two running maxima of 16-bit magnitudes, which order as their bits do.
-    template <int kCount>
-    static __device__ __forceinline__ uint32_t with_words(uint32_t largest, const uint32_t (&words)[kCount]) {
-#pragma unroll
-        for (const uint32_t word : words) {
-            largest = __vmaxu2(largest, word & 0x7FFF7FFF);
-        }
-        return largest;
-    }
-
-    static __device__ __forceinline__ uint32_t larger_half(uint32_t pair) {
-        return max(pair & 0xFFFF, pair >> 16);
-    }
-
-    static __device__ __forceinline__ float widen(smm_type type, uint32_t pair, int half) {
-        return type == SMM_TYPE_F16 ? smm_cvt_f32_f16(smm_half_of(pair, half))
-                                    : __uint_as_float(half == 0 ? pair << 16 : pair & 0xFFFF0000);
-    }
-
     __device__ __forceinline__ smm_block_scale scale_for(uint32_t magnitude) const {
-        const smm_scaling scaling = {.rule = params_.cast_rule == SMM_SCALE_POW2 ? SMM_SCALE_POW2 : SMM_SCALE_AMAX,
-                                     .type = SMM_TYPE_F32,
-                                     .largest = smm_type_largest(SMM_TYPE_E4M3)};
-        return smm_find_scale(&scaling, smm_magnitude_bits(widen(params_.cast_source, magnitude, 0)), 1.0F);
+        return smm_e4m3_scale_for(params_.cast_source, magnitude, params_.cast_rule, 0);
     }
 
     const smm_stream_params &params_;
