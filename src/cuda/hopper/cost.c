@@ -18,7 +18,7 @@ typedef struct loop_costs {
     float crowded;        // If too few SMs are left for the next launch to set up on meanwhile.
 } loop_costs;
 
-// Fitted to timings of every launch over more than a hundred shapes on an H200; see docs/architecture.md.
+// Written by tools/tune/fit.py, from the timings beside it.
 static const struct {
     loop_costs loops[5];
     loop_costs promoted;  // SMM_LOOP_DECODE with an f32 total.
@@ -37,11 +37,14 @@ static const struct {
     float staged;                   // For each 64 x 64 that a consumer takes through the general epilogue,
     float activation;               // and what an activation adds.
     float activation_in_registers;  // The same where sums are finished in registers.
+    float gate;                     // There a gate takes this,
+    float inputs;                   // scales and a bias this,
+    float element_stores;           // and rows that are not whole vectors this.
     float lockstep;  // The share of a step that two blocks lose in waiting for each other, if they multicast.
     float team_fixed;
     float ragged_rounds;  // What the last round adds to the average, where only the device knows the tiles,
     float sorted_rounds;  // and the same if it sorts them.
-    float shared_rounds;  // What equal shares of parts lose to their shorter tiles.
+    float shares;         // What equal shares of parts lose, since blocks that run together share less in L2.
     float balancing;      // For the scheduler to try either.
     float fold_fp8;       // How many times as long FP8 weights take to fold as FP4 ones.
     float fold_prepass;   // What folding A takes beyond expanding it.
@@ -67,10 +70,13 @@ static const struct {
     .staged = 300,
     .activation = 690,
     .activation_in_registers = 150,
+    .gate = 150,
+    .inputs = 30,
+    .element_stores = 150,
     .lockstep = 0.0378F,
     .team_fixed = 152,
     .ragged_rounds = 0.5F,
-    .shared_rounds = 0.35F,
+    .shares = 1.02F,
     .sorted_rounds = 0.39F,
     .balancing = 140,
     .fold_fp8 = 1.3F,
@@ -92,6 +98,8 @@ typedef struct workload {
     int32_t sms;
     bool is_static;
     bool rounds_in_registers;
+    bool has_inputs;
+    bool stores_vectors;
     float row_tiles;    // In all groups; an average where only the device knows.
     float tile_rows;    // That exist, in the typical tile,
     float padded_rows;  // and with its last part filled.
@@ -144,12 +152,15 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
     const float bytes = fmaxf(a_bytes + b_bytes + groups * rows * (float)smm_type_bytes(desc->d.type, desc->n), 1);
     const float bytes_per_ns = device->memory_bytes_per_s > 0 ? (float)device->memory_bytes_per_s * 1e-9F : 3350;
     const float parts = pieces(rows, part_rows, exact) / row_tiles;
+    const smm_epilogue_needs needs = smm_epilogue_needs_of(desc, &product->deferred);
     return (workload){
         .kernel = kernel,
         .desc = desc,
         .sms = product->sms,
         .is_static = is_static,
         .rounds_in_registers = smm_hopper_rounds_in_registers(kernel, product),
+        .has_inputs = needs.row_scales || needs.column_inputs,
+        .stores_vectors = smm_hopper_stores_vectors(desc),
         .row_tiles = groups * row_tiles,
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && row_tiles < 8 ? ceilf(parts) : parts) * (float)part_rows,
@@ -206,11 +217,17 @@ static float step_ns(const workload *load, const smm_candidate *launch, float ro
 
 // From the end of a tile's main loop to the start of the next.
 static float finish_ns(const workload *load, float rows) {
-    const bool activates = load->desc->activation != SMM_ACTIVATION_NONE;
-    // In registers an activation keeps the schedulers busy, so more consumers do not speed it up.
-    const float sharing = (float)smm_hopper_consumers(load->kernel);
-    const float epilogue = load->rounds_in_registers ? (activates ? sharing * costs.activation_in_registers : 0)
-                                                     : costs.staged + (activates ? costs.activation : 0);
+    const smm_activation activation = load->desc->activation;
+    float epilogue = costs.staged + (activation != SMM_ACTIVATION_NONE ? costs.activation : 0);
+    if (load->rounds_in_registers) {
+        const float activating = smm_is_gated(activation)            ? costs.gate
+                                 : activation != SMM_ACTIVATION_NONE ? costs.activation_in_registers
+                                                                     : 0;
+        // These keep the schedulers or the stores busy, so more consumers do not speed them up.
+        epilogue =
+            (float)smm_hopper_team_size(load->kernel->loop, load->kernel->tile_m, load->kernel->tile_n) *
+            (activating + (load->has_inputs ? costs.inputs : 0) + (load->stores_vectors ? 0 : costs.element_stores));
+    }
     return costs.tile_fixed + (costs_of(load->kernel)->tile + epilogue) * consumer_squares(load->kernel, rows);
 }
 
@@ -231,23 +248,60 @@ static float overhead_ns(const workload *load, const smm_candidate *launch) {
            (kernel->loop == SMM_LOOP_FOLD ? costs.fold_prepass : 0);
 }
 
-// How many tiles the busiest block takes, in units of one with `*rows`.
-static float count_rounds(const workload *load, const smm_settings *settings, float waves, float *rows) {
+// The time of a tile of `rows`, up to the start of the next.
+static float tile_ns(const workload *load, const smm_candidate *launch, float rows) {
+    const smm_settings *settings = &launch->settings;
+    const bool may_double = settings->per_sm > 1 && launch->blocks != load->sms;
+    const float sharing = !may_double                  ? 1
+                          : launch->blocks > load->sms ? 2
+                                                       : 1 + (float)launch->blocks / (float)load->sms;
+    const float steps = (float)smm_ceil_div(load->steps, settings->cluster_split);
+    return steps * step_ns(load, launch, rows, sharing) + finish_ns(load, rows);
+}
+
+// The slowest of the shares of `length` parts, cut as TileScheduler::find_in_share() does. A column has `parts`.
+static float slowest_share_ns(const workload *load, const smm_candidate *launch, uint32_t length, uint32_t parts) {
     const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
-    if (!load->is_static) {
-        const bool sorts = settings->dealing == SMM_DEAL_TALLEST_FIRST && waves < SMM_MOST_SORTED_ROUNDS;
-        return fmaxf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), 1);
+    const uint32_t tile_parts = (uint32_t)(load->kernel->tile_m / part_rows);
+    float of_height[SMM_HOPPER_MOST_PARTS + 1] = {0};
+    for (uint32_t height = 1; height <= tile_parts; height++) {
+        of_height[height] = tile_ns(load, launch, (float)height * (float)part_rows);
     }
-    const int64_t parts = smm_ceil_div(load->desc->m, part_rows);
+    float slowest = 0;
+    uint32_t start = 0;
+    for (int32_t share = 0; share < launch->blocks / launch->settings.multicast && (share == 0 || start != 0);
+         share++) {
+        float time = 0;
+        for (uint32_t left = length; left > 0;) {
+            const uint32_t in_column = (uint32_t)smm_min(parts - start, left);
+            const uint32_t height = smm_share_start(in_column, (in_column + tile_parts - 1) / tile_parts, 1);
+            time += of_height[height];
+            left -= height;
+            start = start + height == parts ? 0 : start + height;
+        }
+        slowest = fmaxf(slowest, time);
+    }
+    return slowest;
+}
+
+// The time of the busiest block's tiles, of which there are `waves` on average.
+static float busiest_ns(const workload *load, const smm_candidate *launch, float waves) {
+    const smm_dealing dealing = launch->settings.dealing;
+    if (!load->is_static) {
+        const bool sorts = dealing == SMM_DEAL_TALLEST_FIRST && waves < SMM_MOST_SORTED_ROUNDS;
+        return fmaxf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), 1) *
+               tile_ns(load, launch, load->padded_rows);
+    }
+    const int64_t parts = smm_ceil_div(load->desc->m, smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m));
     const int64_t row_tiles = smm_max(smm_ceil_div(load->desc->m, load->kernel->tile_m), 1);
-    const uint32_t length = (uint32_t)ceilf(waves * (float)parts / (float)row_tiles - 0.001F);
-    if (settings->dealing == SMM_DEAL_WHOLE_TILES || waves > SMM_MOST_SHARED_ROUNDS ||
+    const uint32_t length =
+        (uint32_t)ceilf(fminf(waves, SMM_MOST_SHARED_ROUNDS) * (float)parts / (float)row_tiles - 0.001F);
+    if (dealing == SMM_DEAL_WHOLE_TILES || waves > SMM_MOST_SHARED_ROUNDS || parts <= 2 ||
         !smm_equal_shares_pay(length, (uint32_t)ceilf(waves), (uint32_t)smm_ceil_div(parts, row_tiles), (uint32_t)parts,
                               (uint32_t)row_tiles)) {
-        return ceilf(waves);
+        return ceilf(waves) * tile_ns(load, launch, load->padded_rows);
     }
-    *rows = (float)load->kernel->tile_m;
-    return (float)length * (float)part_rows / *rows + costs.shared_rounds;
+    return costs.shares * slowest_share_ns(load, launch, length, (uint32_t)parts);
 }
 
 // Sets the launch's `blocks` and `nanoseconds`, or returns false if it cannot be made.
@@ -267,15 +321,8 @@ static bool predict(const workload *load, smm_candidate *launch) {
                                                : smm_min(most_tiles, room);
     launch->blocks = (int32_t)clusters * cluster;
     const float at_once = fmaxf(fminf((float)clusters, floorf((float)room * cluster_reach[cluster])), 1);
-    float rows = load->padded_rows;
-    const float rounds = count_rounds(load, settings, load->row_tiles * (float)columns / at_once, &rows);
-    const bool may_double = settings->per_sm > 1 && launch->blocks != load->sms;
-    const float sharing = !may_double                  ? 1
-                          : launch->blocks > load->sms ? 2
-                                                       : 1 + (float)launch->blocks / (float)load->sms;
-    const float steps = (float)smm_ceil_div(load->steps, settings->cluster_split);
-    const float finish = finish_ns(load, rows);
-    const float busy = rounds * steps * step_ns(load, launch, rows, sharing) + (rounds - 1) * finish;
+    const float finish = finish_ns(load, load->padded_rows);
+    const float busy = fmaxf(busiest_ns(load, launch, load->row_tiles * (float)columns / at_once) - finish, 0);
     const float contended = load->a_share * (1 - 1 / (float)smm_max(columns, 1)) + load->contended_b_share;
     const float memory = fmaxf(load->memory_ns * (1 + costs.contended * contended),
                                costs.sm_memory_kib * load->memory_kib / (float)launch->blocks);
