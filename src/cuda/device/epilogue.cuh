@@ -55,15 +55,19 @@ static __device__ __forceinline__ float smm_widen(smm_type type, uint32_t code) 
     return type == SMM_TYPE_F16 ? smm_cvt_f32_f16(code) : __uint_as_float(code << (type == SMM_TYPE_F32 ? 0 : 16));
 }
 
-/// One value of an input, or `absent`. `column` is the true one.
-static __device__ __forceinline__ float smm_read_input(const smm_epilogue_input &input, int group, int row, int column,
-                                                       float absent) {
-    if (input.data == nullptr) {
-        return absent;
-    }
+/// The code of one value of an input, for smm_widen(). `column` is the true one.
+static __device__ __forceinline__ uint32_t smm_load_input(const smm_epilogue_input &input, int group, int row,
+                                                          int column) {
     const int64_t at = group * input.group_stride + row * input.row_stride + column * input.column_stride;
-    return smm_widen(input.type, input.type == SMM_TYPE_F32 ? static_cast<const uint32_t *>(input.data)[at]
-                                                            : static_cast<const uint16_t *>(input.data)[at]);
+    return input.type == SMM_TYPE_F32 ? static_cast<const uint32_t *>(input.data)[at]
+                                      : static_cast<const uint16_t *>(input.data)[at];
+}
+
+/// An optional f32 for each row, or 1.
+static __device__ __forceinline__ float smm_row_scale(const smm_epilogue_input &input, int group, int row) {
+    return input.data == nullptr
+               ? 1.0F
+               : static_cast<const float *>(input.data)[group * input.group_stride + row * input.row_stride];
 }
 
 template <typename Combine>
@@ -202,7 +206,7 @@ static __device__ __forceinline__ void smm_store_run(const smm_epilogue &epilogu
 static __device__ __forceinline__ void smm_scale_and_bias_run(const smm_epilogue &epilogue, RunPlace at, float factor,
                                                               float (&x)[kRunColumns]) {
     const auto multiply = [](float a, float b) { return __fmul_rn(a, b); };
-    const float row_scale = smm_read_input(epilogue.row_scale, at.group, at.row, 0, 1.0F);
+    const float row_scale = smm_row_scale(epilogue.row_scale, at.group, at.row);
     float scales[kRunColumns] = {};
     float biases[kRunColumns] = {};
     smm_for_run(scales, [factor](float) { return factor; });

@@ -69,8 +69,7 @@ static __device__ __forceinline__ void smm_cast_rows(const smm_hopper_params &pa
         float factors[kCastPasses];
 #pragma unroll
         for (int pass = 0; pass < kCastPasses; pass++) {
-            factors[pass] =
-                smm_read_input(source.scales, work.group, work.row + min(4 * pass + row, work.rows - 1), 0, 1.0F);
+            factors[pass] = smm_row_scale(source.scales, work.group, work.row + min(4 * pass + row, work.rows - 1));
         }
         CastStep next(params, work, first, step);
         smm_for_run(factors, smm_factor_of_scale);

@@ -26,15 +26,42 @@ static __device__ __forceinline__ void smm_load_inputs(const smm_epilogue &epilo
             }
         }
     }
-    const float factor = smm_group_factor_product(epilogue, work.group) * kDecodingFactor;
-#pragma unroll 2
-    for (int i = lane; i < kTileN; i += 32) {
-        const int column = smm_true_column(epilogue.half_n, min(work.column + i, epilogue.n - 1));
-        const float scale = smm_read_input(epilogue.column_scale, work.group, 0, column, 1.0F);
-        const float bias = smm_read_input(epilogue.bias, work.group, 0, column, kNoBias);
-        smm_shared().column_inputs[i] = {__fmul_rn(factor, scale), bias};
+    // All the loads of a batch are under way before any is awaited, or a short tile would end before they do.
+    constexpr int kBatch = smm_least((kTileN + 31) / 32, 4);
+    const smm_epilogue_input &column_scale = epilogue.column_scale;
+    const smm_epilogue_input &bias = epilogue.bias;
+#pragma unroll 1
+    for (int first = lane; first < kTileN; first += 32 * kBatch) {
+        const auto column_of = [&](int i) {
+            return smm_true_column(epilogue.half_n, min(work.column + first + 32 * i, epilogue.n - 1));
+        };
+        uint32_t biases[kBatch] = {};
+        if (column_scale.data != nullptr) {
+            const float *scales =
+                static_cast<const float *>(column_scale.data) + work.group * column_scale.group_stride;
+#pragma unroll 1
+            for (int i = 0; i < kBatch && first + 32 * i < kTileN; i++) {
+                smm_cp_async_word(smm_shared_address(&smm_shared().column_inputs[first + 32 * i].scale),
+                                  scales + column_of(i) * column_scale.column_stride, 4);
+            }
+        }
+        if (bias.data != nullptr) {
+#pragma unroll
+            for (int i = 0; i < kBatch; i++) {
+                biases[i] = smm_load_input(bias, work.group, 0, column_of(i));
+            }
+        }
+        const float factor = smm_group_factor_product(epilogue, work.group) * kDecodingFactor;
+        smm_cp_async_wait_all();
+#pragma unroll
+        for (int i = 0; i < kBatch; i++) {
+            if (first + 32 * i < kTileN) {
+                ColumnInputs &inputs = smm_shared().column_inputs[first + 32 * i];
+                inputs = {column_scale.data != nullptr ? __fmul_rn(factor, inputs.scale) : factor,
+                          bias.data != nullptr ? smm_widen(bias.type, biases[i]) : kNoBias};
+            }
+        }
     }
-    smm_cp_async_wait_all();
     smm_arrive_for_warp(ring.full());
     ring.advance();
 }
