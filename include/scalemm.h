@@ -218,6 +218,9 @@ typedef enum smm_activation {
     SMM_ACTIVATION_SWIGLU = 5,
     /// Gated, as in gpt-oss: with g = min(x[2j], 7) and u = clamp(x[2j+1], -7, 7), g * sigmoid(1.702 g) * (u + 1).
     SMM_ACTIVATION_SWIGLU_OSS = 6,
+    SMM_ACTIVATION_RELU2 = 7,       ///< The square of ReLU.
+    SMM_ACTIVATION_GEGLU = 8,       ///< Gated as SWIGLU is, by the erf form of GELU.
+    SMM_ACTIVATION_GEGLU_TANH = 9,  ///< The same, by the tanh form.
 } smm_activation;
 
 typedef struct smm_gemm_desc {
@@ -260,6 +263,9 @@ typedef struct smm_gemm_desc {
     /// workspace, and the caller passes none.
     bool a_computes_global_scale;
     bool zero_strides_repeat;  ///< Inputs may have any stride zero. See the top of this file.
+    /// If positive, a gated activation first lowers each gate to at most this, and clamps its partner to this either
+    /// side of zero, as in DeepSeek-V4. It replaces the 7 of SMM_ACTIVATION_SWIGLU_OSS.
+    float gate_limit;
 } smm_gemm_desc;
 
 /// The buffers of a quantised or plain operand.
@@ -332,6 +338,63 @@ SMM_API size_t smm_plan_describe(const smm_plan *plan, char *text, size_t capaci
 /// @return SMM_ERROR_INVALID for a missing, misaligned or overlapping buffer, or bad counts on the CPU (D is
 ///         untouched); SMM_ERROR_DEVICE if a launch failed.
 SMM_API smm_status smm_gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream);
+
+// ---- A mixture-of-experts layer ----
+
+#define SMM_MOE_MAX_EXPERTS 1024
+#define SMM_MOE_MAX_TOP_K 32
+#define SMM_MOE_MAX_TOKENS (1 << 20)
+
+/// D[t] = the sum over j of weights[t, j] * down_e(activation(gate_up_e(A[t]))), with e = expert_map[ids[t, j]].
+///
+/// Each product is an ordinary descriptor, read only during planning. Its `m` counts the tokens, its `groups` the
+/// experts held here, and its `grouping` is zero. B and the bias have a group axis. It has no alpha, C, output scale or
+/// scales of D. `batch_invariant` in any of them holds for the whole layer. A scale of A that is given, and does not
+/// belong to tokens that are already quantised, is one f32 for all rows.
+typedef struct smm_moe_desc {
+    size_t size;
+    /// A is the tokens, with `k_stride` 1: F16 or BF16, F32 with a cast, or FP8 with strided scales. D is zero.
+    const smm_gemm_desc *gate_up;
+    /// NULL, unless gate and up cannot share their scales. Then `gate_up` has the gate's rows alone, but still names
+    /// the gated activation, and this has none. Its A and D are zero.
+    const smm_gemm_desc *up;
+    /// A's type and cast say how hidden values are held; its strides are zero. D is the result: m x n in F32, F16 or
+    /// BF16, with `column_stride` 1. Each expert's row is rounded to D's type, and the sum runs in f32 in order of j.
+    const smm_gemm_desc *down;
+    int32_t top_k;
+    int32_t mapped_experts;  ///< The length of `expert_map`; 0 if ids name the experts held here directly.
+    bool ids_are_64_bit;
+    bool weights_on_input;  ///< Weighs the rows of A, not those of the result.
+    smm_type weights_type;  ///< F32, F16 or BF16; NONE means F32.
+    /// The most tokens to work on at once, which caps the workspace. 0 chooses as many as fit in about 1 GiB.
+    int64_t slice_tokens;
+} smm_moe_desc;
+
+typedef struct smm_moe_args {
+    size_t size;
+    /// The tokens, weights, biases, given scales of A, and D. Their counts and workspaces are not used.
+    const smm_gemm_args *gate_up;
+    const smm_gemm_args *up;
+    const smm_gemm_args *down;
+    /// m x top_k, packed, in int32 or int64. An id or a map entry that names no expert here adds nothing, whatever its
+    /// weight or its token holds.
+    const void *ids;
+    const void *weights;  ///< m x top_k, packed.
+    const int32_t *expert_map;
+    void *workspace;  ///< Aligned to 16 bytes. Its contents on entry do not matter.
+    size_t workspace_bytes;
+} smm_moe_args;
+
+/// As smm_plan_create(), for smm_moe(). The plan is queried, described and destroyed like any other. Its `kernel` and
+/// the spans of A and B are those of the first product.
+SMM_API smm_status smm_moe_plan_create(const smm_moe_desc *desc, const smm_device *device, smm_plan **plan);
+
+/// A size of workspace that serves this layer with any count of tokens up to the descriptor's.
+SMM_API smm_status smm_moe_workspace_bound(const smm_moe_desc *desc, const smm_device *device, size_t *bytes);
+
+/// Runs a layer's plan, under the contract of smm_gemm(). Every row of D is written, with zeros for a token that has no
+/// expert here.
+SMM_API smm_status smm_moe(const smm_plan *plan, const smm_moe_args *args, void *stream);
 
 // ---- The kernel table ----
 

@@ -6,7 +6,9 @@ one crossing into C.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
@@ -88,9 +90,12 @@ class Activation(IntEnum):
     SILU = 4
     SWIGLU = 5
     SWIGLU_OSS = 6
+    RELU2 = 7
+    GEGLU = 8
+    GEGLU_TANH = 9
 
 
-GATED = frozenset({Activation.SWIGLU, Activation.SWIGLU_OSS})
+GATED = frozenset({Activation.SWIGLU, Activation.SWIGLU_OSS, Activation.GEGLU, Activation.GEGLU_TANH})
 
 TYPE_NAMES = {
     Type.F32: "float32",
@@ -108,13 +113,32 @@ def type_named(name: str, dtype: DType, *choices: Type) -> Type:
     return choose(name, dtype_name(dtype), {TYPE_NAMES[choice]: choice for choice in choices})
 
 
-def activation_named(name: str | None) -> Activation:
-    return choose("activation", name, {kind.name.lower() if kind else None: kind for kind in Activation})
+def parse_activation(name: str | None) -> tuple[Activation, float]:
+    """The kind, and the limit that may follow a gated one after a colon, as in "swiglu:10", or else 0."""
+    stem, colon, limit = name.partition(":") if isinstance(name, str) else (name, "", "")
+    kind = choose("activation", stem, {kind.name.lower() if kind else None: kind for kind in Activation})
+    if not colon:
+        return kind, 0.0
+    with suppress(ValueError):
+        if kind in GATED and 2.0**-126 <= float(limit) <= 2.0**127:
+            return kind, float(limit)
+    raise ValueError(f"activation is {name!r} but only a gated one takes a limit, a positive number as in 'swiglu:10'")
+
+
+def activation_settings(name: str | None) -> dict[str, Any]:
+    """The fields of a form that hold this activation."""
+    kind, limit = parse_activation(name)
+    return {"activation": kind, "gate_limit_bits": int.from_bytes(struct.pack("<f", limit), "little")}
 
 
 def is_gated(activation: str | None) -> bool:
     """Whether this activation makes one column of two, and so halves N. An unknown name is a ValueError."""
-    return activation_named(activation) in GATED
+    return parse_activation(activation)[0] in GATED
+
+
+def gates_halves(activation: str | None) -> bool:
+    """Whether the gates are the first half of the columns, and their partners the second."""
+    return parse_activation(activation)[0] in GATED - {Activation.SWIGLU_OSS}
 
 
 @dataclass(frozen=True)
@@ -192,6 +216,7 @@ class Gemm(Form):
     out_scale_block: int = 0
     out_scale_rule: ScaleRule = ScaleRule.GIVEN
     batch_invariant: bool = False
+    gate_limit_bits: int = 0
 
     @cached_property
     def out_shape(self) -> Callable[[Any, Any], tuple[int, ...]]:

@@ -7,12 +7,14 @@ activation, whose input the backward pass computes again.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from scalemm._forms import GATED, Activation, parse_activation
 from scalemm._product import product
 from scalemm._quantized import Quantized, dequantize
 from scalemm._torch import refuse_gradient, refuse_tangent, refuse_transforms
@@ -20,30 +22,36 @@ from scalemm._torch import refuse_gradient, refuse_tangent, refuse_transforms
 _MOST_EXPANDED = 1 << 28
 """A stack of experts is expanded to 16 bits in pieces of about this many elements."""
 
-
-def _swiglu(sums: Tensor) -> Tensor:
-    gate, up = sums.chunk(2, -1)
-    return functional.silu(gate) * up
-
-
-def _swiglu_oss(sums: Tensor) -> Tensor:
-    gate, up = sums[..., 0::2].clamp(max=7), sums[..., 1::2].clamp(-7, 7)
-    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
-
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda sums: functional.gelu(sums, approximate="tanh"),
-    "silu": functional.silu,
-    "swiglu": _swiglu,
-    "swiglu_oss": _swiglu_oss,
+_CURVES: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.NONE: lambda x: x,
+    Activation.RELU: functional.relu,
+    Activation.RELU2: lambda x: functional.relu(x).square(),
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Activation.SILU: functional.silu,
+    Activation.SWIGLU: functional.silu,
+    Activation.SWIGLU_OSS: lambda x: x * torch.sigmoid(1.702 * x),
+    Activation.GEGLU: functional.gelu,
+    Activation.GEGLU_TANH: partial(functional.gelu, approximate="tanh"),
 }
+"""Each plain activation, and what each gated one makes of its gate."""
+
+
+def activate(activation: str | None, sums: Tensor) -> Tensor:
+    """An activation in PyTorch's own operations, which have derivatives."""
+    kind, limit = parse_activation(activation)
+    if kind not in GATED:
+        return _CURVES[kind](sums)
+    is_oss = kind == Activation.SWIGLU_OSS
+    gate, up = (sums[..., 0::2], sums[..., 1::2]) if is_oss else sums.chunk(2, -1)
+    if limit := limit or 7 * is_oss:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return _CURVES[kind](gate) * (up + 1 if is_oss else up)
 
 
 def _through_activation(activation: str, sums: Tensor, grad: Tensor) -> Tensor:
     with torch.enable_grad():
-        result = _ACTIVATIONS[activation](sums.requires_grad_())
+        result = activate(activation, sums.requires_grad_())
     return torch.autograd.grad(result, sums, grad.float())[0]
 
 

@@ -26,7 +26,7 @@ from scalemm._forms import (
     ScaleRule,
     Type,
     Types,
-    activation_named,
+    activation_settings,
     type_named,
 )
 from scalemm._scale_notes import check_layout
@@ -36,7 +36,7 @@ from scalemm._tracing import traceable
 def _product(a: Operand, b: Operand, batched: bool, activation: str | None) -> Gemm:
     grouping = Grouping.BATCHED if batched else Grouping.DENSE
     b = replace(b, axes=Axes.COLUMNS_FIRST)
-    return Gemm(a, b, grouping, out_types=REAL, activation=activation_named(activation))
+    return Gemm(a, b, grouping, out_types=REAL, **activation_settings(activation))
 
 
 def _rank(a: Tensor, b: Tensor) -> int:
@@ -91,9 +91,9 @@ def matmul(
 ) -> Tensor:
     """`activation(a @ b + bias)` for float16 or bfloat16 `a` (M, K) and `b` (K, N), with any sizes and strides.
 
-    Either operand may have leading batch axes. `bias` is (N,) or (batch, N). `activation` is "relu", "gelu",
-    "gelu_tanh" or "silu", or one of the gated "swiglu" and "swiglu_oss", which halve N. The result is rounded once,
-    by default to the dtype of `a`.
+    Either operand may have leading batch axes. `bias` is (N,) or (batch, N). `activation` is "relu", "relu2",
+    "gelu", "gelu_tanh" or "silu", or one of the gated "swiglu", "swiglu_oss", "geglu" and "geglu_tanh", which halve N
+    and may have a limit, as in "swiglu:10". The result is rounded once, by default to the dtype of `a`.
     """
     if (rank := _rank(a, b)) > 3:
         return _over_batch_axes(matmul, a, b, out, bias=bias, activation=activation, out_dtype=out_dtype)

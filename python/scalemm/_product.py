@@ -20,7 +20,7 @@ from scalemm._forms import (
     Operand,
     Type,
     Types,
-    activation_named,
+    activation_settings,
     is_gated,
 )
 from scalemm._quantized import Quantized
@@ -64,8 +64,8 @@ def _form(
         Grouping.OFFSETS if grouped else Grouping.DENSE,
         out_types=REAL,
         out_axes=axes,
-        activation=activation_named(activation),
         computes_global_scale=has_global_scale and not has_input_scale,
+        **activation_settings(activation),
     )
     if out_format is None:
         return form

@@ -5,6 +5,7 @@ target_sources(scalemm_objects PRIVATE
     error.c
     features.c
     footprint.c
+    moe.c
     operand.c
     plan.c
     quantize.c

@@ -23,6 +23,9 @@ struct smm_plan {
     smm_device device;
     const smm_backend *backend;
     smm_plan_info info;  // The back end sets `kernel`, `launches` and `workspace_bytes`; the core, the rest.
+    // Set only in the plan of a whole layer (core/moe.h), whose `backend` does nothing but describe it. Frees its
+    // parts.
+    void (*release_layer)(smm_plan *plan);
     alignas(16) unsigned char state[SMM_PLAN_STATE_BYTES];  // The back end's own; not cleared, never freed.
 };
 

@@ -160,6 +160,10 @@ static smm_status resolve_epilogue(smm_gemm_desc *desc, smm_gemm_footprints *foo
     if (smm_is_gated(desc->activation) && desc->n % 2) {
         return smm_fail(SMM_ERROR_INVALID, "n is %" PRId64 " but must be even for a gated activation", desc->n);
     }
+    if (desc->gate_limit != 0 && !(desc->gate_limit > 0 && smm_is_gated(desc->activation))) {
+        return smm_fail(SMM_ERROR_INVALID, "gate_limit is %g but must be 0, or positive with a gated activation",
+                        (double)desc->gate_limit);
+    }
     smm_shape shape = {.rows = desc->m,
                        .columns = desc->n,
                        .groups = desc->groups,

@@ -9,14 +9,15 @@ static_assert(SMM_AT_UNKNOWN < 8 * sizeof(smm_features), "the features need a wi
 
 // This lists every field, so a new one is a missing initialiser. Give it a feature before adding it here.
 __attribute__((unused)) static const smm_gemm_desc fields_with_features = {
-    0, 0, 0, 0, 0, 0, 0, {0}, {0}, {0}, {0}, {0}, {0}, 0, 0, 0, 0, 0, 0, 0, NULL, {0}, 0, 0, 0};
+    0, 0, 0, 0, 0, 0, 0, {0}, {0}, {0}, {0}, {0}, {0}, 0, 0, 0, 0, 0, 0, 0, NULL, {0}, 0, 0, 0, 0};
 
 static const char *const layouts[] = {"strided", "128x4", "8x4", "128x4 per group"};
 static const char *const global_scales[] = {"none", "multiplies", "divides"};
 static const char *const rules[] = {"given", "amax", "pow2"};
 static const char *const groupings[] = {"dense",  "batched",   "offsets", "aligned_ends",
                                         "masked", "row_index", "k_sizes", "k_packed"};
-static const char *const activations[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "swiglu_oss"};
+static const char *const activations[] = {"none",   "relu",       "gelu",  "gelu_tanh", "silu",
+                                          "swiglu", "swiglu_oss", "relu2", "geglu",     "geglu_tanh"};
 static const char *const set[] = {"", ""};
 
 #define LAST(names) ((int)(sizeof(names) / sizeof(names)[0]) - 1)
@@ -57,7 +58,8 @@ static_assert(LAST(layouts) == SMM_LAST_LAYOUT && LAST(global_scales) == SMM_LAS
         desc->zero_unused_rows && desc->grouping != SMM_GROUPING_ROW_INDEX) \
     ROW(SMM_AT_ZERO_ROWS_AFTER_RUNS, 1, set, "zero_unused_rows with a row index", \
         desc->zero_unused_rows && desc->grouping == SMM_GROUPING_ROW_INDEX) \
-    ROW(SMM_AT_BATCH_INVARIANT, 1, set, "batch_invariant", desc->batch_invariant)
+    ROW(SMM_AT_BATCH_INVARIANT, 1, set, "batch_invariant", desc->batch_invariant) \
+    ROW(SMM_AT_GATE_LIMIT, 1, set, "gate_limit", desc->gate_limit != 0)
 // clang-format on
 
 static_assert(SMM_TYPE_F32 == 1, "d_scales has a bit for f32 alone");

@@ -6,6 +6,7 @@
 #ifndef SMM_CORE_FORMATS_H
 #define SMM_CORE_FORMATS_H
 
+#include <math.h>
 #include <string.h>
 
 #include "core/layout.h"
@@ -103,11 +104,14 @@ typedef enum smm_gating {
 SMM_INLINE smm_gating smm_gating_of(smm_activation activation) {
     switch (activation) {
         case SMM_ACTIVATION_SWIGLU:
+        case SMM_ACTIVATION_GEGLU:
+        case SMM_ACTIVATION_GEGLU_TANH:
             return SMM_GATING_HALVES;
         case SMM_ACTIVATION_SWIGLU_OSS:
             return SMM_GATING_PAIRS;
         case SMM_ACTIVATION_NONE:
         case SMM_ACTIVATION_RELU:
+        case SMM_ACTIVATION_RELU2:
         case SMM_ACTIVATION_GELU:
         case SMM_ACTIVATION_GELU_TANH:
         case SMM_ACTIVATION_SILU:
@@ -118,6 +122,14 @@ SMM_INLINE smm_gating smm_gating_of(smm_activation activation) {
 
 SMM_INLINE bool smm_is_gated(smm_activation activation) {
     return smm_gating_of(activation) != SMM_GATING_NONE;
+}
+
+/// What a gate and its partner are clamped to; infinity for no clamp.
+SMM_INLINE float smm_gate_limit(smm_activation activation, float gate_limit) {
+    if (gate_limit > 0) {
+        return gate_limit;
+    }
+    return activation == SMM_ACTIVATION_SWIGLU_OSS ? 7.0F : INFINITY;
 }
 
 /// The columns of D.

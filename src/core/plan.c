@@ -19,6 +19,7 @@ static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device,
     smm_plan *plan = &checked->plan;
     const smm_gemm_footprints *footprints = &checked->footprints;
     SMM_TRY(smm_gemm_resolve(desc, &plan->desc, &checked->footprints));
+    plan->release_layer = NULL;
     plan->features = smm_features_of(&plan->desc);
     SMM_TRY(smm_device_resolve(device, &plan->device, &plan->backend));
     if (plan->desc.sm_limit >= plan->device.processors) {
@@ -57,6 +58,9 @@ smm_status smm_plan_create(const smm_gemm_desc *desc, const smm_device *device, 
 }
 
 void smm_plan_destroy(smm_plan *plan) {
+    if (plan && plan->release_layer) {
+        plan->release_layer(plan);
+    }
     free(plan);
 }
 
@@ -126,6 +130,9 @@ static smm_status check_args(const checked_plan *checked, const smm_gemm_args *a
 smm_status smm_gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
     if (!plan) {
         return refuse_missing_plan();
+    }
+    if (plan->release_layer) {
+        return smm_fail(SMM_ERROR_INVALID, "plan is that of a layer of experts, so it must be run by smm_moe()");
     }
     smm_gemm_args full;
     SMM_TRY(smm_read_struct("args", args, SMM_FIRST_SIZE(smm_gemm_args, workspace_bytes), &full, sizeof full));

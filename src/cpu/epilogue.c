@@ -2,6 +2,7 @@
 #include "cpu/epilogue.h"
 
 #include "core/scaling.h"
+#include "cpu/activation.h"
 
 static inline void load_typed(smm_type type, const void *data, int64_t first, int64_t stride, int64_t count,
                               float *values) {
@@ -55,36 +56,13 @@ static void apply_broadcast(const smm_tile *tile, int64_t row, smm_broadcast sou
     }
 }
 
-static double sigmoid(double x) {
-    return 1 / (1 + exp(-x));
-}
-
-// Comparisons are written so that NaN passes through them.
-static double swiglu_oss(double gate, double linear) {
-    const double limit = 7;
-    gate = gate > limit ? limit : gate;
-    linear = fabs(linear) > limit ? copysign(limit, linear) : linear;
-    return gate * sigmoid(1.702 * gate) * (linear + 1);
-}
-
-static double activated(smm_activation activation, const double *x, int64_t i, int64_t outputs) {
-    switch (activation) {
-        case SMM_ACTIVATION_RELU:
-            return x[i] < 0 ? 0 : x[i];
-        case SMM_ACTIVATION_GELU:
-            return 0.5 * x[i] * erfc(-x[i] * M_SQRT1_2);
-        case SMM_ACTIVATION_GELU_TANH:
-            return x[i] * sigmoid(M_SQRT2 * M_2_SQRTPI * (x[i] + 0.044715 * x[i] * x[i] * x[i]));
-        case SMM_ACTIVATION_SILU:
-            return x[i] * sigmoid(x[i]);
-        case SMM_ACTIVATION_SWIGLU:
-            return x[i] * sigmoid(x[i]) * x[i + outputs];
-        case SMM_ACTIVATION_SWIGLU_OSS:
-            return swiglu_oss(x[2 * i], x[2 * i + 1]);
-        case SMM_ACTIVATION_NONE:
-            break;
+static double activated(const smm_gemm_desc *desc, const double *x, int64_t i, int64_t outputs) {
+    const bool in_pairs = smm_gating_of(desc->activation) == SMM_GATING_PAIRS;
+    if (!smm_is_gated(desc->activation)) {
+        return smm_activation_curve(desc->activation, x[i]);
     }
-    return x[i];
+    return smm_gated(desc->activation, desc->gate_limit, x[in_pairs ? 2 * i : i],
+                     x[in_pairs ? 2 * i + 1 : i + outputs]);
 }
 
 // Leaves D's values, not yet rounded, at the start of `sums`, and returns their count.
@@ -100,7 +78,7 @@ static int64_t evaluate(const smm_tile *tile, int64_t row, double *sums) {
     const int64_t outputs = smm_is_gated(desc->activation) ? tile->columns / 2 : tile->columns;
     if (desc->activation != SMM_ACTIVATION_NONE) {
         for (int64_t i = 0; i < outputs; i++) {
-            sums[i] = activated(desc->activation, sums, i, outputs);
+            sums[i] = activated(desc, sums, i, outputs);
         }
     }
     if (desc->has_output_scale) {

@@ -21,6 +21,7 @@ endif()
 
 add_library(scalemm_ffi SHARED form.c gemm.c operand.c plans.c quantize.c tensor.c tvm.c value.c workspace.c)
 target_include_directories(scalemm_ffi SYSTEM PUBLIC ${SCALEMM_TVM_FFI_INCLUDE})
+target_include_directories(scalemm_ffi PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the inline traits of core/formats.h.
 target_link_libraries(scalemm_ffi PUBLIC scalemm::scalemm PRIVATE Threads::Threads)
 # A thread frees its plans as it ends, which may be after the module is closed.
 target_link_options(scalemm_ffi PRIVATE LINKER:-z,nodelete)

@@ -52,6 +52,7 @@ typedef struct ffi_gemm_form {
     int64_t group_alignment;
     int64_t zero_padding;  ///< Non-zero: zero the rows that pad aligned groups.
     int64_t activation;
+    int64_t gate_limit_bits;  ///< Those of an f32.
     int64_t sm_limit;
     int64_t computes_global_scale;  ///< Non-zero: the cast of A finds a global scale too.
     int64_t out_scale_block;        ///< Non-zero: the result is quantised, with an f32 scale for this many columns.

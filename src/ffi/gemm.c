@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "core/formats.h"
 #include "operand.h"
 #include "plans.h"
 #include "workspace.h"
@@ -187,7 +188,8 @@ static int describe_bias(const ffi_tensor *bias, smm_gemm_desc *desc) {
 
 static int describe_epilogue(const ffi_gemm_form *form, const gemm_tensors *t, smm_gemm_desc *desc) {
     desc->activation = (smm_activation)form->activation;
-    const bool gated = desc->activation == SMM_ACTIVATION_SWIGLU || desc->activation == SMM_ACTIVATION_SWIGLU_OSS;
+    desc->gate_limit = smm_f32_from_bits((uint32_t)form->gate_limit_bits);
+    const bool gated = smm_is_gated(desc->activation);
     if (gated && desc->n % 2 != 0) {
         return FFI_INVALID("%s has N = %" PRId64 " but a gated activation needs an even N", t->b.data.name, desc->n);
     }
@@ -339,6 +341,7 @@ static int bind_gemm(ffi_args args, TVMFFIAny *result) {
         FFI_NUMBER_FIELD(ffi_gemm_form, group_alignment),
         FFI_NUMBER_FIELD(ffi_gemm_form, zero_padding),
         FFI_NUMBER_FIELD(ffi_gemm_form, activation),
+        FFI_NUMBER_FIELD(ffi_gemm_form, gate_limit_bits),
         FFI_NUMBER_FIELD(ffi_gemm_form, sm_limit),
         FFI_NUMBER_FIELD(ffi_gemm_form, computes_global_scale),
         FFI_NUMBER_FIELD(ffi_gemm_form, out_scale_block),

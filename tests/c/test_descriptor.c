@@ -27,6 +27,8 @@ TEST(sizes_and_options_are_checked) {
     assert_refused("activation is 99", desc.activation = 99);
     assert_refused("sm_limit is -1", desc.sm_limit = -1);
     assert_refused("zero_unused_rows", desc.zero_unused_rows = true);
+    assert_refused("gate_limit is 10", desc.gate_limit = 10);
+    assert_refused("gate_limit is -1", (desc.gate_limit = -1, desc.activation = SMM_ACTIVATION_GEGLU));
     assert_refused("n is 63", (desc.n = 63, desc.activation = SMM_ACTIVATION_SWIGLU));
 }
 

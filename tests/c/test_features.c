@@ -67,6 +67,7 @@ TEST(each_field_that_changes_the_result_is_a_feature) {
     assert_adds("a.cast_rule pow2", desc.a.cast_rule = SMM_SCALE_POW2);
     assert_adds("grouping k_packed", desc.grouping = SMM_GROUPING_K_PACKED);
     assert_adds("activation swiglu_oss", desc.activation = SMM_ACTIVATION_SWIGLU_OSS);
+    assert_adds("gate_limit", desc.gate_limit = 10);
     assert_adds("alpha", desc.alpha.type = SMM_TYPE_F16);
     assert_adds("bias", desc.bias.type = SMM_TYPE_BF16);
     assert_adds("c", desc.c.type = SMM_TYPE_F32);

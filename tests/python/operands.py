@@ -95,8 +95,9 @@ def check(out, a, b, *, narrow=True, alpha=None, add=(), activation=None):
     """Holds `out` to activation(alpha * a @ b.T + add). `narrow` operands may be summed by FP8 tensor cores."""
     product = expected_product(a, b, FP8_TENSOR_CORE_TOLERANCE if narrow and out.is_cuda else SUM_TOLERANCE)
     alpha = None if alpha is None else alpha.double()
-    kind = Activation[(activation or "none").upper()]
-    assert_within_bound(out, apply_epilogue(product, alpha, [addend.double() for addend in add], kind))
+    name, _, limit = (activation or "none").partition(":")
+    addends = [addend.double() for addend in add]
+    assert_within_bound(out, apply_epilogue(product, alpha, addends, Activation[name.upper()], None, float(limit or 0)))
 
 
 def check_groups(out, a, b, rows, *, alpha=None, bias=None, **settings):

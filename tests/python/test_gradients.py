@@ -18,6 +18,10 @@ ACTIVATIONS = {
     "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
     "silu": lambda z: z * z.sigmoid(),
     "swiglu": lambda z: functional.silu(z[..., : N // 2]) * z[..., N // 2 :],
+    "relu2": lambda z: z.relu() ** 2,
+    "geglu": lambda z: functional.gelu(z[..., : N // 2]) * z[..., N // 2 :],
+    "geglu_tanh": lambda z: functional.gelu(z[..., : N // 2], approximate="tanh") * z[..., N // 2 :],
+    "swiglu:1": lambda z: functional.silu(z[..., : N // 2].clamp(max=1)) * z[..., N // 2 :].clamp(-1, 1),
     "swiglu_oss": lambda z: (g := z[..., ::2].clamp(max=7)) * (1.702 * g).sigmoid() * (z[..., 1::2].clamp(-7, 7) + 1),
 }
 

@@ -9,7 +9,8 @@ from operands import BF16, E4M3, E5M2, F16, F32, assert_same_bits, check, check_
 import scalemm
 from scalemm import benchmark
 
-ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "swiglu_oss"]
+ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "swiglu_oss", "relu2", "geglu", "geglu_tanh"]
+ACTIVATIONS += ["swiglu:1.5", "swiglu_oss:2", "geglu:1"]
 
 
 def layouts(x):
@@ -129,6 +130,8 @@ def test_bad_input(device):
     for call, message in [
         (lambda: scalemm.matmul(a, b, activation="tanh"), "activation is 'tanh' but must be one of .*'gelu_tanh'"),
         (lambda: scalemm.matmul(a, b, bias=a[0]), r"bias has shape \(8,\) but must have shape \(5,\)"),
+        (lambda: scalemm.matmul(a, b, activation="gelu:3"), "only a gated one takes a limit"),
+        (lambda: scalemm.matmul(a, b, activation="swiglu:nan"), "a positive number"),
         (lambda: scalemm.matmul(a, b, activation="swiglu"), "b has N = 5 but a gated activation needs an even N"),
         (lambda: scalemm.matmul(a.float(), b), "a has dtype float32 but must be float16 or bfloat16"),
         (lambda: scalemm.matmul(a, a), "their K must agree: 8 and 4"),

@@ -23,7 +23,7 @@ TILED_LAYOUTS = {
 }
 ROW_GROUPINGS = (Grouping.OFFSETS, Grouping.ALIGNED_ENDS, Grouping.ROW_INDEX)
 K_GROUPINGS = (Grouping.K_SIZES, Grouping.K_PACKED)
-GATED = (Activation.SWIGLU, Activation.SWIGLU_OSS)
+GATED = (Activation.SWIGLU, Activation.SWIGLU_OSS, Activation.GEGLU, Activation.GEGLU_TANH)
 CAST_RULES = (ScaleRule.GIVEN, ScaleRule.AMAX, ScaleRule.POW2)
 
 
@@ -147,6 +147,7 @@ class Case(_Record):
     d_rule: ScaleRule | None = None  # Quantises the result, with an f32 scale for each 1 x 128.
     d_scale_layout: str = "packed"
     activation: Activation = Activation.NONE
+    gate_limit: float = 0.0
     output_scale: float | None = None
     batch_invariant: bool = False
     b_is_constant: bool = False
@@ -204,7 +205,7 @@ class Case(_Record):
         c_layout = self.d_layout if self.c_layout == "in_place" else self.c_layout
         same_names = "m n k groups grouping group_alignment activation batch_invariant b_is_constant zero_unused_rows"
         return binding.GemmDesc(
-            **{name: getattr(self, name) for name in (*same_names.split(), "sm_limit", "expected_rows")},
+            **{name: getattr(self, name) for name in (*same_names.split(), "sm_limit", "expected_rows", "gate_limit")},
             a=self.a.descriptor(self.a_shape),
             b=self.b.descriptor(self.b_shape),
             alpha=self._spread_descriptor(self.alpha),

@@ -21,7 +21,6 @@ def _gelu_tanh(x):
 
 
 def _oss_gate(x):
-    x = x.clamp_max(7)
     return x * torch.sigmoid(1.702 * x)
 
 
@@ -33,44 +32,46 @@ _CURVES = {
     Activation.SILU: _SILU,
     Activation.SWIGLU: _SILU,
     Activation.SWIGLU_OSS: (_oss_gate, -1.2784645 / 1.702),
+    Activation.GEGLU: (_gelu, -0.7517915),
+    Activation.GEGLU_TANH: (_gelu_tanh, -0.7524614),
 }
 
 
-def _through_curve(activation, x, error):
+def _through_curve(activation, x, error, limit=math.inf):
     """A curve's extremes over an interval are at the interval's ends or at the curve's minimum."""
     curve, minimum = _CURVES[activation]
     low, high = x - error, x + error
-    values = curve(torch.stack([x, low, high, torch.minimum(low.clamp_min(minimum), high)]))
+    values = curve(torch.stack([x, low, high, torch.minimum(low.clamp_min(minimum), high)]).clamp_max(limit))
     evaluation = SUM_TOLERANCE * values[0].abs() + F32_ROUNDINGS * x.abs()
     return Expected(values[0], (values - values[0]).abs().amax(0) + evaluation)
 
 
-def activate(expected, activation):
+def activate(expected, activation, gate_limit=0.0):
     x, error = expected
     if activation == Activation.NONE:
         return expected
     if activation == Activation.RELU:
         return Expected(x.relu(), (x + error).relu() - x.relu())
-    if activation == Activation.SWIGLU:
-        half = x.shape[-1] // 2
-        gate = _through_curve(activation, x[..., :half], error[..., :half])
-        linear, linear_error = x[..., half:], error[..., half:]
-    elif activation == Activation.SWIGLU_OSS:
-        gate = _through_curve(activation, x[..., 0::2], error[..., 0::2])
-        linear, linear_error = x[..., 1::2].clamp(-7, 7) + 1, error[..., 1::2] + F32_ROUNDINGS
-    else:
+    if activation == Activation.RELU2:
+        return Expected(x.relu() ** 2, (1 + F32_ROUNDINGS) * (x + error).relu() ** 2 - x.relu() ** 2)
+    if activation in (Activation.GELU, Activation.GELU_TANH, Activation.SILU):
         return _through_curve(activation, x, error)
+    is_oss, half = activation == Activation.SWIGLU_OSS, x.shape[-1] // 2
+    gates, partners = (slice(0, None, 2), slice(1, None, 2)) if is_oss else (slice(half), slice(half, None))
+    limit = gate_limit or (7 if is_oss else math.inf)
+    gate = _through_curve(activation, x[..., gates], error[..., gates], limit)
+    linear, linear_error = x[..., partners].clamp(-limit, limit) + is_oss, error[..., partners] + is_oss * F32_ROUNDINGS
     return Expected(gate.value * linear, gate.error * (linear.abs() + linear_error) + gate.value.abs() * linear_error)
 
 
-def apply_epilogue(product, alpha=None, addends=(), activation=Activation.NONE, output_scale=None):
+def apply_epilogue(product, alpha=None, addends=(), activation=Activation.NONE, output_scale=None, gate_limit=0.0):
     """output_scale * activation(alpha * product + addends), for an Expected and FP64 tensors that broadcast to it."""
     x, error = product
     if alpha is not None:
         x, error = x * alpha, error * alpha.abs()
     for addend in addends:
         x, error = x + addend, error + F32_ROUNDINGS * (x.abs() + addend.abs())
-    x, error = activate(Expected(x, error), activation)
+    x, error = activate(Expected(x, error), activation, gate_limit)
     if output_scale is not None:
         x = x * output_scale
         error = error * output_scale.abs() + F32_ROUNDINGS * x.abs()

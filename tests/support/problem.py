@@ -230,7 +230,9 @@ class Problem:
         addends = [by_row(decode(self.bias.codes, self.bias.type))] if self.bias else []
         addends += [decode(self.c_codes, case.c_type)] if self.c else []
         output_scale = self.output_scale and decode(self.output_scale.codes, Type.F32)
-        expected = oracle.apply_epilogue(self._expected_product(), alpha, addends, case.activation, output_scale)
+        expected = oracle.apply_epilogue(
+            self._expected_product(), alpha, addends, case.activation, output_scale, case.gate_limit
+        )
         computed = groups[:, :, None] >= 0
         if case.zero_unused_rows:
             written = torch.zeros_like(computed)

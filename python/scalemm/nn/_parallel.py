@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scalemm import FORMATS
 from scalemm._checks import check_choice, round_up
+from scalemm._forms import gates_halves
 from scalemm.nn._experts import BatchedExperts, Experts, checked_indices
 from scalemm.nn._layers import GroupedLinear, Linear, result_dtype
 from scalemm.nn._plain import Plain, join_rows
@@ -93,7 +94,7 @@ class ColumnParallelLinear(ParallelLayer):
         super().__init__(whole, Linear, group)
         plain, width = Plain.of(whole), whole.out_features
         start, stop = self.ranks.share("out_features", width)
-        has_halves = whole.activation == "swiglu" and self.ranks.count > 1
+        has_halves = gates_halves(whole.activation) and self.ranks.count > 1
         if whole.is_gated and not has_halves:
             start, stop = 2 * start, 2 * stop
         if self.ranks.count > 1 and (stop - start) % (FORMATS[whole.format].block_rows or 1):

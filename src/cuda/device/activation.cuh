@@ -47,8 +47,7 @@ static __device__ __forceinline__ float smm_silu(float x) {
     return smm_times_sigmoid(x, x);
 }
 
-static __device__ __forceinline__ float smm_swiglu_oss(float gate, float linear) {
-    constexpr float kLimit = 7.0F;
-    gate = smm_min_nan(gate, kLimit);
-    return smm_times_sigmoid(gate, 1.702F * gate) * (smm_max_nan(smm_min_nan(linear, kLimit), -kLimit) + 1.0F);
+/// SwiGLU in all its forms but for the clamp. See smm_gate.
+static __device__ __forceinline__ float smm_sigmoid_gate(float gate, float linear, float exponent, float offset) {
+    return __fmul_rn(__fdividef(gate, 1.0F + smm_ex2(exponent * gate)), __fadd_rn(linear, offset));
 }

@@ -120,8 +120,11 @@ template <typename Apply>
 static __device__ __forceinline__ void smm_with_plain_activation(smm_activation activation, Apply apply) {
     if (activation == SMM_ACTIVATION_GELU) {
         apply([](float v) { return smm_gelu(v); });
-    } else if (activation == SMM_ACTIVATION_RELU) {
-        apply([](float v) { return smm_max_nan(v, 0.0F); });
+    } else if (activation == SMM_ACTIVATION_RELU || activation == SMM_ACTIVATION_RELU2) {
+        apply([squares = activation == SMM_ACTIVATION_RELU2](float v) {
+            v = smm_max_nan(v, 0.0F);
+            return squares ? __fmul_rn(v, v) : v;
+        });
     } else if (activation == SMM_ACTIVATION_GELU_TANH) {
         apply([](float v) { return smm_gelu_tanh(v); });
     } else if (activation == SMM_ACTIVATION_SILU) {
@@ -131,11 +134,22 @@ static __device__ __forceinline__ void smm_with_plain_activation(smm_activation 
 
 /// Calls `apply` with a gated activation, as a function of the gate and its partner.
 template <typename Apply>
-static __device__ __forceinline__ void smm_with_gate(smm_activation activation, Apply apply) {
-    if (activation == SMM_ACTIVATION_SWIGLU) {
-        apply([](float gate, float linear) { return __fmul_rn(smm_silu(gate), linear); });
-    } else if (activation == SMM_ACTIVATION_SWIGLU_OSS) {
-        apply([](float gate, float linear) { return smm_swiglu_oss(gate, linear); });
+static __device__ __forceinline__ void smm_with_gate(smm_activation activation, const smm_gate &constants,
+                                                     Apply apply) {
+    const auto apply_clamped = [&](auto function) {
+        apply([&](float gate, float linear) {
+            const float limit = constants.limit;
+            return function(smm_min_nan(gate, limit), smm_max_nan(smm_min_nan(linear, limit), -limit));
+        });
+    };
+    if (activation == SMM_ACTIVATION_SWIGLU || activation == SMM_ACTIVATION_SWIGLU_OSS) {
+        apply_clamped([&](float gate, float linear) {
+            return smm_sigmoid_gate(gate, linear, constants.exponent, constants.offset);
+        });
+    } else if (activation == SMM_ACTIVATION_GEGLU) {
+        apply_clamped([](float gate, float linear) { return __fmul_rn(smm_gelu(gate), linear); });
+    } else if (activation == SMM_ACTIVATION_GEGLU_TANH) {
+        apply_clamped([](float gate, float linear) { return __fmul_rn(smm_gelu_tanh(gate), linear); });
     }
 }
 
@@ -231,7 +245,7 @@ static __device__ __forceinline__ void smm_finish_run(const smm_epilogue &epilog
         smm_scale_and_bias_run(epilogue, at, factor, x);
         smm_apply_input(epilogue.c, epilogue.half_n, at, x, [](float a, float b) { return __fadd_rn(a, b); });
         if (smm_is_gated(epilogue.activation)) {
-            smm_with_gate(epilogue.activation, [&](auto gate) { smm_gate_run(x, gate); });
+            smm_with_gate(epilogue.activation, epilogue.gate, [&](auto gate) { smm_gate_run(x, gate); });
             at.column /= 2;
             at.count /= 2;
         } else {

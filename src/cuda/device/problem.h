@@ -2,7 +2,7 @@
 #ifndef SMM_CUDA_DEVICE_PROBLEM_H
 #define SMM_CUDA_DEVICE_PROBLEM_H
 
-#include "core/layout.h"
+#include "core/formats.h"
 #include "scalemm.h"
 
 /// Whether the tiles follow from the sizes alone. A kernel can then find them before the preceding one has ended.
@@ -92,7 +92,7 @@ SMM_INLINE bool smm_equal_shares_pay(uint32_t length, uint32_t rounds, uint32_t 
            (length + 2) * tiles <= tallest * tiles + (rounds - 1) * parts;
 }
 
-/// For SMM_ACTIVATION_SWIGLU kernels work on B's two halves interleaved, so that each gate lies beside its partner.
+/// For SMM_GATING_HALVES kernels work on B's two halves interleaved, so that each gate lies beside its partner.
 /// This is the true column of such a tile column; `half_n` is 0 for every other activation.
 SMM_INLINE int32_t smm_true_column(int32_t half_n, int32_t column) {
     return half_n == 0 ? column : (column & 1) * half_n + (column >> 1);
@@ -116,6 +116,22 @@ typedef struct smm_group_factor {
 
 enum { SMM_GROUP_FACTORS = 5 };
 
+/// The constants of a gated activation. They let one unrolled body serve every form of SwiGLU, which is
+/// gate / (1 + 2^(exponent * gate)) * (partner + offset) after the clamp.
+typedef struct smm_gate {
+    float limit;
+    float exponent;
+    float offset;
+} smm_gate;
+
+SMM_INLINE smm_gate smm_gate_of(smm_activation activation, float gate_limit) {
+    const float log2_e = 1.4426950409F;
+    const bool is_oss = activation == SMM_ACTIVATION_SWIGLU_OSS;
+    const smm_gate gate = {smm_gate_limit(activation, gate_limit), is_oss ? -1.702F * log2_e : -log2_e,
+                           is_oss ? 1.0F : -0.0F};
+    return gate;
+}
+
 typedef struct smm_epilogue {
     void *d;
     smm_matrix d_layout;
@@ -136,6 +152,7 @@ typedef struct smm_epilogue {
     smm_epilogue_input bias;
     smm_epilogue_input c;
     const float *output_scale;
+    smm_gate gate;
 } smm_epilogue;
 
 #ifndef __CUDACC__

@@ -116,6 +116,7 @@ smm_epilogue smm_epilogue_of(const smm_gemm_desc *desc, const smm_deferred_scale
         .bias = smm_epilogue_input_of(&desc->bias, args->bias),
         .c = {c->type == SMM_TYPE_NONE ? NULL : args->c, c->row_stride, c->column_stride, c->group_stride, c->type},
         .output_scale = desc->has_output_scale ? args->output_scale : NULL,
+        .gate = smm_gate_of(desc->activation, desc->gate_limit),
     };
     add_multiplier(at.alpha, &desc->alpha, args->alpha, 2, &epilogue);
     add_multiplier(at.a, &deferred->a, args->a.scales, 3, &epilogue);

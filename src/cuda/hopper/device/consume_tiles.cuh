@@ -90,7 +90,7 @@ static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &
         smm_for_sums(work.rows, sums, [factor](float sum) { return __fmul_rn(sum, factor); });
     }
     if (smm_is_gated(activation)) {
-        smm_apply_gate(activation, work.rows, sums);
+        smm_apply_gate(params.epilogue, work.rows, sums);
         smm_store_rounded<true>(params, consumer, work, lap, sums);
     } else {
         smm_with_plain_activation(activation, [&](auto function) { smm_for_sums(work.rows, sums, function); });

@@ -48,7 +48,7 @@ static __device__ __forceinline__ void smm_apply_inputs(const Consumer &consumer
 
 /// Leaves a quad's two results in its first two sums. Unswapped they are in the thread's two rows, at column
 /// 4 * eight + lane % 4 of the narrowed tile. Swapped they are in its two rows of the eight, at smm_gated_column().
-static __device__ __forceinline__ void smm_apply_gate(smm_activation activation, int rows, Sums &sums) {
+static __device__ __forceinline__ void smm_apply_gate(const smm_epilogue &epilogue, int rows, Sums &sums) {
     if constexpr (kSwapped) {
         // A gate's partner lies four lanes on. The lanes trade, so that each has both for one of its two columns.
         const bool is_partner = smm_kept(smm_lane()) & 4;
@@ -62,7 +62,7 @@ static __device__ __forceinline__ void smm_apply_gate(smm_activation activation,
             }
         });
     }
-    smm_with_gate(activation, [&](auto gate) {
+    smm_with_gate(epilogue.activation, epilogue.gate, [&](auto gate) {
         smm_for_quads(rows, sums, [&](int, int, float *quad) {
             quad[0] = gate(quad[0], quad[1]);
             quad[1] = gate(quad[2], quad[3]);
