@@ -19,7 +19,7 @@ from scalemm._library import Form
 if torch.__version__ < "2.10.0a0":
     raise ImportError(f"PyTorch is version {torch.__version__} but scalemm needs 2.10 or later")
 
-_DTYPES = {name: getattr(torch, name) for name in (*OUTPUT_DTYPES, "float8_e8m0fnu", "uint8", "int32")}
+_DTYPES = {name: getattr(torch, name) for name in (*OUTPUT_DTYPES, "float8_e8m0fnu", "uint8", "int8", "int32")}
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Every tracer but torch.jit.trace is a dispatch mode: those of torch.compile and torch.export, make_fx, fake tensors.
 _dispatch_modes = torch._C._len_torch_dispatch_stack

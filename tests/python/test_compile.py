@@ -125,7 +125,7 @@ CALLS = {
     "mm_fp4": mm_fp4,
     "mm_mxfp8": mm_mxfp8,
     "grouped_gemm_nt_masked": masked_fp4,
-    "mxfp4_dequantize": lambda x, o: scalemm.mxfp4_dequantize(*scalemm.mxfp4_quantize(x)),
+    "mxfp4_dequantize": lambda x, o: scalemm.mxfp4_dequantize(*scalemm.mxfp4_quantize(x), to_host=False),
     "scale_layouts": scale_layouts,
     "deep_gemm_accumulates": into(lambda x, o, d: deep_gemm.fp8_gemm_nt(cast(x), o.fp8, d, c=d), F32),
     "deep_gemm_nn": into(lambda x, o, d: deep_gemm.bf16_gemm_nn(x, o.w.T, d)),

@@ -1,14 +1,30 @@
 """FlashInfer's GEMMs on NVFP4, MXFP4 and MXFP8."""
 
 import itertools
+import sys
+import types
 
 import pytest
 import torch
-from operands import BF16, F16, Type, check, check_groups, check_masked, int32, offsets, scaled, shuffle, store, tile
-
-import scalemm
+from operands import (
+    BF16,
+    F16,
+    Type,
+    check,
+    check_groups,
+    check_masked,
+    int32,
+    normal,
+    offsets,
+    scaled,
+    shuffle,
+    store,
+    tile,
+)
 from scalemm.cute_dsl.blockscaled_gemm import Sm100BlockScaledPersistentDenseGemmKernel, create_scale_factor_tensor
 from scalemm.cute_dsl.utils import get_cutlass_dtype, is_cute_dsl_available
+
+import scalemm
 
 ELEMENTS = {"float4_e2m1fn": Type.E2M1, "float8_e4m3fn": Type.E4M3, "float8_e5m2": Type.E5M2}
 MASKED_FORMATS = [
@@ -43,6 +59,55 @@ def test_typed_fp4_and_a_plain_alpha(device):
     a = scaled(device, (16, 64), "nvfp4")
     data, scales = a.data.view(torch.float4_e2m1fn_x2), tile(a.scales).view(torch.float8_e4m3fn)
     check(scalemm.mm_fp4(data, data.T, scales, scales, 0.5), a.values / 2, a.values, narrow=False)
+
+
+def test_a_row_major_fp4_weight_and_an_alpha_for_each_row(device):
+    a, b = scaled(device, (5, 64), "nvfp4"), scaled(device, (24, 64), "nvfp4")
+    alpha = torch.randn(5, device=device)
+    out = scalemm.mm_fp4(a.data, b.data.T.contiguous(), tile(a.scales), tile(b.scales), alpha, backend="any new one")
+    check(out, a.values, b.values, alpha=alpha[:, None], narrow=False)
+
+
+@pytest.mark.parametrize(("a_format", "b_format"), [("nvfp4",) * 2, ("mxfp4",) * 2, ("mxfp8", "mxfp4"), ("mxfp8",) * 2])
+def test_tgv_and_the_mixed_product(device, a_format, b_format):
+    a, b, bias = scaled(device, (5, 128), a_format), scaled(device, (24, 128), b_format), normal(device, 24, dtype=F16)
+    scales = [tile(each.scales).view(each.scales.dtype) for each in (a, b)]
+    out = scalemm.tgv_gemm_sm100(a.data, b.data.T, bias, False, None, *scales)
+    assert out.dtype == F16
+    check(out, a.values, b.values, add=[bias])
+    if a_format != b_format:
+        check(scalemm.mm_mxfp8_mxfp4(a.data, b.data.T, *scales, 2.0), 2 * a.values, b.values)
+
+
+def test_16_bit_rows_by_fp4_weights(device):
+    x, b, alpha = normal(device, 5, 96), scaled(device, (136, 96), "nvfp4"), torch.tensor([0.3], device=device)
+    prepared = scalemm.prepare_bf16_fp4_weights(b.data, tile(b.scales), alpha, backend="cute-dsl")
+    check(scalemm.mm_bf16_fp4(x, *prepared, backend="cute-dsl"), x, b.values, alpha=alpha, narrow=False)
+
+
+@pytest.mark.parametrize("format_", ["nvfp4", "mxfp4", "mxfp8"])
+def test_grouped_mm(device, format_):
+    rows = (5, 0, 129, 3)
+    a, b = scaled(device, (sum(rows), 128), format_), scaled(device, (4, 72, 128), format_)
+    call = scalemm.grouped_mm.grouped_mm_mxfp8 if format_ == "mxfp8" else scalemm.grouped_mm.grouped_mm_fp4
+    rest = tile(b.scales).view(4, 128, -1), offsets(device, rows)
+    settings = {"block_size": 32} if format_ == "mxfp4" else {}
+    check_groups(call(a.data, b.data, tile(a.scales), *rest, **settings), a.values, b.values, rows)
+    padded_for_each_group = torch.cat([tile(part) for part in a.scales.split(rows) if len(part)]).view(512, -1)
+    with pytest.raises(ValueError, match="must tile 137 rows as one matrix"):
+        call(a.data, b.data, padded_for_each_group, *rest, **settings)
+
+
+def test_the_types_of_an_installed_cute_are_given_and_taken(monkeypatch):
+    cutlass = types.SimpleNamespace(
+        **{name: type(name, (), {}) for name in ("Float4E2M1FN", "Float8E4M3FN", "BFloat16")}
+    )
+    monkeypatch.setitem(sys.modules, "cutlass", cutlass)
+    fp4, fp8, bf16 = map(get_cutlass_dtype, ("float4_e2m1fn", "float8_e4m3fn", "bfloat16"))
+    assert (fp4, fp8, bf16) == tuple(vars(cutlass).values())
+    sizes = (128, 128), (1, 1), 8, 8, 64, 1
+    assert Sm100BlockScaledPersistentDenseGemmKernel.can_implement(fp4, fp8, 16, bf16, *sizes, "k", "k", "n")
+    assert create_scale_factor_tensor(1, 8, 64, 16, fp8, "cpu")[2].dtype == torch.float8_e4m3fn
 
 
 def test_bmm_mxfp8(device):
@@ -150,7 +215,6 @@ def test_bad_dense_input(device):
         ({"a_descale": a.scales}, "a_descale holds 64 bytes but the 128x4 layout needs 1024"),
         ({"b_descale": tile(a.scales).repeat(2)[::2]}, "b_descale has shape .* without gaps"),
         ({"block_size": 32}, "block_size is 32 but must be 16 with use_nvfp4=True"),
-        ({"b": a.data.T.contiguous()}, "b has strides .* stride 1 along K"),
         ({"alpha": torch.ones(2, device=device)}, r"alpha has shape \(2,\)"),
         ({"out": torch.empty(8, 8, dtype=F16, device=device), "out_dtype": BF16}, "out has dtype torch.float16"),
     ]:
@@ -171,10 +235,11 @@ def test_bad_masked_input(device):
         ({"c_dtype": "bfloat16"}, "out has dtype float16 but must be bfloat16"),
         ({"out": out.permute(2, 0, 1)}, r"out has shape \(2, 8, 8\) but must have shape \(8, 8, 2\)"),
         ({"rhs": (lhs[0], lhs[1].contiguous())}, r"rhs\[1\] has shape .* but must have shape .* and strides"),
-        ({"mma_tiler_mn": (128,)}, "mma_tiler_mn"),
+        ({"sm_count": 0}, "sm_count is 0"),
         ({"tile": 1}, "tile is not an argument"),
     ]:
         with pytest.raises(ValueError, match=message):
             scalemm.grouped_gemm_nt_masked(**good | change)
-    with pytest.raises(NotImplementedError, match="dst_signals must be None"):
-        scalemm.grouped_gemm_nt_masked(**good, dst_signals=good["masked_m"])
+    for name in ("dst_signals", "activation_type", "a_per_token_scale"):
+        with pytest.raises(NotImplementedError, match=f"{name} must be None"):
+            scalemm.grouped_gemm_nt_masked(**good, **{name: good["masked_m"]})

@@ -15,6 +15,7 @@ from operands import (
     normal,
     offsets,
     scaled,
+    shuffle,
     values_of,
 )
 
@@ -159,6 +160,39 @@ def test_grouped_mm(device):
     a, b = scaled(device, (47, 96), "fp8").data, scaled(device, (3, 72, 96), "fp8", Type.E5M2).data
     out = scalemm.grouped_mm.grouped_mm_fp8(a, b, offsets(device, rows), alpha)
     check_groups(out, a, b, rows, alpha=alpha.expand(3))
+
+
+def test_mm_fp8_with_plain_and_prepared_weights(device):
+    a, b, alpha = (
+        scaled(device, (5, 256), "fp8").data,
+        scaled(device, (64, 256), "fp8").data,
+        torch.ones((), device=device) / 3,
+    )
+    prepared = scalemm.prepare_low_latency_gemm_weights(b, {})
+    assert_same_bits(prepared, shuffle(b).view(64, 2, 128).transpose(0, 1))
+    for weights in (b, prepared, prepared.view(torch.uint8).contiguous().view(b.dtype)):
+        check(scalemm.mm_fp8(a, weights, alpha), a, b, alpha=alpha)
+
+
+def test_bmm_with_a_bias(device):
+    a, bias, one = scaled(device, (2, 8, 32), "fp8").data, normal(device, 8), torch.ones((), device=device)
+    check(scalemm.bmm_fp8(a, a.mT, one, one, BF16, bias=bias), a, a, add=[bias])
+
+
+def test_batch_invariant_calls_give_a_row_the_same_bits(device):
+    a, b = dense_operands(device, 70, 128, 2048)
+    x, w, one = normal(device, 70, 2048), normal(device, 128, 2048), torch.ones((), device=device)
+    (q, scales), (weights, weight_scales) = scalemm.mxfp8_quantize(x), scalemm.mxfp8_quantize(w)
+    settings = {"backend": "auto", "batch_invariant": True}
+    for call in [
+        lambda m: scalemm.gemm_fp8_nt_groupwise(
+            a.data[:m], b.data, a.scales[:m], b.scales, "K", out_dtype=F32, **settings
+        ),
+        lambda m: scalemm.bmm_fp8(a.data[None, :m], b.data.T[None], one, one, F32, **settings)[0],
+        lambda m: scalemm.mm_bf16(x[:m], w.T, out_dtype=F32, **settings),
+        lambda m: scalemm.mm_mxfp8(q[:m], weights.T, scales, weight_scales, out_dtype=F32, **settings),
+    ]:
+        assert_same_bits(call(1), call(70)[:1])
 
 
 BAD_ARGUMENTS = [

@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 import torch
-from operands import BF16, E4M3, F16, F32, assert_same_bits, normal, shuffle, tile, values_of
+from operands import BF16, E4M3, F16, F32, assert_same_bits, int32, normal, shuffle, tile, values_of
+from scalemm.testing.utils import bench_gpu_time, bench_gpu_time_with_cudagraph, dequantize_fp8, quantize_fp8
 
 import scalemm
 from scalemm import SfLayout
-from scalemm.testing.utils import bench_gpu_time, bench_gpu_time_with_cudagraph, dequantize_fp8, quantize_fp8
 
 LINEAR = SfLayout.layout_linear
 E8M0 = torch.float8_e8m0fnu
@@ -102,6 +102,9 @@ def test_interleaving(device, shape):
     tiled = scalemm.block_scale_interleave(scales)
     assert_same_bits(tiled, tile(scales))
     assert_same_bits(scalemm.block_scale_deinterleave(tiled, shape), scales)
+    out = torch.empty_like(tiled, dtype=BF16)
+    assert scalemm.block_scale_interleave(scales.to(BF16), out=out) is out
+    assert_same_bits(out, tiled.to(BF16))
 
 
 @pytest.mark.parametrize("shape", [(160, 144), (32, 36), (64, 7), (0, 16), (32, 0)])
@@ -127,6 +130,120 @@ def test_mxfp8_pads_to_the_alignment(device):
         assert_same_bits(found, expected)
 
 
+def test_global_scales_of_other_dtypes_and_an_fp8_input(device):
+    x, scale = normal(device, 8, 64).to(E4M3), torch.tensor(96.0, dtype=BF16)
+    expected = scalemm.nvfp4_quantize((x.float() * (6 / 96)).half(), 96.0)
+    for found, wanted in zip(scalemm.nvfp4_quantize(x, scale), expected, strict=True):
+        assert_same_bits(found, wanted)
+
+
+def test_the_inverses_that_the_peer_has_give_values_on_the_cpu(device):
+    x = normal(device, 8, 64)
+    nv, mx4, mx8 = (
+        scalemm.nvfp4_quantize(x, 64.0),
+        scalemm.mxfp4_quantize(x, sfLayout=LINEAR),
+        scalemm.mxfp8_quantize(x),
+    )
+    mx4_values = scalemm.mxfp4_dequantize(*mx4, LINEAR, to_host=False)
+    assert mx4_values.device == x.device
+    for found, expected in [
+        (scalemm.e2m1_and_ufp8sf_scale_to_float(*nv, torch.tensor([1 / 64])), scalemm.nvfp4_dequantize(*nv, 64.0)),
+        (scalemm.e2m1_and_ufp8sf_scale_to_float(*mx4, torch.tensor([5.0]), 32, 0, False), mx4_values),
+        (scalemm.mxfp4_dequantize(*mx4, LINEAR), mx4_values),
+        (scalemm.mxfp4_dequantize_host(*mx4), mx4_values),
+        (scalemm.mxfp8_dequantize_host(mx8[0].view(torch.uint8), mx8[1]), scalemm.mxfp8_dequantize(*mx8)),
+    ]:
+        assert_same_bits(found, expected.cpu())
+
+
+def test_batched_and_masked_quantisers_tile_each_matrix(device):
+    x, masks, scale = normal(device, 2, 130, 96), int32(device, [130, 130]), torch.tensor([64.0], device=device)
+    apart = [torch.stack(parts) for parts in zip(*(scalemm.nvfp4_quantize(each, scale) for each in x), strict=True)]
+    data, scales = scalemm.nvfp4_batched_quantize(x, scale)
+    assert_same_bits(data, apart[0])
+    assert_same_bits(scales, apart[1].flatten(1))
+    data, scales = scalemm.mxfp8_grouped_quantize(x, masks)
+    for group, matrix in enumerate(x):
+        wanted_data, wanted_scales = scalemm.mxfp8_quantize(matrix, alignment=128)
+        assert_same_bits(data[..., group], wanted_data)
+        assert_same_bits(scales[..., group].permute(2, 4, 0, 1, 3).flatten(), wanted_scales)
+
+
+def test_gated_activations_alone_and_before_quantisers(device):
+    x, masks, scale = normal(device, 2, 5, 256), int32(device, [5, 5]), torch.tensor([64.0], device=device)
+    gate, up = x.double().chunk(2, -1)
+    functional, hidden = torch.nn.functional, scalemm.silu_and_mul(x)
+    torch.testing.assert_close(hidden, (functional.silu(gate) * up).to(BF16))
+    torch.testing.assert_close(scalemm.gelu_and_mul(x), (functional.gelu(gate) * up).to(BF16))
+    torch.testing.assert_close(scalemm.gelu_tanh_and_mul(x), (functional.gelu(gate, approximate="tanh") * up).to(BF16))
+    for fused, plain, args in [
+        (scalemm.silu_and_mul_nvfp4_quantize, scalemm.fp4_quantize, [scale]),
+        (scalemm.silu_and_mul_scaled_nvfp4_experts_quantize, scalemm.scaled_fp4_grouped_quantize, [masks, scale]),
+        (scalemm.silu_and_mul_mxfp8_experts_quantize, scalemm.mxfp8_grouped_quantize, [masks]),
+    ]:
+        for found, expected in zip(fused(x, *args), plain(hidden, *args), strict=True):
+            assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(E4M3, 448), (torch.int8, 127)])
+@pytest.mark.parametrize("group_size", [8, 64])
+def test_groups_of_a_token(device, dtype, largest, group_size):
+    x = normal(device, 5, 128) * torch.logspace(-4, 1, 5, device=device)[:, None]
+    expected = x.view(5, -1, group_size).abs().amax(-1).clamp(min=1e-3) / largest
+    data, scales = scalemm.per_token_group_quant_8bit(x, group_size, 1e-3, dtype, True, True)
+    assert (data.dtype, scales.stride()) == (dtype, (1, 8))
+    torch.testing.assert_close(scales, expected, rtol=1e-6, atol=0)
+    ideal = x / scales.repeat_interleave(group_size, 1)
+    torch.testing.assert_close(
+        data.float(), ideal, rtol=2**-4 if dtype == E4M3 else 1e-6, atol=1e-3 if dtype == E4M3 else 0.5
+    )
+    raised = scalemm.per_token_group_quant_8bit(x[None], group_size, 1e-3, dtype, scale_ue8m0=True)[1]
+    assert torch.equal(raised[0], expected.log2().ceil().exp2())
+
+
+@pytest.mark.parametrize("layout", SfLayout)
+def test_exact_arithmetic_changes_only_near_ties(device, layout, monkeypatch):
+    x = normal(device, 2, 32, 96, dtype=F32)
+    settings = {"sfLayout": layout, "do_shuffle": layout == SfLayout.layout_128x4}
+    expected = scalemm.nvfp4_quantize(x, 256.0, **settings)
+    monkeypatch.setenv("FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH", "1")
+    for found, wanted in zip(scalemm.nvfp4_quantize(x, 256.0, **settings), expected, strict=True):
+        assert_same_bits(found, wanted)
+
+
+@pytest.mark.parametrize(("mode", "power"), [("MAE", 1), ("MSE", 2)])
+def test_4_over_6_takes_the_scale_that_errs_less(device, mode, power, monkeypatch):
+    x, config = normal(device, 16, 128, dtype=F32), scalemm.NVFP44Over6Config(256, mode)
+    x[0, :32] = torch.tensor([6, 1, 1, 1] * 4 + [4, 3, 3, 3] * 4)
+    results = [scalemm.nvfp4_quantize(x, 64.0, LINEAR, nvfp4_4over6=each) for each in (config, None)]
+    better, plain = (
+        (scalemm.nvfp4_dequantize(*each, 64.0, LINEAR) - x).abs().pow(power).view(-1, 16).sum(1) for each in results
+    )
+    assert (better <= plain + 1e-6).all()
+    assert better[:2].tolist() == [0, 0] != plain[:2].tolist()
+    monkeypatch.setenv("FLASHINFER_NVFP4_4OVER6", "1")
+    monkeypatch.setenv("FLASHINFER_NVFP4_4OVER6_ERR_MODE", mode)
+    assert_same_bits(scalemm.nvfp4_quantize(x, 64.0, LINEAR)[1], results[0][1])
+    assert_same_bits(scalemm.nvfp4_batched_quantize(x[None], 64.0)[0][0], results[0][0])
+    assert_same_bits(scalemm.nvfp4_quantize(x, 64.0, LINEAR, nvfp4_4over6=None)[1], results[1][1])
+
+
+def test_a_global_scale_for_each_token(device):
+    x = normal(device, 32, 64, dtype=F32) * torch.logspace(-4, 4, 32, device=device)[:, None]
+    x[3] = 0
+    base = scalemm.make_nvfp4_global_scale(x, True)
+    data, scales, multipliers = scalemm.nvfp4_quantize(x, base, LINEAR, per_token_activation=True)
+    assert_same_bits(multipliers, x.abs().amax(1) * base)
+    for row in (0, 3, 31):
+        wanted = scalemm.nvfp4_quantize(x[row, None], scalemm.make_nvfp4_global_scale(x[row], False), LINEAR)
+        assert_same_bits(data[row], wanted[0][0])
+        assert_same_bits(scales[row], wanted[1][0])
+    named = {"expanded_idx_to_permuted_idx": int32(device, [31, -1, 0]), "out_scale": torch.tensor(2.0)}
+    found = scalemm.nvfp4_quantize(x, base, do_shuffle=True, per_token_activation=True, **named)[2]
+    multipliers[1:31] = 0
+    assert_same_bits(found, 2 * shuffle(multipliers[:, None]).flatten())
+
+
 def test_bad_input(device):
     x = normal(device, 8, 64)
     data, scales = scalemm.mxfp4_quantize(x)
@@ -138,7 +255,7 @@ def test_bad_input(device):
         (lambda: scalemm.nvfp4_quantize(x, None, 7), "the scale layout is 7"),
         (lambda: scalemm.mxfp4_dequantize(data, scales[:8]), "a_sf holds 32 bytes but the 128x4 layout needs 512"),
         (lambda: scalemm.block_scale_deinterleave(scales, (200, 2)), "swizzled_sf holds 512 bytes"),
-        (lambda: scalemm.block_scale_interleave(x), "unswizzled_sf has dtype bfloat16"),
+        (lambda: scalemm.block_scale_interleave(x.float()), "unswizzled_sf has dtype float32"),
         (lambda: quantize_fp8(x, (8, 2), (1, 128), "K"), r"scale_shape is \(8, 2\) but must be \(8, 1\)"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -187,14 +304,15 @@ def test_timers_run_the_function_for_each_repeat(timer, calls_a_repeat):
 @pytest.mark.parametrize(
     ("shape", "tile_shape"), [((5, 300), (1, 128)), ((2, 256, 256), (1, 128, 128)), ((9, 70), (4, 8))]
 )
-def test_quantize_fp8_follows_its_formula(device, shape, tile_shape, mode):
-    x = normal(device, *shape, dtype=torch.bfloat16) * torch.logspace(-6, 2, shape[-1], device=device).bfloat16()
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_quantize_fp8_follows_its_formula_in_the_dtype_of_its_input(device, shape, tile_shape, mode, dtype):
+    x = normal(device, *shape, dtype=dtype) * torch.logspace(-6, 2, shape[-1], device=device).to(dtype)
     grid = [-(-size // step) for size, step in zip(shape, tile_shape, strict=True)]
     data, scales = quantize_fp8(x, grid if mode == "K" else (*grid[:-2], grid[-1], grid[-2]), tile_shape, mode)
     assert scales.is_contiguous()
     scales = scales if mode == "K" else scales.mT
     for index in itertools.product(*map(range, grid)):
         tile = tuple(slice(i * step, (i + 1) * step) for i, step in zip(index, tile_shape, strict=True))
-        scale = (x[tile].float().abs().max().clamp(min=1e-4) / 448).log2().ceil().exp2()
+        scale = (x[tile].abs().max().clamp(min=1e-4) / x.new_tensor(448)).log2().ceil().exp2()
         assert scales[index] == scale
-        assert torch.equal(data[tile].float(), (x[tile].float() / (scale + 1e-8)).to(data.dtype).float())
+        assert torch.equal(data[tile].float(), (x[tile] / (scale + 1e-8)).clamp(-448, 448).to(data.dtype).float())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, overload
 
-from scalemm._checks import check_choice, check_count, choose
+from scalemm._checks import check_choice, choose
 from scalemm._forms import Type, type_named
 from scalemm._library import library_path, load_module
 
@@ -31,8 +31,6 @@ def _with_settings(
     check_choice("scale_granularity_m", scale_granularity_m, (1, 128))
     check_choice("scale_granularity_n", scale_granularity_n, (128,))
     check_choice("scale_granularity_k", scale_granularity_k, (128,))
-    check_choice("mma_sm", mma_sm, (1, 2))
-    check_count("num_threads", num_threads)
     modes = {mode: preset for (rows, mode), preset in _PRESETS.items() if rows == scale_granularity_m}
     return choose("scale_major_mode", scale_major_mode, modes)
 

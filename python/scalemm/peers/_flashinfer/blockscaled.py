@@ -2,27 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from math import prod
 
-from scalemm._arrays import DType, Tensor, as_tensor, dtype_name
-from scalemm._checks import ceil_div, check_choice, check_count, unpack_pair
-from scalemm._forms import FP4, FP8, Axes, Gemm, Grouping, Operand, RowOrder, ScaleLayout, Type, Types, type_named
-from scalemm._tracing import traceable
+from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of, half_dtype_of
+from scalemm._checks import check_choice, check_rank, choose
+from scalemm._forms import FP4, FP8, HALVES, Axes, Gemm, Grouping, Operand, RowOrder, ScaleLayout, Type, Types
+from scalemm.peers._flashinfer.bf16 import mm_bf16
+from scalemm.peers._flashinfer.calls import product, refuse
 from scalemm.peers._flashinfer.tiles import checked_group_tiles, checked_tiles
+from scalemm.peers._fp4 import with_k_fastest
 
-_BACKENDS = ("auto", "cudnn", "cutlass", "trtllm", "cute-dsl", "b12x")
-_NV_SCALES = Types.or_bytes(Type.E4M3)
+__all__ = [
+    "bmm_mxfp8",
+    "group_gemm_mxfp4_nt_groupwise",
+    "group_gemm_mxfp8_mxfp4_nt_groupwise",
+    "group_gemm_nvfp4_nt_groupwise",
+    "grouped_mm_fp4",
+    "grouped_mm_mxfp8",
+    "mm_bf16_fp4",
+    "mm_fp4",
+    "mm_mxfp8",
+    "mm_mxfp8_mxfp4",
+    "prepare_bf16_fp4_weights",
+    "tgv_gemm_sm100",
+]
+
+NV_SCALES = Types.or_bytes(Type.E4M3)
 # Some callers hold e8m0 bytes in an e4m3 tensor, the only one-byte float of older PyTorch.
-_MX_SCALES = Types.or_bytes(Type.E8M0, recast=True)
+MX_SCALES = Types.or_bytes(Type.E8M0, recast=True)
+_FORMATS = {"nvfp4": (FP4, NV_SCALES, 16), "mxfp4": (FP4, MX_SCALES, 32), "mxfp8": (FP8, MX_SCALES, 32)}
+_K_AXES = {Axes.ROWS_FIRST: -1, Axes.COLUMNS_FIRST: -2, Axes.GROUPS_LAST: 1}
 
 
-def _tiled(name: str, types: Types, scale_name: str, scale_types: Types, block: int) -> Operand:
+def tiled(name: str, types: Types, scale_name: str, scale_types: Types, block: int) -> Operand:
     return Operand(name, types, scale_name, scale_types, 1, block, ScaleLayout.TILED_128X4)
 
 
-def _run(
+def run_tiled(
     form: Gemm,
     out: Tensor | None,
     out_dtype: DType | None,
@@ -33,32 +51,36 @@ def _run(
     counts: Tensor | None = None,
     *rest: Tensor | None,
 ) -> Tensor:
+    """`Gemm.run` for operands whose scales are tiled."""
     if form.a.scale_layout == ScaleLayout.TILED_128X4_PER_GROUP:
         a_scales = checked_group_tiles(form.a, a, a_scales, counts)
-    else:
-        a_scales = checked_tiles(form.a, a, a_scales)
+    else:  # Among grouped rows, spare scales may be the padding of each group.
+        a_scales = checked_tiles(form.a, a, a_scales, form.grouping != Grouping.OFFSETS)
+    if form.a.types.allowed == FP4.allowed:
+        a = with_k_fastest(a, _K_AXES[form.a.axes])
+    if form.b.types.allowed == FP4.allowed:
+        b = with_k_fastest(b, _K_AXES[form.b.axes])
     return form.run(out, out_dtype, a, b, a_scales, checked_tiles(form.b, b, b_scales), counts, *rest)
 
 
-def _dense(types: Types, scale_types: Types, block: int, a_is_8x4: bool, backend: str) -> Gemm:
-    check_choice("backend", backend, _BACKENDS)
-    a = _tiled("a", types, "a_descale", scale_types, block)
-    b = _tiled("b", types, "b_descale", scale_types, block)
-    return Gemm(
-        replace(a, scale_layout=ScaleLayout.TILED_8X4) if a_is_8x4 else a,
-        replace(b, axes=Axes.COLUMNS_FIRST, row_order=RowOrder(backend == "trtllm")),
-    )
+def _operand(name: str, scale_suffix: str, format: str) -> Operand:
+    types, scale_types, block = _FORMATS[format]
+    return tiled(name, types, f"{name}_{scale_suffix}", scale_types, block)
 
 
 @cache
-def _mm_fp4(block_size: int, a_is_8x4: bool, backend: str, use_nvfp4: bool) -> Gemm:
-    needed = 16 if use_nvfp4 else 32
-    if block_size != needed:
-        raise ValueError(f"block_size is {block_size!r} but must be {needed} with use_nvfp4={use_nvfp4}")
-    return _dense(FP4, _NV_SCALES if use_nvfp4 else _MX_SCALES, block_size, a_is_8x4, backend)
+def _dense(
+    a_format: str, b_format: str, batch_invariant: bool = False, a_is_8x4: bool = False, b_is_shuffled: bool = False
+) -> Gemm:
+    a, b = _operand("a", "descale", a_format), _operand("b", "descale", b_format)
+    return Gemm(
+        replace(a, scale_layout=ScaleLayout.TILED_8X4) if a_is_8x4 else a,
+        replace(b, axes=Axes.COLUMNS_FIRST, row_order=RowOrder(b_is_shuffled)),
+        batch_invariant=batch_invariant,
+    )
 
 
-@traceable
+@product
 def mm_fp4(
     a: Tensor,
     b: Tensor,
@@ -73,23 +95,23 @@ def mm_fp4(
     use_nvfp4: bool = True,
     enable_pdl: bool = True,
     *,
+    batch_invariant: bool = False,
     skip_check: bool = False,
 ) -> Tensor:
     """`alpha * a @ b` for NVFP4 or MXFP4 `a` (M, K/2) and column-major `b` (K/2, N).
 
     Scales are 128x4 buffers of any shape; `use_8x4_sf_layout` applies to `a_descale` alone. With `backend="trtllm"`,
-    `b` and its scales are row-shuffled, as `nvfp4_quantize(..., do_shuffle=True)` leaves them.
+    `b` and its scales are row-shuffled, as `nvfp4_quantize(..., do_shuffle=True)` leaves them. `alpha` is one value,
+    or one for each row.
     """
-    form = _mm_fp4(block_size, use_8x4_sf_layout, backend, use_nvfp4)
-    return _run(form, out, out_dtype, a, b, a_descale, b_descale, None, as_tensor(alpha, a))
+    format = "nvfp4" if use_nvfp4 else "mxfp4"
+    if block_size != _FORMATS[format][2]:
+        raise ValueError(f"block_size is {block_size!r} but must be {_FORMATS[format][2]} with use_nvfp4={use_nvfp4}")
+    form = _dense(format, format, batch_invariant, use_8x4_sf_layout, backend == "trtllm")
+    return run_tiled(form, out, out_dtype, a, b, a_descale, b_descale, None, as_tensor(alpha, a))
 
 
-@cache
-def _mm_mxfp8(a_is_8x4: bool, backend: str) -> Gemm:
-    return _dense(FP8, _MX_SCALES, 32, a_is_8x4, backend)
-
-
-@traceable
+@product
 def mm_mxfp8(
     a: Tensor,
     b: Tensor,
@@ -100,6 +122,7 @@ def mm_mxfp8(
     use_8x4_sf_layout: bool = False,
     backend: str = "auto",
     *,
+    batch_invariant: bool = False,
     skip_check: bool = False,
 ) -> Tensor:
     """`a @ b` for MXFP8 `a` (M, K) and `b` (K, N), with flat tiled scales. Other arguments are as in `mm_fp4`."""
@@ -107,17 +130,95 @@ def mm_mxfp8(
         # Linear scales can have just as many bytes, and would be misread without a sign.
         if getattr(scales, "ndim", 1) != 1:
             raise ValueError(f"{name} has shape {tuple(scales.shape)} but must be a flat buffer of tiled scales")
-    return _run(_mm_mxfp8(use_8x4_sf_layout, backend), out, out_dtype, a, b, a_descale, b_descale)
+    form = _dense("mxfp8", "mxfp8", batch_invariant, use_8x4_sf_layout, backend == "trtllm")
+    return run_tiled(form, out, out_dtype, a, b, a_descale, b_descale)
 
 
-@cache
-def _bmm_mxfp8(backend: str) -> Gemm:
-    check_choice("backend", backend, ("auto", "cudnn", "cutlass"))
-    b = replace(_tiled("B", FP8, "B_scale", _MX_SCALES, 32), axes=Axes.COLUMNS_FIRST)
-    return Gemm(_tiled("A", FP8, "A_scale", _MX_SCALES, 32), b, Grouping.BATCHED)
+@product
+def mm_mxfp8_mxfp4(
+    a: Tensor,
+    b: Tensor,
+    a_descale: Tensor,
+    b_descale: Tensor,
+    alpha: Tensor | float | None = None,
+    out_dtype: DType | None = None,
+    out: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
+    enable_pdl: bool | None = None,
+    skip_check: bool = False,
+) -> Tensor:
+    """`mm_fp4` for MXFP8 `a` (M, K) and MXFP4 `b` (K/2, N)."""
+    form = _dense("mxfp8", "mxfp4", batch_invariant)
+    return run_tiled(form, out, out_dtype, a, b, a_descale, b_descale, None, as_tensor(alpha, a))
 
 
-@traceable
+@product
+def tgv_gemm_sm100(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    pdl: bool = False,
+    out: Tensor | None = None,
+    a_descale: Tensor | None = None,
+    b_descale: Tensor | None = None,
+    *,
+    skip_check: bool = False,
+) -> Tensor:
+    """`a @ b + bias` for 16-bit operands, or for MX or NVFP4 ones with 128x4 scales. e4m3 scales mean NVFP4."""
+    if a_descale is None and b_descale is None:
+        return mm_bf16(a, b, bias, out=out, out_dtype=half_dtype_of(a) if out is None else None)
+    a_is_fp8, b_is_fp8 = (dtype_name(getattr(each, "dtype", None)).startswith("float8") for each in (a, b))
+    scale_dtype = dtype_name(getattr(a_descale, "dtype", None))
+    if not (a_is_fp8 or b_is_fp8):  # Bytes would not say which format they scale.
+        check_choice("the dtype of a_descale", scale_dtype, ("float8_e4m3fn", "float8_e8m0fnu"))
+    fp4 = "mxfp4" if a_is_fp8 or b_is_fp8 or scale_dtype == "float8_e8m0fnu" else "nvfp4"
+    form = _dense("mxfp8" if a_is_fp8 else fp4, "mxfp8" if b_is_fp8 else fp4)
+    out_dtype = half_dtype_of(bias) if out is None else None
+    return run_tiled(form, out, out_dtype, a, b, a_descale, b_descale, None, None, bias)
+
+
+_BF16_FP4 = Gemm(Operand("a", HALVES), _operand("b", "descale", "nvfp4"))
+
+
+def prepare_bf16_fp4_weights(
+    b: Tensor, b_descale: Tensor, alpha: Tensor | None = None, *, backend: str = "auto", block_size: int = 16
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """What `mm_bf16_fp4` takes for the results of `nvfp4_quantize`. The kernels read those as they are."""
+    check_choice("block_size", block_size, (16,))
+    framework_of(b, "b")
+    check_rank("b", b, 2)
+    return with_k_fastest(b, -1), b_descale, alpha
+
+
+@product
+def mm_bf16_fp4(
+    a: Tensor,
+    b: Tensor,
+    b_descale: Tensor,
+    alpha: Tensor | float | None = None,
+    *,
+    backend: str = "auto",
+    out_dtype: DType | None = None,
+    out: Tensor | None = None,
+    block_size: int = 16,
+    enable_pdl: bool = True,
+    skip_check: bool = False,
+) -> Tensor:
+    """`alpha * a @ b.T` for 16-bit `a` (M, K) and NVFP4 `b` (N, K/2) with 128x4 scales, by default in `a`'s dtype."""
+    check_choice("block_size", block_size, (16,))
+    if out is None and out_dtype is None:
+        out_dtype = half_dtype_of(a)
+    scales = checked_tiles(_BF16_FP4.b, b, b_descale)
+    return _BF16_FP4.run(out, out_dtype, a, with_k_fastest(b, -1), None, scales, None, as_tensor(alpha, a))
+
+
+_BMM_MXFP8 = Gemm(
+    _operand("A", "scale", "mxfp8"), replace(_operand("B", "scale", "mxfp8"), axes=Axes.COLUMNS_FIRST), Grouping.BATCHED
+)
+
+
+@product
 def bmm_mxfp8(
     A: Tensor,
     B: Tensor,
@@ -126,6 +227,7 @@ def bmm_mxfp8(
     dtype: DType,
     out: Tensor | None = None,
     backend: str = "auto",
+    out_scale: Tensor | None = None,
     *,
     skip_check: bool = False,
 ) -> Tensor:
@@ -133,20 +235,17 @@ def bmm_mxfp8(
 
     Scales are 128x4 tiles: of each matrix by itself, or of the batch as one matrix, as `mxfp8_quantize` makes them.
     """
-    return _run(_bmm_mxfp8(backend), out, dtype, A, B, A_scale, B_scale)
+    refuse("quantise a 16-bit result with mxfp8_quantize", {"out_scale": out_scale}, {"out_scale": None})
+    return run_tiled(_BMM_MXFP8, out, dtype, A, B, A_scale, B_scale)
 
 
 @cache
-def _offset_grouped(is_nvfp4: bool, mma_sm: int, tile_m: int, tile_n: int, tile_k: int) -> Gemm:
-    check_choice("mma_sm", mma_sm, (1, 2))
-    for name, size in (("tile_m", tile_m), ("tile_n", tile_n), ("tile_k", tile_k)):
-        check_count(name, size)
-    a_types, scale_types, block = (FP4, _NV_SCALES, 16) if is_nvfp4 else (FP8, _MX_SCALES, 32)
-    a = replace(_tiled("a", a_types, "a_scale", scale_types, block), scale_layout=ScaleLayout.TILED_128X4_PER_GROUP)
-    return Gemm(a, _tiled("b", FP4, "b_scale", scale_types, block), Grouping.OFFSETS)
+def _grouped(a_format: str, b_format: str, scale_suffix: str, a_layout: ScaleLayout) -> Gemm:
+    a = replace(_operand("a", scale_suffix, a_format), scale_layout=a_layout)
+    return Gemm(a, _operand("b", scale_suffix, b_format), Grouping.OFFSETS)
 
 
-@traceable
+@product
 def group_gemm_mxfp8_mxfp4_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -167,15 +266,14 @@ def group_gemm_mxfp8_mxfp4_nt_groupwise(
 
     Each group's scales are a 128x4 buffer; in `a_scale` it starts at row `(m_indptr[g] + 127 * g) // 128 * 128`.
     """
-    return _run(
-        _offset_grouped(False, mma_sm, tile_m, tile_n, tile_k), out, out_dtype, a, b, a_scale, b_scale, m_indptr
-    )
+    form = _grouped("mxfp8", "mxfp4", "scale", ScaleLayout.TILED_128X4_PER_GROUP)
+    return run_tiled(form, out, out_dtype, a, b, a_scale, b_scale, m_indptr)
 
 
 group_gemm_mxfp4_nt_groupwise = group_gemm_mxfp8_mxfp4_nt_groupwise
 
 
-@traceable
+@product
 def group_gemm_nvfp4_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -193,112 +291,48 @@ def group_gemm_nvfp4_nt_groupwise(
     skip_check: bool = False,
 ) -> Tensor:
     """As `group_gemm_mxfp8_mxfp4_nt_groupwise`, for two NVFP4 operands and with an `alpha` for each group."""
-    form = _offset_grouped(True, 1, tile_m, tile_n, tile_k)
-    return _run(form, out, out_dtype, a, b, a_scale, b_scale, m_indptr, as_tensor(alpha, a))
+    if prod(getattr(alpha, "shape", ())) == 0:
+        alpha = None
+    form = _grouped("nvfp4", "nvfp4", "scale", ScaleLayout.TILED_128X4_PER_GROUP)
+    return run_tiled(form, out, out_dtype, a, b, a_scale, b_scale, m_indptr, as_tensor(alpha, a))
 
 
-_MASKED_BLOCKS = {
-    (Type.E2M1, Type.E4M3): (16,),
-    (Type.E2M1, Type.E8M0): (16, 32),
-    (Type.E4M3, Type.E8M0): (32,),
-    (Type.E5M2, Type.E8M0): (32,),
-}
-
-
-@cache
-def masked_form(
-    ab_dtype: DType,
-    sf_dtype: DType,
-    c_dtype: DType,
-    sf_vec_size: int,
-    sm_count: int | None,
-    mma_tiler_mn: tuple[int, ...],
-    cluster_shape_mn: tuple[int, ...],
-) -> Gemm:
-    element = type_named("ab_dtype", ab_dtype, Type.E2M1, Type.E4M3, Type.E5M2)
-    scale = type_named("sf_dtype", sf_dtype, Type.E4M3, Type.E8M0)
-    output = type_named("c_dtype", c_dtype, Type.F16, Type.BF16, Type.F32, Type.E4M3, Type.E5M2)
-    if sf_vec_size not in _MASKED_BLOCKS.get((element, scale), ()):
-        raise ValueError(
-            f"ab_dtype {ab_dtype!r}, sf_dtype {sf_dtype!r} and sf_vec_size {sf_vec_size!r} do not go together: FP4 "
-            "takes e4m3 scales for 16 elements or e8m0 scales for 16 or 32, and FP8 takes e8m0 scales for 32"
-        )
-    if sm_count is not None:
-        check_count("sm_count", sm_count)
-    for name, pair in (("mma_tiler_mn", mma_tiler_mn), ("cluster_shape_mn", cluster_shape_mn)):
-        if len(pair) != 2 or not all(isinstance(size, int) and size > 0 for size in pair):
-            raise ValueError(f"{name} is {pair} but must be two positive integers")
-    types, scale_types = Types.or_bytes(element, recast=True), Types.or_bytes(scale, recast=True)
-    a, b = (
-        replace(_tiled(f"{side}[0]", types, f"{side}[1]", scale_types, sf_vec_size), axes=Axes.GROUPS_LAST)
-        for side in ("lhs", "rhs")
-    )
-    out_types = Types.or_bytes(output, recast=True) if output in (Type.E4M3, Type.E5M2) else Types.of(output)
-    return Gemm(a, b, Grouping.MASKED, "masked_m", "out", out_types, Axes.GROUPS_LAST, sm_limit=sm_count or 0)
-
-
-def groups_last(tensor: Tensor, axes: Sequence[int] = (1, 2, 0)) -> Tensor:
-    return tensor.permute(axes) if hasattr(tensor, "permute") else tensor.transpose(axes)
-
-
-def six_axis_view(tiles: Tensor, groups: int, rows: int, blocks: int) -> Tensor:
-    """Each group's 128x4 buffer, in the shape that `grouped_gemm_nt_masked` documents."""
-    return groups_last(tiles.reshape(groups, ceil_div(rows, 128), ceil_div(blocks, 4), 32, 4, 4), (3, 4, 1, 5, 2, 0))
-
-
-_UNSUPPORTED_KEYWORDS = {
-    "topk_weights": None,
-    "idx_src_info": None,
-    "rank_src_info": None,
-    "out_ptrs": None,
-    "dst_signals": None,
-    "barrier_flag_local": None,
-    "barrier_flag_multicast": None,
-    "num_ranks": 0,
-    "is_combine_fusion": False,
-    "is_swap_ab": False,
-}
-
-
-def _refuse_keywords(keywords: dict[str, object]) -> None:
-    for name, value in keywords.items():
-        if name not in _UNSUPPORTED_KEYWORDS:
-            raise ValueError(f"{name} is not an argument of grouped_gemm_nt_masked")
-        default = _UNSUPPORTED_KEYWORDS[name]
-        if value is not default and not (isinstance(value, int) and value == default):
-            raise NotImplementedError(f"{name} must be {default}: scalemm has no fused signalling or combine step")
-
-
-@traceable
-def grouped_gemm_nt_masked(
-    lhs: Sequence[Tensor],
-    rhs: Sequence[Tensor],
-    out: Tensor,
-    masked_m: Tensor,
+@product
+def grouped_mm_mxfp8(
+    a: Tensor,
+    b: Tensor,
+    a_descale: Tensor,
+    b_descale: Tensor,
+    m_indptr: Tensor,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
     *,
-    ab_dtype: str,
-    sf_dtype: str,
-    c_dtype: str,
-    sf_vec_size: int,
-    sm_count: int | None = None,
-    mma_tiler_mn: Sequence[int] = (128, 128),
-    cluster_shape_mn: Sequence[int] = (1, 1),
-    alpha: Tensor | None = None,
-    alpha_dtype: str | None = None,
-    **kwargs: object,
+    backend: str = "cudnn",
+    tactic: object = -1,
+    skip_check: bool = False,
 ) -> Tensor:
-    """Sets `out[i, :, g]` to `alpha[g] * A[i, :, g] @ B[:, :, g].T` for each `i < masked_m[g]`, and returns `out`.
+    """`grouped_mm_bf16` for MXFP8. `a_descale` is the 128x4 buffer of the whole of `a`, with no padding for groups."""
+    form = _grouped("mxfp8", "mxfp8", "descale", ScaleLayout.TILED_128X4)
+    return run_tiled(form, out, out_dtype, a, b, a_descale, b_descale, m_indptr)
 
-    `lhs` is (A, its scales) and `rhs` is (B, its scales). The group axis is last in every shape, and each group's
-    scales are one 128x4 buffer. The dtype names say what the bytes of any one-byte tensor mean.
-    """
-    if kwargs:
-        _refuse_keywords(kwargs)
-    form = masked_form(ab_dtype, sf_dtype, c_dtype, sf_vec_size, sm_count, tuple(mma_tiler_mn), tuple(cluster_shape_mn))
-    (a, a_scales), (b, b_scales) = unpack_pair("lhs", lhs), unpack_pair("rhs", rhs)
-    if out is None:
-        raise ValueError("out is None but must be a tensor")
-    alpha = as_tensor(alpha, a)
-    if alpha is not None and alpha_dtype is not None and dtype_name(alpha.dtype) != dtype_name(alpha_dtype):
-        raise ValueError(f"alpha_dtype is {alpha_dtype!r} but must be the dtype of alpha, {alpha.dtype}")
-    return _run(form, out, None, a, b, a_scales, b_scales, masked_m, alpha)
+
+@product
+def grouped_mm_fp4(
+    a: Tensor,
+    b: Tensor,
+    a_descale: Tensor,
+    b_descale: Tensor,
+    m_indptr: Tensor,
+    alpha: Tensor | float | None = None,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+    block_size: int = 16,
+    *,
+    backend: str = "cudnn",
+    tactic: object = -1,
+    skip_check: bool = False,
+) -> Tensor:
+    """As `grouped_mm_mxfp8`, times `alpha`, for NVFP4, or for MXFP4 with a `block_size` of 32."""
+    format = choose("block_size", block_size, {16: "nvfp4", 32: "mxfp4"})
+    form = _grouped(format, format, "descale", ScaleLayout.TILED_128X4)
+    return run_tiled(form, out, out_dtype, a, b, a_descale, b_descale, m_indptr, as_tensor(alpha, a))

@@ -7,41 +7,65 @@ from dataclasses import replace
 from functools import cache
 
 from scalemm._arrays import DType, Tensor, as_tensor, framework_of, half_dtype_of, strides_of
-from scalemm._checks import ceil_div, check_blocks, check_choice, check_rank, choose, round_up
-from scalemm._forms import F32, FP8, HALVES, NOTHING, Axes, Gemm, Grouping, Operand, ScaleOrder, ScaleRule, Type
-from scalemm._tracing import traceable
+from scalemm._checks import ceil_div, check_blocks, check_rank, choose, round_up
+from scalemm._forms import (
+    F32,
+    FP8,
+    HALVES,
+    NOTHING,
+    Axes,
+    Gemm,
+    Grouping,
+    Operand,
+    RowOrder,
+    ScaleOrder,
+    ScaleRule,
+    Type,
+)
+from scalemm.peers._flashinfer.calls import batch_invariant_form, product
+from scalemm.peers._flashinfer.layouts import shuffle_matrix_a
+
+__all__ = [
+    "batch_deepgemm_fp8_nt_groupwise",
+    "bmm_fp8",
+    "fp8_blockscale_gemm",
+    "fp8_blockscale_gemm_sm90",
+    "gemm_fp8_nt_blockscaled",
+    "gemm_fp8_nt_groupwise",
+    "group_deepgemm_fp8_nt_groupwise",
+    "group_gemm_fp8_nt_groupwise",
+    "group_gemm_fp8_nt_groupwise_contiguous",
+    "grouped_mm_fp8",
+    "mm_fp8",
+    "prepare_low_latency_gemm_weights",
+]
 
 # Without a mode the shape decides, and a square one is refused.
 _MODES = {"K": ScaleOrder.K, "MN": ScaleOrder.MN, None: ScaleOrder.SQUARE_REFUSED}
 
 
-def _block_operands(granularity: tuple[int, ...], a_order: ScaleOrder, b_order: ScaleOrder) -> tuple[Operand, Operand]:
+def _block_operands(granularity: tuple[int, ...], order: ScaleOrder) -> tuple[Operand, Operand]:
     check_blocks("scale_granularity_mnk", granularity, 3)
     block_m, block_n, block_k = granularity
     return (
-        Operand("a", FP8, "a_scale", F32, block_m, block_k, scale_order=a_order),
-        Operand("b", FP8, "b_scale", F32, block_n, block_k, scale_order=b_order),
+        Operand("a", FP8, "a_scale", F32, block_m, block_k, scale_order=order),
+        Operand("b", FP8, "b_scale", F32, block_n, block_k, scale_order=order),
     )
 
 
 @cache
-def _groupwise(grouping: Grouping, mode: str | None, granularity: tuple[int, ...]) -> Gemm:
+def _groupwise(
+    grouping: Grouping, mode: str | None, granularity: tuple[int, ...], batch_invariant: bool = False
+) -> Gemm:
     order = choose("scale_major_mode", mode, _MODES)
-    return Gemm(*_block_operands(granularity, order, order), grouping)
+    return Gemm(*_block_operands(granularity, order), grouping, batch_invariant=batch_invariant)
 
 
-def _run_groupwise(
-    grouping: Grouping,
-    mode: str | None,
-    granularity: Sequence[int],
-    out: Tensor,
-    dtype: DType,
-    a: Tensor,
-    *rest: Tensor,
-) -> Tensor:
-    form = _groupwise(grouping, mode, tuple(granularity))
+def _run_in_mode(form: Gemm, mode: str | None, out: Tensor | None, dtype: DType, a: Tensor, *rest: Tensor) -> Tensor:
     if getattr(a, "ndim", 0) == 2 and a.shape[1] <= form.a.block_k:  # Both modes then have the same bytes.
-        form = _groupwise(grouping, None, tuple(granularity))
+        form = _groupwise(
+            form.grouping, None, (form.a.block_rows, form.b.block_rows, form.a.block_k), form.batch_invariant
+        )
     try:
         return form.run(out, dtype, a, *rest)
     except ValueError as error:
@@ -69,7 +93,7 @@ def _by_memory_order(operand: Operand, data: Tensor, scales: Tensor, fast_axis: 
     )
 
 
-@traceable
+@product
 def gemm_fp8_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -82,6 +106,7 @@ def gemm_fp8_nt_groupwise(
     out_dtype: DType | None = None,
     backend: str = "cutlass",
     *,
+    batch_invariant: bool = False,
     skip_check: bool = False,
 ) -> Tensor:
     """`a @ b.T` for FP8 `a` (M, K) and `b` (N, K), each with an f32 scale for every block.
@@ -92,13 +117,13 @@ def gemm_fp8_nt_groupwise(
     """
     by_memory_order = backend == "trtllm" and scale_major_mode in ("MN", None)
     mode = "K" if by_memory_order or (backend == "cutile" and scale_major_mode is None) else scale_major_mode
+    form = _groupwise(Grouping.DENSE, mode, tuple(scale_granularity_mnk), batch_invariant)
     if by_memory_order:
-        form = _groupwise(Grouping.DENSE, mode, tuple(scale_granularity_mnk))
         a_scale, b_scale = _by_memory_order(form.a, a, a_scale, 0), _by_memory_order(form.b, b, b_scale, 1)
-    out_dtype = out_dtype if out is None else None
-    return _run_groupwise(Grouping.DENSE, mode, scale_granularity_mnk, out, out_dtype, a, b, a_scale, b_scale)
+    return _run_in_mode(form, mode, out, out_dtype if out is None else None, a, b, a_scale, b_scale)
 
 
+@product
 def gemm_fp8_nt_blockscaled(
     a: Tensor,
     b: Tensor,
@@ -115,7 +140,7 @@ def gemm_fp8_nt_blockscaled(
     return gemm_fp8_nt_groupwise(a, b, a_scale, b_scale, scale_major_mode, mma_sm, (128, 128, 128), out, out_dtype)
 
 
-@traceable
+@product
 def group_gemm_fp8_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -128,6 +153,7 @@ def group_gemm_fp8_nt_groupwise(
     out: Tensor | None = None,
     out_dtype: DType | None = None,
     backend: str = "trtllm",
+    segment_alignment: int = 1,
     *,
     skip_check: bool = False,
 ) -> Tensor:
@@ -135,16 +161,16 @@ def group_gemm_fp8_nt_groupwise(
 
     Groups may have any size. Rows of no group are left alone in a given `out`, and are zero in a new one.
     """
-    operands = a, b, a_scale, b_scale, m_indptr
-    return _run_groupwise(Grouping.OFFSETS, scale_major_mode, scale_granularity_mnk, out, out_dtype, *operands)
+    form = _groupwise(Grouping.OFFSETS, scale_major_mode, tuple(scale_granularity_mnk))
+    return _run_in_mode(form, scale_major_mode, out, out_dtype, a, b, a_scale, b_scale, m_indptr)
 
 
 @cache
 def _deepgemm(grouping: Grouping, counts_name: str, granularity: tuple[int, ...]) -> Gemm:
-    return Gemm(*_block_operands(granularity, ScaleOrder.K, ScaleOrder.K), grouping, counts_name)
+    return Gemm(*_block_operands(granularity, ScaleOrder.K), grouping, counts_name)
 
 
-@traceable
+@product
 def group_deepgemm_fp8_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -162,7 +188,26 @@ def group_deepgemm_fp8_nt_groupwise(
     return form.run(out, out_dtype, a, b, a_scale, b_scale, m_indices)
 
 
-@traceable
+@product
+def group_gemm_fp8_nt_groupwise_contiguous(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    m_indices: Tensor,
+    scale_granularity_mnk: Sequence[int] = (1, 128, 128),
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+    validate_indices: bool = False,
+    *,
+    skip_check: bool = False,
+) -> Tensor:
+    """`group_deepgemm_fp8_nt_groupwise`, where `out` overrides `out_dtype`. Indices may come in any order."""
+    out_dtype = out_dtype if out is None else None
+    return group_deepgemm_fp8_nt_groupwise(a, b, a_scale, b_scale, m_indices, scale_granularity_mnk, out, out_dtype)
+
+
+@product
 def batch_deepgemm_fp8_nt_groupwise(
     a: Tensor,
     b: Tensor,
@@ -173,6 +218,7 @@ def batch_deepgemm_fp8_nt_groupwise(
     scale_granularity_mnk: Sequence[int] = (1, 128, 128),
     out: Tensor | None = None,
     out_dtype: DType | None = None,
+    backend: str = "deepgemm",
     *,
     skip_check: bool = False,
 ) -> Tensor:
@@ -181,14 +227,40 @@ def batch_deepgemm_fp8_nt_groupwise(
     return form.run(out, out_dtype, a, b, a_scale, b_scale, masked_m, None, None, None, None, None, None, expected_m)
 
 
-@cache
-def _bmm(backend: str) -> Gemm:
-    check_choice("backend", backend, ("cublas", "cudnn", "cutlass", "cute-dsl", "auto"))
-    b = Operand("B", FP8, "B_scale", F32, axes=Axes.COLUMNS_FIRST)
-    return Gemm(Operand("A", FP8, "A_scale", F32), b, Grouping.BATCHED)
+_BMM = Gemm(
+    Operand("A", FP8, "A_scale", F32), Operand("B", FP8, "B_scale", F32, axes=Axes.COLUMNS_FIRST), Grouping.BATCHED
+)
+_GROUPED_MM = Gemm(Operand("a", FP8), Operand("b", FP8), Grouping.OFFSETS)
+_MM, _SHUFFLED_MM = (Gemm(Operand("a", FP8), Operand("b", FP8, row_order=order)) for order in RowOrder)
 
 
-@traceable
+def prepare_low_latency_gemm_weights(w: Tensor, permutation_indices_cache: object) -> Tensor:
+    """FP8 `w` (N, K) with its rows shuffled, as (K / 128, N, 128). It is a view, which `mm_fp8` reads in place."""
+    shuffled = shuffle_matrix_a(w, 128)
+    if w.shape[1] % 128:
+        raise ValueError(f"w has shape {tuple(w.shape)} but K must be a multiple of 128")
+    return shuffled.reshape(w.shape[0], w.shape[1] // 128, 128).swapaxes(0, 1)
+
+
+@product
+def mm_fp8(
+    a: Tensor,
+    b: Tensor,
+    alpha: Tensor | float | None = None,
+    out_dtype: DType | None = None,
+    out: Tensor | None = None,
+    backend: str = "trtllm_low_latency",
+    *,
+    skip_check: bool = False,
+) -> Tensor:
+    """`alpha * a @ b.T` for FP8 `a` (M, K). `b` is (N, K), or comes from `prepare_low_latency_gemm_weights`."""
+    form = _MM
+    if getattr(b, "ndim", 2) == 3:
+        form, b = _SHUFFLED_MM, b.swapaxes(0, 1).reshape(b.shape[1], b.shape[0] * b.shape[2])
+    return form.run(out, out_dtype, a, b, None, None, None, as_tensor(alpha, a))
+
+
+@product
 def bmm_fp8(
     A: Tensor,
     B: Tensor,
@@ -198,19 +270,16 @@ def bmm_fp8(
     out: Tensor | None = None,
     backend: str = "cublas",
     *,
+    batch_invariant: bool = False,
+    bias: Tensor | None = None,
     skip_check: bool = False,
 ) -> Tensor:
-    """`A @ B` for FP8 `A` (batch, M, K) and `B` (batch, K, N), each with one f32 scale or one for each matrix."""
-    return _bmm(backend).run(out, dtype, A, B, A_scale, B_scale)
+    """`A @ B + bias` for FP8 `A` (batch, M, K) and `B` (batch, K, N), with one f32 scale, or one for each matrix."""
+    form = batch_invariant_form(_BMM) if batch_invariant else _BMM
+    return form.run(out, dtype, A, B, A_scale, B_scale, None, None, bias)
 
 
-@cache
-def _grouped_mm(backend: str) -> Gemm:
-    check_choice("backend", backend, ("cudnn", "auto"))
-    return Gemm(Operand("a", FP8), Operand("b", FP8), Grouping.OFFSETS)
-
-
-@traceable
+@product
 def grouped_mm_fp8(
     a: Tensor,
     b: Tensor,
@@ -220,11 +289,11 @@ def grouped_mm_fp8(
     out_dtype: DType | None = None,
     *,
     backend: str = "cudnn",
-    tactic: int = -1,
+    tactic: object = -1,
     skip_check: bool = False,
 ) -> Tensor:
     """`alpha * a[m_indptr[g]:m_indptr[g + 1]] @ b[g].T` for FP8 `a` (T, K) and `b` (G, N, K)."""
-    return _grouped_mm(backend).run(out, out_dtype, a, b, None, None, m_indptr, as_tensor(alpha, a))
+    return _GROUPED_MM.run(out, out_dtype, a, b, None, None, m_indptr, as_tensor(alpha, a))
 
 
 def _sm90_operand(name: str, is_fp8: bool, block_rows: int) -> Operand:
@@ -263,7 +332,7 @@ def _sm90_input_scales(operand: Operand, data: Tensor, scales: Tensor) -> Tensor
     )
 
 
-@traceable
+@product
 def fp8_blockscale_gemm_sm90(
     input: Tensor,
     weight: Tensor,
@@ -272,6 +341,7 @@ def fp8_blockscale_gemm_sm90(
     out: Tensor | None = None,
     out_dtype: DType | None = None,
     *,
+    backend: str = "auto",
     skip_check: bool = False,
 ) -> Tensor:
     """`input @ weight.T` in FP8. A 16-bit operand comes without scales and is quantised inside the call.
@@ -288,3 +358,6 @@ def fp8_blockscale_gemm_sm90(
     if out is None and out_dtype is None:
         out_dtype = half_dtype_of(input)
     return form.run(out, out_dtype, input, weight, input_scale, weight_scale)
+
+
+fp8_blockscale_gemm = fp8_blockscale_gemm_sm90

@@ -77,7 +77,7 @@ def _of_each_matrix(name: str, scales: Tensor, groups: int, rows: int, width: in
     return scales
 
 
-def checked_tiles(operand: Operand, data: Tensor, scales: Tensor) -> Tensor:
+def checked_tiles(operand: Operand, data: Tensor, scales: Tensor, may_spare_rows: bool = True) -> Tensor:
     """`scales` in the order in which the library reads them. What else is wrong is left for the library to name."""
     if getattr(data, "ndim", 0) < 2 or not hasattr(scales, "shape"):
         return scales
@@ -90,6 +90,10 @@ def checked_tiles(operand: Operand, data: Tensor, scales: Tensor) -> Tensor:
         return scales
     if operand.axes == Axes.FOLDED and rows % 128 and groups > 1 and scales.ndim > 2 and tiled_rows is None:
         tiled_rows = rows
+    if not may_spare_rows and prod(scales.shape) > round_up(rows, 128) * width:
+        raise ValueError(
+            f"{operand.scale_name} has shape {tuple(scales.shape)} but must tile {rows} rows as one matrix"
+        )
     if operand.axes == Axes.FOLDED or data.ndim == 2:
         return _of_one_matrix(operand, scales, groups * rows, width, tiled_rows)
     if groups == 1 and _has_only_spare_rows(scales, width):

@@ -2,5 +2,5 @@
 
 from scalemm.peers.cute_dsl import blockscaled_gemm as blockscaled_gemm
 from scalemm.peers.cute_dsl import utils as utils
-from scalemm.peers.cute_dsl.blockscaled_gemm import *  # noqa: F403
-from scalemm.peers.cute_dsl.utils import *  # noqa: F403
+from scalemm.peers.cute_dsl.blockscaled_gemm import *
+from scalemm.peers.cute_dsl.utils import *

@@ -1,15 +1,21 @@
 """Stands in for `flashinfer.cute_dsl.utils`."""
 
-from scalemm._checks import check_choice
-from scalemm._forms import TYPE_NAMES
+from importlib import import_module
+from typing import Any
+
+from scalemm._checks import choose
+from scalemm.peers._flashinfer.masked import CUTLASS_NAMES
 
 __all__ = ["get_cutlass_dtype", "is_cute_dsl_available"]
 
 
-def get_cutlass_dtype(dtype: str) -> str:
-    """Checks a dtype's name and returns it, since scalemm takes names wherever FlashInfer takes CuTe types."""
-    check_choice("dtype", dtype, TYPE_NAMES.values())
-    return dtype
+def get_cutlass_dtype(dtype: str) -> Any:
+    """CuTe's class for a dtype's name, or the name itself where CuTe is not installed. scalemm takes either."""
+    name = choose("dtype", dtype, CUTLASS_NAMES)
+    try:
+        return getattr(import_module("cutlass"), name, dtype)
+    except ImportError:
+        return dtype
 
 
 def is_cute_dsl_available() -> bool:

@@ -8,6 +8,24 @@ from importlib import import_module
 
 from scalemm._checks import check_count
 
+__all__ = [
+    "get_deterministic_algorithms",
+    "get_k_alignment_for_contiguous_layout",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_num_sms",
+    "get_pdl",
+    "get_tc_util",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
+    "set_block_size_multiple_of",
+    "set_ignore_compile_dims",
+    "set_mk_alignment_for_contiguous_layout",
+    "set_num_sms",
+    "set_pdl",
+    "set_tc_util",
+    "use_deterministic_algorithms",
+]
+
 
 @dataclass
 class _Settings:
@@ -36,10 +54,10 @@ def get_num_sms() -> int:
     return int(cuda.get_device_properties(cuda.current_device()).multi_processor_count)
 
 
-def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
+def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     """Sets where groups start with `use_psum_layout`, and what the K of each K-grouped group is a multiple of."""
-    check_count("alignment", alignment)
-    settings.alignment = int(alignment)
+    check_count("the alignment", new_value)
+    settings.alignment = int(new_value)
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
@@ -50,7 +68,9 @@ get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 
 
-def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
     return _Settings.alignment
 
 
@@ -78,7 +98,13 @@ def set_ignore_compile_dims(ignore: bool) -> None:
     """A hint for DeepGEMM's compiler. Nothing is compiled here."""
 
 
-def set_block_size_multiple_of(multiple: int | tuple[int, int]) -> None:
+def set_block_size_multiple_of(value: int | tuple[int, int]) -> None:
     """A hint for DeepGEMM's choice of tiles."""
-    for size in multiple if isinstance(multiple, tuple) else (multiple,):
-        check_count("multiple", size)
+
+
+def use_deterministic_algorithms(enabled: bool) -> None:
+    """A hint, since the same call always gives the same bits."""
+
+
+def get_deterministic_algorithms() -> bool:
+    return True

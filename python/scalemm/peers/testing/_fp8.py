@@ -10,6 +10,9 @@ from scalemm._arrays import New, Tensor, dtype_name, framework_of
 from scalemm._checks import ceil_div, check_count, check_rank
 from scalemm._forms import F32, FP8, REAL, Grouping, Operand, Quantize, ScaleOrder, ScaleRule
 from scalemm._scale_notes import Note, note_of, with_note
+from scalemm.peers.deep_gemm.utils import math as casts
+
+__all__ = ["dequantize_fp8", "per_block_cast_to_fp8", "per_token_cast_to_fp8", "quantize_fp8"]
 
 _E4M3_LARGEST = 448
 
@@ -30,11 +33,11 @@ def _spread(scales: Tensor, tile: Sequence[int], shape: Sequence[int]) -> Tensor
 
 
 def _kernels_take(x: Tensor, tile_shape: Sequence[int]) -> bool:
-    """The library's tiles lie within one matrix, and are whole multiples of 16 along K."""
+    """The library's tiles lie within one matrix, and are whole multiples of 16 along K. It works in f32 alone."""
     return (
         x.device.type in ("cpu", "cuda")
         and x.numel() > 0
-        and dtype_name(x.dtype) in ("float32", "float16", "bfloat16")
+        and dtype_name(x.dtype) == "float32"
         and tile_shape[-1] % 16 == 0
         and (x.ndim == 2 or tile_shape[0] == 1)
     )
@@ -49,12 +52,15 @@ def _form(block_rows: int, block_k: int, stacked: bool, order: ScaleOrder) -> Qu
 
 def _quantize_in_torch(x: Tensor, grid: Sequence[int], tile_shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     torch = import_module("torch")
-    padded = x.new_zeros([tiles * step for tiles, step in zip(grid, tile_shape, strict=True)], dtype=torch.float32)
+    x = x.detach().float() if x.itemsize == 1 else x.detach()
+    padded = x.new_zeros([tiles * step for tiles, step in zip(grid, tile_shape, strict=True)])
     padded[tuple(map(slice, x.shape))] = x.abs()
     tiled = padded.view([size for pair in zip(grid, tile_shape, strict=True) for size in pair])
     amax = tiled.amax(tuple(range(1, tiled.ndim, 2))).clamp(min=1e-4)
-    scales = (amax / _E4M3_LARGEST).log2().ceil().exp2()
-    return (x / (_spread(scales, tile_shape, x.shape) + 1e-8)).to(torch.float8_e4m3fn), scales
+    scales = (amax / amax.new_full((), _E4M3_LARGEST)).log2().ceil().exp2()
+    values = x / (_spread(scales, tile_shape, x.shape) + 1e-8)
+    # A logarithm that was rounded to 16 bits can leave a value past e4m3's range.
+    return values.clamp(-_E4M3_LARGEST, _E4M3_LARGEST).to(torch.float8_e4m3fn), scales.float()
 
 
 def quantize_fp8(
@@ -63,7 +69,7 @@ def quantize_fp8(
     """Quantises a 2-D or 3-D tensor to e4m3 with a power-of-two f32 scale for each tile, to FlashInfer's bits.
 
     `tile_shape` follows the axes of `x`. The scales do too in mode "K"; otherwise their last two axes are swapped.
-    Tiles that are a multiple of 16 wide go to the library's kernels, where a NaN or infinity spoils no other row.
+    The arithmetic has the dtype of `x`.
     """
     check_rank("x", x, 2, 3)
     if len(tile_shape) != x.ndim:
@@ -108,3 +114,13 @@ def dequantize_fp8(
             f"in mode {scale_major_mode!r}"
         )
     return x.float() * _spread(scales, tile, x.shape)
+
+
+def per_token_cast_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """e4m3 elements, and a power-of-two f32 scale for each 1 x 128 block."""
+    return casts.per_token_cast_to_fp8(x, True)
+
+
+def per_block_cast_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """e4m3 elements, and a power-of-two f32 scale for each 128 x 128 block."""
+    return casts.per_block_cast_to_fp8(x, True)

@@ -7,9 +7,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
+from statistics import fmean
 from typing import Any
 
 from scalemm._checks import ceil_div
+
+__all__ = ["bench_gpu_time", "bench_gpu_time_with_cuda_event", "bench_gpu_time_with_cudagraph", "bench_kineto"]
 
 _ESTIMATE_RUNS = 5
 _FLUSH_MEGABYTES = 256
@@ -176,3 +179,40 @@ def bench_gpu_time(
     return _time(
         partial(fn, *input_args, **(input_kwargs or {})), flush, counts, budgets, sleep_after_run, aggregate_op
     )
+
+
+def bench_gpu_time_with_cuda_event(
+    fn: Callable[..., object],
+    dry_run_iters: int | None = None,
+    repeat_iters: int | None = None,
+    dry_run_time_ms: float = 25,
+    repeat_time_ms: float = 100,
+    l2_flush: bool | None = None,
+    l2_flush_size_mb: int | None = None,
+    l2_flush_device: str | None = None,
+    sleep_after_run: bool = False,
+    input_args: tuple[Any, ...] = (),
+    input_kwargs: dict[str, Any] | None = None,
+    cold_l2_cache: bool = True,
+    aggregate_op: Aggregate = max,
+) -> list[float]:
+    """`bench_gpu_time` without a graph."""
+    return bench_gpu_time(**locals())
+
+
+def bench_kineto(
+    fn: Callable[[], object],
+    kernel_names: str | tuple[str, ...],
+    num_tests: int = 30,
+    suppress_kineto_output: bool = False,
+    trace_path: str | None = None,
+    flush_l2: bool = True,
+    with_multiple_kernels: bool = False,
+    barrier: Callable[[], object] | None = None,
+) -> float | tuple[float, ...]:
+    """The mean seconds of all that `fn` queues. No kernel here has a peer's name, so the first name gets all of it."""
+    if trace_path is not None:
+        raise NotImplementedError("trace_path must be None: these times come from CUDA events, not from a profile")
+    flush = _flusher(flush_l2, None, None)
+    seconds = fmean(_time(fn, lambda: (flush(), barrier and barrier()), (1, num_tests), (0, 0), False, max)) / 1e3
+    return seconds if isinstance(kernel_names, str) else (seconds, *[0.0] * (len(kernel_names) - 1))

@@ -1,0 +1,3 @@
+"""Stands in for `flashinfer.activation`."""
+
+from scalemm.peers._flashinfer.activations import *

@@ -1,0 +1,3 @@
+"""Stands in for `flashinfer.fp8_quantization`."""
+
+from scalemm.peers.quantization.fp8_quantization import *

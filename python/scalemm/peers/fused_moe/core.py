@@ -1,0 +1,3 @@
+"""Stands in for `flashinfer.fused_moe.core`."""
+
+from scalemm.peers._flashinfer.moe import *

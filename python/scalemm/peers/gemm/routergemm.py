@@ -1,0 +1,3 @@
+"""Stands in for `flashinfer.gemm.routergemm`."""
+
+from scalemm.peers._flashinfer.bf16 import *

@@ -1,0 +1,4 @@
+"""Stands in for `flashinfer.quantization`."""
+
+from scalemm.peers.quantization.fp4_quantization import *
+from scalemm.peers.quantization.fp8_quantization import *
