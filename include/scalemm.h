@@ -353,13 +353,13 @@ SMM_API smm_status smm_gemm(const smm_plan *plan, const smm_gemm_args *args, voi
 /// belong to tokens that are already quantised, is one f32 for all rows.
 typedef struct smm_moe_desc {
     size_t size;
-    /// A is the tokens, with `k_stride` 1: F16 or BF16, F32 with a cast, or FP8 with strided scales. D is zero.
+    /// A is the tokens, with `k_stride` 1: F16 or BF16, F32 with a cast, or already quantised. D is zero.
     const smm_gemm_desc *gate_up;
     /// NULL, unless gate and up cannot share their scales. Then `gate_up` has the gate's rows alone, but still names
     /// the gated activation, and this has none. Its A and D are zero.
     const smm_gemm_desc *up;
     /// A's type and cast say how hidden values are held; its strides are zero. D is the result: m x n in F32, F16 or
-    /// BF16, with `column_stride` 1. Each expert's row is rounded to D's type, and the sum runs in f32 in order of j.
+    /// BF16, with `column_stride` 1. Each expert's row is rounded to A's type, and the sum runs in f32 in order of j.
     const smm_gemm_desc *down;
     int32_t top_k;
     int32_t mapped_experts;  ///< The length of `expert_map`; 0 if ids name the experts held here directly.
