@@ -89,6 +89,8 @@ typedef enum smm_type {
     SMM_TYPE_E5M2 = 5,  ///< Largest 57344.
     SMM_TYPE_E2M1 = 6,  ///< Two to a byte along K, the even element in the low nibble.
     SMM_TYPE_E8M0 = 7,  ///< 2^(byte - 127); 255 is NaN. For scales only.
+    SMM_TYPE_I8 = 8,    ///< -128 to 127, in two's complement.
+    SMM_TYPE_I4 = 9,    ///< Codes 0 to 15 stand for -8 to 7. They lie as E2M1's do.
 } smm_type;
 
 /// Where the scale of row block r and K block c lies. CT is the count of K blocks over 4, rounded up.
@@ -105,7 +107,7 @@ typedef enum smm_scale_layout {
 /// Packed scales run through K blocks, then row blocks, then groups. Tiled layouts hold one-byte scales with
 /// `block_rows` 1, and use `group_stride` alone (zero: each group padded to whole tiles, one after another).
 typedef struct smm_scales {
-    smm_type type;  ///< NONE, F32, E4M3 or E8M0.
+    smm_type type;  ///< NONE, F32, F16, BF16, E4M3 or E8M0.
     smm_scale_layout layout;
     int64_t block_rows;  ///< 0: all rows.
     int64_t block_k;     ///< 0: all of K; otherwise a multiple of 16.
@@ -128,7 +130,7 @@ typedef enum smm_global_scale {
     SMM_GLOBAL_SCALE_DIVIDES = 2,     ///< real = element * scale / global
 } smm_global_scale;
 
-/// How quantising finds a block's scale. `largest` is the element type's largest finite value.
+/// How quantising finds a block's scale. `largest` is the element type's largest finite value, but 7.5 for I4.
 typedef enum smm_scale_rule {
     SMM_SCALE_GIVEN = 0,  ///< Scales are read, not written (1 if there are none).
     SMM_SCALE_AMAX = 1,   ///< amax / largest, rounded to the scale type; e8m0 rounds up.
@@ -143,9 +145,9 @@ typedef enum smm_scale_rule {
     SMM_SCALE_RECIPROCAL = 6,
 } smm_scale_rule;
 
-/// A (m x k) or B (n x k). Packed, it has K fastest. E2M1 needs `k_stride` 1 and even other strides.
+/// A (m x k) or B (n x k). Packed, it has K fastest. E2M1 and I4 need `k_stride` 1 and even other strides.
 typedef struct smm_operand {
-    smm_type type;  ///< F16, BF16, E4M3, E5M2 or E2M1; with a `cast_type`, F32, F16 or BF16.
+    smm_type type;  ///< F16, BF16, E4M3, E5M2, E2M1, I8 or I4; with a `cast_type`, F32, F16 or BF16.
     smm_row_order row_order;
     int64_t row_stride;
     int64_t k_stride;
@@ -157,7 +159,7 @@ typedef struct smm_operand {
     smm_scales scales;
     smm_global_scale global_scale;
     bool global_scale_per_group;
-    /// E4M3, E5M2 or E2M1 quantises the data inside the call, exactly as smm_quantize() would, with the blocks of
+    /// A type of 8 or 4 bits quantises the data inside the call, exactly as smm_quantize() would, with the blocks of
     /// `scales`. Unless `cast_rule` is SMM_SCALE_GIVEN the scales live in the workspace, and the caller passes none.
     smm_type cast_type;
     smm_scale_rule cast_rule;  ///< GIVEN, AMAX or POW2.
@@ -266,6 +268,9 @@ typedef struct smm_gemm_desc {
     /// If positive, a gated activation first lowers each gate to at most this, and clamps its partner to this either
     /// side of zero, as in DeepSeek-V4. It replaces the 7 of SMM_ACTIVATION_SWIGLU_OSS.
     float gate_limit;
+    /// NONE (absent), or I8 for an integer B, whose values are then (element - zero point) * scale. It has a row for
+    /// each of B's, and a column for each block of scales. B's rows must be in order, with strided scales for each.
+    smm_matrix b_zero_points;
 } smm_gemm_desc;
 
 /// The buffers of a quantised or plain operand.
@@ -289,6 +294,7 @@ typedef struct smm_gemm_args {
     void *workspace;  ///< Aligned to 16 bytes. Its contents on entry do not matter.
     size_t workspace_bytes;
     void *d_scales;
+    const void *b_zero_points;
 } smm_gemm_args;
 
 typedef struct smm_plan smm_plan;
@@ -305,6 +311,7 @@ typedef struct smm_plan_info {
     size_t b_scales_bytes;
     size_t d_bytes;
     size_t d_scales_bytes;
+    size_t b_zero_points_bytes;
 } smm_plan_info;
 
 /// Checks a descriptor without planning it.
@@ -426,8 +433,8 @@ SMM_API smm_status smm_kernel_query(int32_t index, smm_kernel_info *info);
 ///
 /// Quantising works in f32. A block's scale follows `rule`, and is then multiplied by a global scale that DIVIDES or
 /// divided by one that MULTIPLIES, before it is rounded to its type. Each element becomes x * (1 / scale), rounded to
-/// nearest even and saturated. An f32 scale is never below 2^-126. NaN and infinity count towards amax only where
-/// `block_rows` is 1, so they never spoil another row. There neither reads back finite.
+/// nearest even and saturated. An f32 or bf16 scale is never below 2^-126, nor an f16 one below 2^-24. NaN and infinity
+/// count towards amax only where `block_rows` is 1, so they never spoil another row. There neither reads back finite.
 typedef struct smm_quantize_desc {
     size_t size;
     int64_t rows;  ///< rows, k and groups are each below 2^31.
@@ -436,8 +443,8 @@ typedef struct smm_quantize_desc {
     /// DENSE, BATCHED or MASKED. Rows past a count are not read, and their elements and scales are not written.
     smm_grouping grouping;
     smm_matrix real;  ///< rows x k: F32, F16, BF16, E4M3 or E5M2.
-    /// E4M3, E5M2 or E2M1. Here `scales.block_k` may also be 1 for FP8, and any operand may be shuffled. The padding of
-    /// tiled scales is written as zeros, and so is the spare half of an E2M1 row's last byte.
+    /// E4M3, E5M2, E2M1, I8 or I4. Here `scales.block_k` may also be 1 for FP8, and any operand may be shuffled. The
+    /// padding of tiled scales is written as zeros, and so is the spare half of a 4-bit row's last byte.
     smm_operand quantized;
     smm_scale_rule rule;
     float amax_floor;  ///< amax is raised to at least this; DeepGEMM and FlashInfer use 1e-4.
@@ -446,6 +453,10 @@ typedef struct smm_quantize_desc {
     bool compute_global_scale;
     int32_t sm_limit;          ///< The most SMs, or CPU threads, to use; 0 for all.
     bool zero_strides_repeat;  ///< As in smm_gemm_desc.
+    /// As smm_gemm_desc's `b_zero_points`, with no global scale. Under SMM_SCALE_AMAX the type's whole range then spans
+    /// a block's values and zero, and an element is its rounded quotient plus the zero point. SMM_SCALE_GIVEN reads
+    /// them.
+    smm_matrix zero_points;
 } smm_quantize_desc;
 
 /// Each `_bytes` field is the span that the buffer of that name must have.
@@ -455,6 +466,7 @@ typedef struct smm_quantize_info {
     size_t real_bytes;
     size_t data_bytes;
     size_t scales_bytes;
+    size_t zero_points_bytes;
 } smm_quantize_info;
 
 /// Checks a descriptor and fills `info`; set `info->size` first. It touches no GPU.
@@ -469,6 +481,7 @@ typedef struct smm_quantize_args {
     float *global_scale;  ///< Only read unless `compute_global_scale` is set.
     void *workspace;      ///< Aligned to 16 bytes. Its contents on entry do not matter.
     size_t workspace_bytes;
+    void *zero_points;
 } smm_quantize_args;
 
 /// Turns real values into elements and scales.
@@ -482,15 +495,17 @@ typedef struct smm_dequantize_args {
     smm_operand_args quantized;
     const int32_t *counts;
     void *real;
+    const void *zero_points;
 } smm_dequantize_args;
 
-/// Writes element * (scale, times or over the global scale), in f32, rounded to the type of `real`. It takes the
-/// descriptor that smm_quantize() took, has no use for the fields that say how scales are found, and fails alike.
+/// Writes (element - zero point) * (scale, times or over the global scale), in f32, rounded to the type of `real`. It
+/// takes smm_quantize()'s descriptor, has no use for the fields that say how scales are found, and fails alike.
 SMM_API smm_status smm_dequantize(const smm_quantize_desc *desc, const smm_device *device,
                                   const smm_dequantize_args *args, void *stream);
 
 /// Two layouts of one operand, or of a batch. They must agree in their types and blocks, and may differ in strides,
 /// row order and scale layout. With `type` NONE only scales are copied; with `scales.type` NONE, only elements.
+/// Zero points take a call of their own, as elements of I8.
 typedef struct smm_repack_desc {
     size_t size;
     int64_t rows;

@@ -48,6 +48,8 @@ typedef struct smm_conversion {
     bool owns_padding;  ///< Each row of `to` is a multiple of 128 bytes, all of which may be written.
     bool interleaves;   ///< A fold is SMM_PREPASS_FOLD_INTERLEAVED.
     uint32_t *workspace;
+    int8_t *zero_points;  ///< Of the side that has the scales, if their layout has a type.
+    smm_matrix zero_points_layout;
     smm_side from;
     smm_side to;
 } smm_conversion;
@@ -92,13 +94,20 @@ SMM_INLINE float smm_read_scale(const smm_conversion *conversion, const smm_side
     if (type == SMM_TYPE_F32) {
         return ((const float *)side->scales)[index];
     }
+    if (type == SMM_TYPE_F16 || type == SMM_TYPE_BF16) {
+        const uint32_t half = ((const uint16_t *)side->scales)[index];
+        return type == SMM_TYPE_F16 ? smm_decode_f16(half) : smm_decode_bf16(half);
+    }
     const uint32_t code = ((const uint8_t *)side->scales)[index];
     return type == SMM_TYPE_E4M3 ? smm_decode_e4m3(code) : smm_decode_e8m0(code);
 }
 
 SMM_INLINE void smm_put_scale(const smm_side *side, int64_t index, uint32_t code) {
-    if (side->layout.scales.type == SMM_TYPE_F32) {
+    const smm_type type = side->layout.scales.type;
+    if (type == SMM_TYPE_F32) {
         ((float *)side->scales)[index] = smm_f32_from_bits(code);
+    } else if (type == SMM_TYPE_F16 || type == SMM_TYPE_BF16) {
+        ((uint16_t *)side->scales)[index] = (uint16_t)code;
     } else {
         ((uint8_t *)side->scales)[index] = (uint8_t)code;
     }
@@ -107,6 +116,16 @@ SMM_INLINE void smm_put_scale(const smm_side *side, int64_t index, uint32_t code
 SMM_INLINE void smm_write_scale(const smm_conversion *conversion, int32_t group, int64_t row_block, int64_t k_block,
                                 uint32_t code) {
     smm_put_scale(&conversion->to, smm_scale_index(conversion, &conversion->to, group, row_block, k_block), code);
+}
+
+SMM_INLINE bool smm_has_zero_points(const smm_conversion *conversion) {
+    return conversion->zero_points_layout.type != SMM_TYPE_NONE;
+}
+
+SMM_INLINE int8_t *smm_zero_point_at(const smm_conversion *conversion, int32_t group, int32_t row, int64_t k_block) {
+    const smm_matrix *layout = &conversion->zero_points_layout;
+    return conversion->zero_points +
+           (group * layout->group_stride + row * layout->row_stride + k_block * layout->column_stride);
 }
 
 /// 1 where there is none.

@@ -46,8 +46,8 @@ static smm_status check_packed_groups(const char *owner, const smm_gemm_desc *de
                         " but must be 0 when groups are packed along K",
                         owner, operand->row_stride, operand->k_stride, operand->group_stride);
     }
-    if ((operand->type == SMM_TYPE_E2M1 || operand->cast_type == SMM_TYPE_E2M1) && desc->group_alignment % 2) {
-        return smm_fail(SMM_ERROR_INVALID, "group_alignment is %d but must be even for e2m1 groups packed along K",
+    if ((smm_type_is_4_bit(operand->type) || smm_type_is_4_bit(operand->cast_type)) && desc->group_alignment % 2) {
+        return smm_fail(SMM_ERROR_INVALID, "group_alignment is %d but must be even for 4-bit groups packed along K",
                         desc->group_alignment);
     }
     return SMM_OK;
@@ -102,7 +102,8 @@ static smm_status resolve_operands(smm_gemm_desc *desc, smm_gemm_footprints *foo
     if (desc->a_computes_global_scale) {
         footprints->a.global_scale = (smm_footprint){0};
     }
-    return smm_operand_resolve("b.", b, &desc->b, &footprints->b);
+    SMM_TRY(smm_operand_resolve("b.", b, &desc->b, &footprints->b));
+    return smm_zero_points_resolve("b_zero_points.", b, &desc->b, &desc->b_zero_points, &footprints->b.zero_points);
 }
 
 static smm_status check_nested(const char *strides, const smm_footprint *footprint) {

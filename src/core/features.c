@@ -9,7 +9,7 @@ static_assert(SMM_AT_UNKNOWN < 8 * sizeof(smm_features), "the features need a wi
 
 // This lists every field, so a new one is a missing initialiser. Give it a feature before adding it here.
 __attribute__((unused)) static const smm_gemm_desc fields_with_features = {
-    0, 0, 0, 0, 0, 0, 0, {0}, {0}, {0}, {0}, {0}, {0}, 0, 0, 0, 0, 0, 0, 0, NULL, {0}, 0, 0, 0, 0};
+    0, 0, 0, 0, 0, 0, 0, {0}, {0}, {0}, {0}, {0}, {0}, 0, 0, 0, 0, 0, 0, 0, NULL, {0}, 0, 0, 0, 0, {0}};
 
 static const char *const layouts[] = {"strided", "128x4", "8x4", "128x4 per group"};
 static const char *const global_scales[] = {"none", "multiplies", "divides"};
@@ -49,9 +49,9 @@ static_assert(LAST(layouts) == SMM_LAST_LAYOUT && LAST(global_scales) == SMM_LAS
         desc->a.global_scale_per_group || desc->b.global_scale_per_group) \
     ROW(SMM_AT_COMPUTED_GLOBAL_SCALE, 1, set, "a_computes_global_scale", \
         desc->a_computes_global_scale && desc->a.cast_type != SMM_TYPE_NONE) \
-    ROW(SMM_AT_ALPHA, 1, set, "alpha", presence(desc->alpha.type)) \
-    ROW(SMM_AT_BIAS, 1, set, "bias", presence(desc->bias.type)) \
-    ROW(SMM_AT_C, 1, set, "c", presence(desc->c.type)) \
+    ROW(SMM_AT_ALPHA, 1, set, "alpha", presence(desc->alpha.type, SMM_TYPES_WIDE)) \
+    ROW(SMM_AT_BIAS, 1, set, "bias", presence(desc->bias.type, SMM_TYPES_WIDE)) \
+    ROW(SMM_AT_C, 1, set, "c", presence(desc->c.type, SMM_TYPES_WIDE)) \
     ROW(SMM_AT_OUTPUT_SCALE, 1, set, "has_output_scale", desc->has_output_scale) \
     ROW(SMM_AT_D_SCALES, 1, set, "d_scales", desc->d_scales.type) \
     ROW(SMM_AT_ZERO_UNUSED_ROWS, 1, set, "zero_unused_rows", \
@@ -59,17 +59,18 @@ static_assert(LAST(layouts) == SMM_LAST_LAYOUT && LAST(global_scales) == SMM_LAS
     ROW(SMM_AT_ZERO_ROWS_AFTER_RUNS, 1, set, "zero_unused_rows with a row index", \
         desc->zero_unused_rows && desc->grouping == SMM_GROUPING_ROW_INDEX) \
     ROW(SMM_AT_BATCH_INVARIANT, 1, set, "batch_invariant", desc->batch_invariant) \
-    ROW(SMM_AT_GATE_LIMIT, 1, set, "gate_limit", desc->gate_limit != 0)
+    ROW(SMM_AT_GATE_LIMIT, 1, set, "gate_limit", desc->gate_limit != 0) \
+    ROW(SMM_AT_B_ZERO_POINTS, 1, set, "b_zero_points", presence(desc->b_zero_points.type, SMM_TYPE_BIT(SMM_TYPE_I8)))
 // clang-format on
 
 static_assert(SMM_TYPE_F32 == 1, "d_scales has a bit for f32 alone");
 
-// One bit stands for an input of the epilogue in any wide type. Another type is past that bit.
-static unsigned presence(smm_type type) {
+// One bit stands for an optional input in any of `types`. Another type is past that bit.
+static unsigned presence(smm_type type, unsigned types) {
     if (type == SMM_TYPE_NONE) {
         return 0;
     }
-    return smm_type_is_in(type, SMM_TYPES_WIDE) ? 1 : 2;
+    return smm_type_is_in(type, types) ? 1 : 2;
 }
 
 static smm_features feature_of(int start, unsigned last, unsigned value) {

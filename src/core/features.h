@@ -12,7 +12,7 @@ __extension__ typedef unsigned __int128 smm_features;
 
 /// The largest value of each enum that has a bit. A larger one is SMM_FEATURE_UNKNOWN.
 enum {
-    SMM_LAST_TYPE = SMM_TYPE_E8M0,
+    SMM_LAST_TYPE = SMM_TYPE_I4,
     SMM_LAST_LAYOUT = SMM_SCALES_TILED_128X4_PER_GROUP,
     SMM_LAST_GLOBAL_SCALE = SMM_GLOBAL_SCALE_DIVIDES,
     SMM_LAST_RULE = SMM_SCALE_POW2,  ///< Of those that a product takes.
@@ -49,6 +49,7 @@ enum {
     SMM_AT_ZERO_ROWS_AFTER_RUNS,
     SMM_AT_BATCH_INVARIANT,
     SMM_AT_GATE_LIMIT,
+    SMM_AT_B_ZERO_POINTS,
     SMM_AT_UNKNOWN,
 };
 
@@ -90,6 +91,8 @@ enum {
 #define SMM_FEATURE_ZERO_ROWS_AFTER_RUNS ((smm_features)1 << SMM_AT_ZERO_ROWS_AFTER_RUNS)
 #define SMM_FEATURE_BATCH_INVARIANT ((smm_features)1 << SMM_AT_BATCH_INVARIANT)
 #define SMM_FEATURE_GATE_LIMIT ((smm_features)1 << SMM_AT_GATE_LIMIT)
+/// An i8 for each block of an integer B's scales.
+#define SMM_FEATURE_B_ZERO_POINTS ((smm_features)1 << SMM_AT_B_ZERO_POINTS)
 /// A value that has no bit of its own. No kernel lists it.
 #define SMM_FEATURE_UNKNOWN ((smm_features)1 << SMM_AT_UNKNOWN)
 
@@ -106,11 +109,16 @@ enum {
      SMM_B_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32) | SMM_TYPES_BYTE_SCALES) | SMM_FEATURES_OF_TILED_SCALES |      \
      SMM_FEATURE_B_SHUFFLED)
 
+/// The rest of what an operand can be: integers, 16-bit scales and zero points.
+#define SMM_FEATURES_OF_INTEGER_OPERANDS                                                                     \
+    (SMM_A_TYPES(SMM_TYPES_INTEGER) | SMM_B_TYPES(SMM_TYPES_INTEGER) | SMM_A_SCALE_TYPES(SMM_TYPES_16_BIT) | \
+     SMM_B_SCALE_TYPES(SMM_TYPES_16_BIT) | SMM_FEATURE_B_ZERO_POINTS)
+
 /// What the rewrites of core/rewrite.h take out of a product.
-#define SMM_FEATURES_OF_CASTS                                                                                          \
-    (SMM_A_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) | SMM_B_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) |                               \
-     SMM_A_CAST_TYPES(SMM_TYPES_QUANTIZED) | SMM_B_CAST_TYPES(SMM_TYPES_QUANTIZED) | SMM_A_CAST_RULE(SMM_SCALE_AMAX) | \
-     SMM_A_CAST_RULE(SMM_SCALE_POW2) | SMM_B_CAST_RULE(SMM_SCALE_AMAX) | SMM_B_CAST_RULE(SMM_SCALE_POW2) |             \
+#define SMM_FEATURES_OF_CASTS                                                                                    \
+    (SMM_A_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) | SMM_B_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)) |                         \
+     SMM_A_CAST_TYPES(SMM_TYPES_NARROW) | SMM_B_CAST_TYPES(SMM_TYPES_NARROW) | SMM_A_CAST_RULE(SMM_SCALE_AMAX) | \
+     SMM_A_CAST_RULE(SMM_SCALE_POW2) | SMM_B_CAST_RULE(SMM_SCALE_AMAX) | SMM_B_CAST_RULE(SMM_SCALE_POW2) |       \
      SMM_FEATURE_COMPUTED_GLOBAL_SCALE)
 
 #define SMM_FEATURES_OF_ROW_GROUPS                                                 \

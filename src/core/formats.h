@@ -2,7 +2,8 @@
 // on every machine. No switch here has a default, so that the compiler names each one that a new value must join.
 //
 // Encoding rounds once, to nearest even. f16 and bf16 overflow to infinity; the narrower formats saturate. Every NaN
-// becomes the code with the sign clear and all other bits set, as on a GPU (+6 in e2m1, which has no NaN).
+// becomes the code with the sign clear and all other bits set, as on a GPU (+6 in e2m1, which has no NaN). As an
+// integer, NaN becomes zero.
 #ifndef SMM_CORE_FORMATS_H
 #define SMM_CORE_FORMATS_H
 
@@ -17,7 +18,9 @@
 #define SMM_TYPES_16_BIT (SMM_TYPE_BIT(SMM_TYPE_F16) | SMM_TYPE_BIT(SMM_TYPE_BF16))
 #define SMM_TYPES_WIDE (SMM_TYPE_BIT(SMM_TYPE_F32) | SMM_TYPES_16_BIT)
 #define SMM_TYPES_FP8 (SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E5M2))
-#define SMM_TYPES_QUANTIZED (SMM_TYPES_FP8 | SMM_TYPE_BIT(SMM_TYPE_E2M1))
+#define SMM_TYPES_QUANTIZED (SMM_TYPES_FP8 | SMM_TYPE_BIT(SMM_TYPE_E2M1))  ///< Floats alone.
+#define SMM_TYPES_INTEGER (SMM_TYPE_BIT(SMM_TYPE_I8) | SMM_TYPE_BIT(SMM_TYPE_I4))
+#define SMM_TYPES_NARROW (SMM_TYPES_QUANTIZED | SMM_TYPES_INTEGER)  ///< All that quantising makes.
 #define SMM_TYPES_BYTE_SCALES (SMM_TYPE_BIT(SMM_TYPE_E4M3) | SMM_TYPE_BIT(SMM_TYPE_E8M0))
 
 typedef enum smm_number_kind {
@@ -31,7 +34,7 @@ typedef struct smm_format {
     smm_number_kind kind;
     int32_t bits;  ///< 0 for SMM_TYPE_NONE and for a value that is no type.
     int32_t mantissa_bits;
-    int32_t bias;
+    int32_t bias;  ///< Of the exponent, or of an integer's code.
     uint32_t largest_code;
     float largest;  ///< The largest finite value.
     bool has_infinity;
@@ -54,6 +57,8 @@ SMM_INLINE smm_format smm_format_of(smm_type type) {
         SMM_FORMAT_ROW(SMM_TYPE_E5M2, SMM_NUMBER_FLOAT, 8, 2, 15, 0x7B, 57344.0F, true, true, "e5m2")
         SMM_FORMAT_ROW(SMM_TYPE_E2M1, SMM_NUMBER_FLOAT, 4, 1, 1, 0x7, 6.0F, false, true, "e2m1")
         SMM_FORMAT_ROW(SMM_TYPE_E8M0, SMM_NUMBER_POWER_OF_TWO, 8, 0, 127, 0xFE, 0x1p127F, false, true, "e8m0")
+        SMM_FORMAT_ROW(SMM_TYPE_I8, SMM_NUMBER_INTEGER, 8, 0, 0, 0x7F, 127.0F, false, true, "i8")
+        SMM_FORMAT_ROW(SMM_TYPE_I4, SMM_NUMBER_INTEGER, 4, 0, 8, 0xF, 7.0F, false, true, "i4")
         SMM_FORMAT_ROW(SMM_TYPE_NONE, SMM_NUMBER_NONE, 0, 0, 0, 0, 0.0F, false, false, "none")
     }
 #undef SMM_FORMAT_ROW
@@ -68,6 +73,11 @@ SMM_INLINE bool smm_type_is_in(smm_type type, unsigned types) {
 
 SMM_INLINE bool smm_type_is_fp8(smm_type type) {
     return smm_type_is_in(type, SMM_TYPES_FP8);
+}
+
+/// Whether two elements share a byte.
+SMM_INLINE bool smm_type_is_4_bit(smm_type type) {
+    return type == SMM_TYPE_E2M1 || type == SMM_TYPE_I4;
 }
 
 SMM_INLINE const char *smm_type_name(smm_type type) {
@@ -210,6 +220,14 @@ SMM_INLINE float smm_decode_e8m0(uint32_t code) {
     return smm_f32_from_bits(code == 0 ? 1U << 22 : code << 23);
 }
 
+SMM_INLINE float smm_decode_i8(uint32_t code) {
+    return (float)((int32_t)(code ^ 0x80) - 128);
+}
+
+SMM_INLINE float smm_decode_i4(uint32_t code) {
+    return (float)((int32_t)code - 8);
+}
+
 SMM_INLINE float smm_decode(smm_type type, uint32_t code) {
     switch (type) {
         case SMM_TYPE_F16:
@@ -224,6 +242,10 @@ SMM_INLINE float smm_decode(smm_type type, uint32_t code) {
             return smm_decode_e2m1(code);
         case SMM_TYPE_E8M0:
             return smm_decode_e8m0(code);
+        case SMM_TYPE_I8:
+            return smm_decode_i8(code);
+        case SMM_TYPE_I4:
+            return smm_decode_i4(code);
         case SMM_TYPE_F32:
         case SMM_TYPE_NONE:
             break;
@@ -287,6 +309,27 @@ SMM_INLINE uint32_t smm_encode_e8m0(float value) {
     return code < 0xFE ? code : 0xFE;
 }
 
+/// The nearest integer from -`most` - 1 to `most`, which is below 2^22.
+SMM_INLINE int32_t smm_nearest_integer(float value, int32_t most) {
+#ifdef __CUDA_ARCH__
+    return max(min(__float2int_rn(value), most), -most - 1);
+#else
+    const float rounder = 0x1.8p23F;  // Its last place is 1, so the addition does the rounding.
+    const float capped = value > (float)most ? (float)most : value;
+    const float clamped = capped < (float)(-most - 1) ? (float)(-most - 1) : capped;
+    const int32_t nearest = (int32_t)(smm_f32_bits(clamped + rounder) - smm_f32_bits(rounder));
+    return smm_magnitude_bits(value) > SMM_F32_INFINITY ? 0 : nearest;
+#endif
+}
+
+SMM_INLINE uint32_t smm_encode_i8(float value) {
+    return (uint32_t)smm_nearest_integer(value, 127) & 0xFF;
+}
+
+SMM_INLINE uint32_t smm_encode_i4(float value) {
+    return (uint32_t)(smm_nearest_integer(value, 7) + 8);
+}
+
 SMM_INLINE uint32_t smm_encode(smm_type type, float value) {
     switch (type) {
         case SMM_TYPE_F16:
@@ -301,6 +344,10 @@ SMM_INLINE uint32_t smm_encode(smm_type type, float value) {
             return smm_encode_e2m1(value);
         case SMM_TYPE_E8M0:
             return smm_encode_e8m0(value);
+        case SMM_TYPE_I8:
+            return smm_encode_i8(value);
+        case SMM_TYPE_I4:
+            return smm_encode_i4(value);
         case SMM_TYPE_F32:
         case SMM_TYPE_NONE:
             break;
@@ -329,17 +376,19 @@ SMM_INLINE uint32_t smm_load_code(smm_type type, const void *data, int64_t index
         case SMM_TYPE_BF16:
             return ((const uint16_t *)data)[index];
         case SMM_TYPE_E2M1:
+        case SMM_TYPE_I4:
             return (uint32_t)((const uint8_t *)data)[index >> 1] >> (4 * (index & 1)) & 0xF;
         case SMM_TYPE_E4M3:
         case SMM_TYPE_E5M2:
         case SMM_TYPE_E8M0:
+        case SMM_TYPE_I8:
         case SMM_TYPE_NONE:
             break;
     }
     return ((const uint8_t *)data)[index];
 }
 
-/// An e2m1 store rewrites its whole byte, so one thread must own both elements of it.
+/// A 4-bit store rewrites its whole byte, so one thread must own both elements of it.
 SMM_INLINE void smm_store_code(smm_type type, void *data, int64_t index, uint32_t code) {
     switch (type) {
         case SMM_TYPE_F32:
@@ -349,7 +398,8 @@ SMM_INLINE void smm_store_code(smm_type type, void *data, int64_t index, uint32_
         case SMM_TYPE_BF16:
             ((uint16_t *)data)[index] = (uint16_t)code;
             return;
-        case SMM_TYPE_E2M1: {
+        case SMM_TYPE_E2M1:
+        case SMM_TYPE_I4: {
             uint8_t *byte = (uint8_t *)data + (index >> 1);
             *byte = (uint8_t)((index & 1) != 0 ? (*byte & 0x0FU) | code << 4 : (*byte & 0xF0U) | code);
             return;
@@ -357,6 +407,7 @@ SMM_INLINE void smm_store_code(smm_type type, void *data, int64_t index, uint32_
         case SMM_TYPE_E4M3:
         case SMM_TYPE_E5M2:
         case SMM_TYPE_E8M0:
+        case SMM_TYPE_I8:
         case SMM_TYPE_NONE:
             break;
     }

@@ -11,7 +11,7 @@ static smm_status check_stride(const char *owner, const char *field, int64_t str
     return smm_check_range(owner, field, stride, 0, SMM_SPAN_LIMIT - 1);
 }
 
-// E2M1 is measured in bytes, each a pair of elements.
+// A 4-bit type is measured in bytes, each a pair of elements.
 static int32_t item_bytes(smm_type type) {
     return (smm_type_bits(type) + 7) / 8;
 }
@@ -65,24 +65,25 @@ static smm_status resolve_alignment(const char *owner, const char *field, int32_
 }
 
 static smm_status check_pairs(const char *owner, const smm_operand *operand) {
+    const char *type = smm_type_name(operand->type);
     if (operand->k_stride != 1) {
-        return smm_fail(SMM_ERROR_INVALID, "%sk_stride is %" PRId64 " but must be 1 for e2m1", owner,
-                        operand->k_stride);
+        return smm_fail(SMM_ERROR_INVALID, "%sk_stride is %" PRId64 " but must be 1 for %s", owner, operand->k_stride,
+                        type);
     }
     if (operand->row_stride % 2) {
-        return smm_fail(SMM_ERROR_INVALID, "%srow_stride is %" PRId64 " (k, when packed) but must be even for e2m1",
-                        owner, operand->row_stride);
+        return smm_fail(SMM_ERROR_INVALID, "%srow_stride is %" PRId64 " (k, when packed) but must be even for %s",
+                        owner, operand->row_stride, type);
     }
     if (operand->group_stride % 2) {
-        return smm_fail(SMM_ERROR_INVALID, "%sgroup_stride is %" PRId64 " but must be even for e2m1", owner,
-                        operand->group_stride);
+        return smm_fail(SMM_ERROR_INVALID, "%sgroup_stride is %" PRId64 " but must be even for %s", owner,
+                        operand->group_stride, type);
     }
     return SMM_OK;
 }
 
 static smm_status resolve_data(const char *owner, smm_shape shape, smm_operand *operand, smm_footprint *footprint) {
     const unsigned wide_types = operand->cast_type == SMM_TYPE_NONE ? SMM_TYPES_16_BIT : SMM_TYPES_WIDE;
-    SMM_TRY(smm_check_type(owner, "type", operand->type, wide_types | SMM_TYPES_QUANTIZED));
+    SMM_TRY(smm_check_type(owner, "type", operand->type, wide_types | SMM_TYPES_NARROW));
     SMM_TRY(smm_check_range(owner, "row_order", operand->row_order, 0, SMM_ROWS_SHUFFLED));
     if (operand->row_order == SMM_ROWS_SHUFFLED && shape.rows % 32) {
         return smm_fail(SMM_ERROR_INVALID,
@@ -95,7 +96,7 @@ static smm_status resolve_data(const char *owner, smm_shape shape, smm_operand *
     SMM_TRY(
         resolve_alignment(owner, "alignment", DEFAULT_DATA_ALIGNMENT, item_bytes(operand->type), &operand->alignment));
     spell_out_strides(shape, &operand->row_stride, &operand->k_stride, &operand->group_stride);
-    if (operand->type == SMM_TYPE_E2M1) {
+    if (smm_type_is_4_bit(operand->type)) {
         SMM_TRY(check_pairs(owner, operand));
         shape.columns = smm_ceil_div(shape.columns, 2);
         *footprint = strided_footprint(shape, operand->type, operand->row_stride / 2, 1, operand->group_stride / 2);
@@ -108,7 +109,7 @@ static smm_status resolve_data(const char *owner, smm_shape shape, smm_operand *
 }
 
 static smm_status check_cast(const char *owner, const smm_operand *operand) {
-    SMM_TRY(smm_check_type(owner, "cast_type", operand->cast_type, NO_TYPE | SMM_TYPES_QUANTIZED));
+    SMM_TRY(smm_check_type(owner, "cast_type", operand->cast_type, NO_TYPE | SMM_TYPES_NARROW));
     SMM_TRY(smm_check_range(owner, "cast_rule", operand->cast_rule, 0, SMM_SCALE_POW2));
     if (operand->cast_type != SMM_TYPE_NONE && !smm_type_is_in(operand->type, SMM_TYPES_WIDE)) {
         return smm_fail(SMM_ERROR_INVALID, "%scast_type is set, so %stype must be f32, f16 or bf16, but it is %s",
@@ -124,8 +125,7 @@ static smm_status check_cast(const char *owner, const smm_operand *operand) {
 
 static smm_status check_scales(const char *owner, smm_shape shape, const smm_operand *operand) {
     const smm_scales *scales = &operand->scales;
-    SMM_TRY(smm_check_type(owner, "scales.type", scales->type,
-                           NO_TYPE | SMM_TYPE_BIT(SMM_TYPE_F32) | SMM_TYPES_BYTE_SCALES));
+    SMM_TRY(smm_check_type(owner, "scales.type", scales->type, NO_TYPE | SMM_TYPES_WIDE | SMM_TYPES_BYTE_SCALES));
     SMM_TRY(smm_check_range(owner, "scales.layout", scales->layout, 0, SMM_SCALES_TILED_128X4_PER_GROUP));
     SMM_TRY(smm_check_range(owner, "scales.block_rows", scales->block_rows, 0, INT32_MAX));
     SMM_TRY(smm_check_range(owner, "scales.block_k", scales->block_k, 0, INT32_MAX));
@@ -278,6 +278,23 @@ smm_status smm_matrix_resolve(const char *owner, smm_shape shape, unsigned types
     *footprint =
         strided_footprint(shape, matrix->type, matrix->row_stride, matrix->column_stride, matrix->group_stride);
     return smm_footprint_measure(owner, "data", footprint);
+}
+
+smm_status smm_zero_points_resolve(const char *owner, smm_shape shape, const smm_operand *operand,
+                                   smm_matrix *zero_points, smm_footprint *footprint) {
+    const smm_scales *scales = &operand->scales;
+    if (zero_points->type != SMM_TYPE_NONE && !smm_type_is_in(operand->type, SMM_TYPES_INTEGER)) {
+        return smm_fail(SMM_ERROR_INVALID, "%stype is set, so the elements must be i8 or i4, but they are %s", owner,
+                        smm_type_name(operand->type));
+    }
+    if (zero_points->type != SMM_TYPE_NONE &&
+        (scales->block_rows != 1 || scales->layout != SMM_SCALES_STRIDED || operand->row_order != SMM_ROWS_IN_ORDER)) {
+        return smm_fail(SMM_ERROR_INVALID,
+                        "%stype is set, so the rows must be in order, and their scales strided with block_rows 1",
+                        owner);
+    }
+    shape.columns = smm_ceil_div(shape.columns, scales->block_k);
+    return smm_matrix_resolve(owner, shape, NO_TYPE | SMM_TYPE_BIT(SMM_TYPE_I8), zero_points, footprint);
 }
 
 smm_status smm_broadcast_resolve(const char *owner, smm_shape shape, smm_broadcast *values, smm_footprint *footprint) {

@@ -19,6 +19,7 @@ typedef struct smm_operand_footprints {
     smm_footprint data;
     smm_footprint scales;  ///< Absent if a cast computes them.
     smm_footprint global_scale;
+    smm_footprint zero_points;  ///< Set by smm_zero_points_resolve().
 } smm_operand_footprints;
 
 /// Checks the rules that hold wherever an operand is used. Which operands may be shuffled, or tiled for each group, is
@@ -29,6 +30,10 @@ smm_status smm_operand_resolve(const char *owner, smm_shape shape, smm_operand *
 
 /// The same for the checked type, blocks and layout of scales, which may be absent.
 smm_status smm_scales_resolve(const char *owner, smm_shape shape, smm_scales *scales, smm_footprint *footprint);
+
+/// The same for the zero points, which may be absent, of a resolved operand of that shape.
+smm_status smm_zero_points_resolve(const char *owner, smm_shape shape, const smm_operand *operand,
+                                   smm_matrix *zero_points, smm_footprint *footprint);
 
 /// The same for a matrix whose type must be in `types`, a union of SMM_TYPE_BIT().
 smm_status smm_matrix_resolve(const char *owner, smm_shape shape, unsigned types, smm_matrix *matrix,

@@ -31,7 +31,8 @@ static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device,
                                  .b_bytes = footprints->b.data.bytes,
                                  .b_scales_bytes = footprints->b.scales.bytes,
                                  .d_bytes = footprints->d.bytes,
-                                 .d_scales_bytes = footprints->d_scales.bytes};
+                                 .d_scales_bytes = footprints->d_scales.bytes,
+                                 .b_zero_points_bytes = footprints->b.zero_points.bytes};
     SMM_TRY(plan->backend->plan(plan));
     plan->desc.kernel = NULL;
     checked->workspace = smm_footprint_of_array((int64_t)plan->info.workspace_bytes, 1);
@@ -117,6 +118,7 @@ static smm_status check_args(const checked_plan *checked, const smm_gemm_args *a
         {"b.data", args->b.data, &footprints->b.data},
         {"b.scales", args->b.scales, &footprints->b.scales},
         {"b.global_scale", args->b.global_scale, &footprints->b.global_scale},
+        {"b_zero_points", args->b_zero_points, &footprints->b.zero_points},
         {"counts", args->counts, &footprints->counts},
         {"alpha", args->alpha, &footprints->alpha},
         {"bias", args->bias, &footprints->bias},

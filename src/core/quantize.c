@@ -41,7 +41,7 @@ static smm_status resolve_side(const char *owner, smm_shape shape, smm_operand *
     }
     operand->alignment = (smm_type_bits(operand->type) + 7) / 8;
     operand->scales_alignment = smm_type_bits(operand->scales.type) / 8;
-    shape.allows_unit_block_k = operand->type != SMM_TYPE_E2M1;
+    shape.allows_unit_block_k = operand->type != SMM_TYPE_E2M1 && !smm_type_is_in(operand->type, SMM_TYPES_INTEGER);
     return smm_operand_resolve(owner, shape, operand, footprints);
 }
 
@@ -78,6 +78,13 @@ static smm_status check_rule(const smm_quantize_desc *desc) {
     if (desc->rule == SMM_SCALE_POW2_EPSILON || desc->rule == SMM_SCALE_RECIPROCAL) {
         SMM_TRY(smm_check_type("quantized.", "scales.type under this rule", quantized->scales.type,
                                SMM_TYPE_BIT(SMM_TYPE_F32)));
+    }
+    if (desc->zero_points.type != SMM_TYPE_NONE &&
+        (desc->rule > SMM_SCALE_AMAX || quantized->global_scale != SMM_GLOBAL_SCALE_NONE)) {
+        return smm_fail(SMM_ERROR_INVALID,
+                        "zero_points.type is set, so rule must be 0 or 1 and quantized.global_scale 0, but they are %d "
+                        "and %d",
+                        (int)desc->rule, (int)quantized->global_scale);
     }
     if (desc->compute_global_scale && quantized->global_scale == SMM_GLOBAL_SCALE_NONE) {
         return smm_fail(SMM_ERROR_INVALID, "compute_global_scale is set, so quantized.global_scale must not be none");
@@ -121,9 +128,13 @@ static smm_status resolve_request(const smm_quantize_desc *given, const smm_devi
     *quantized = desc->quantized;
     SMM_TRY(resolve_real(quantizes ? shape : as_output(shape), desc->real, real,
                          quantizes ? &request->from.data : &request->to.data));
-    SMM_TRY(smm_check_type("quantized.", "type", quantized->type, SMM_TYPES_QUANTIZED));
-    SMM_TRY(resolve_side("quantized.", quantizes && desc->rule != SMM_SCALE_GIVEN ? as_output(shape) : shape, quantized,
-                         quantizes ? &request->to : &request->from));
+    SMM_TRY(smm_check_type("quantized.", "type", quantized->type, SMM_TYPES_NARROW));
+    const smm_shape scaled = quantizes && desc->rule != SMM_SCALE_GIVEN ? as_output(shape) : shape;
+    smm_operand_footprints *footprints = quantizes ? &request->to : &request->from;
+    SMM_TRY(resolve_side("quantized.", scaled, quantized, footprints));
+    conversion->zero_points_layout = desc->zero_points;
+    SMM_TRY(smm_zero_points_resolve("zero_points.", scaled, quantized, &conversion->zero_points_layout,
+                                    &footprints->zero_points));
     if (quantizes) {
         SMM_TRY(check_rule(desc));
         conversion->scaling = smm_scaling_of(quantized, quantized->type, desc->rule, fabsf(desc->amax_floor));
@@ -143,7 +154,8 @@ smm_status smm_quantize_query(const smm_quantize_desc *desc, const smm_device *d
     const smm_quantize_info full = {.workspace_bytes = request.backend->convert_workspace(&request.conversion),
                                     .real_bytes = request.from.data.bytes,
                                     .data_bytes = request.to.data.bytes,
-                                    .scales_bytes = request.to.scales.bytes};
+                                    .scales_bytes = request.to.scales.bytes,
+                                    .zero_points_bytes = request.to.zero_points.bytes};
     smm_write_struct(info, &full, sizeof full);
     return SMM_OK;
 }
@@ -161,17 +173,20 @@ static smm_status check_quantize_args(const checked_request *request, const smm_
     const bool writes_global = conversion->compute_global_scale;
     SMM_TRY(check_output("quantized", &request->to.data));
     SMM_TRY(check_output("quantized.scales", writes_scales ? &request->to.scales : &absent));
+    SMM_TRY(check_output("zero_points", writes_scales ? &request->to.zero_points : &absent));
     const smm_buffer buffers[] = {
         {"data", args->data, &request->to.data},
         {"workspace", args->workspace, &workspace},
         {"scales", args->scales, writes_scales ? &request->to.scales : &absent},
         {"global_scale", args->global_scale, writes_global ? &request->to.global_scale : &absent},
+        {"zero_points", args->zero_points, writes_scales ? &request->to.zero_points : &absent},
+        {"zero_points", args->zero_points, writes_scales ? &absent : &request->to.zero_points},
         {"scales", args->scales, writes_scales ? &absent : &request->to.scales},
         {"global_scale", args->global_scale, writes_global ? &absent : &request->to.global_scale},
         {"real", args->real, &request->from.data},
         {"counts", args->counts, &request->counts},
     };
-    return smm_check_buffers(buffers, sizeof buffers / sizeof buffers[0], 4);
+    return smm_check_buffers(buffers, sizeof buffers / sizeof buffers[0], 5);
 }
 
 smm_status smm_quantize(const smm_quantize_desc *desc, const smm_device *device, const smm_quantize_args *args,
@@ -189,6 +204,7 @@ smm_status smm_quantize(const smm_quantize_desc *desc, const smm_device *device,
     conversion->to.data = args->data;
     conversion->to.scales = args->scales;
     conversion->to.global_scale = args->global_scale;
+    conversion->zero_points = args->zero_points;
     return request.backend->convert(conversion, &request.device, stream);
 }
 
@@ -205,6 +221,7 @@ smm_status smm_dequantize(const smm_quantize_desc *desc, const smm_device *devic
         {"quantized.data", args->quantized.data, &request.from.data},
         {"quantized.scales", args->quantized.scales, &request.from.scales},
         {"quantized.global_scale", args->quantized.global_scale, &request.from.global_scale},
+        {"zero_points", args->zero_points, &request.from.zero_points},
         {"counts", args->counts, &request.counts},
     };
     SMM_TRY(smm_check_buffers(buffers, sizeof buffers / sizeof buffers[0], 1));
@@ -213,6 +230,7 @@ smm_status smm_dequantize(const smm_quantize_desc *desc, const smm_device *devic
     conversion->from.data = (void *)args->quantized.data;
     conversion->from.scales = (void *)args->quantized.scales;
     conversion->from.global_scale = (float *)args->quantized.global_scale;
+    conversion->zero_points = (int8_t *)args->zero_points;
     conversion->to.data = args->real;
     return request.backend->convert(conversion, &request.device, stream);
 }

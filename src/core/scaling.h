@@ -28,10 +28,15 @@ typedef struct smm_block_scale {
     float divisor;  ///< 1 / factor, under SMM_SCALE_POW2_EPSILON alone.
 } smm_block_scale;
 
+/// What a block's amax is scaled to. In I4 both ends then lie half a step from a code, and none of the 16 is wasted.
+SMM_INLINE float smm_reach_of(smm_type element) {
+    return element == SMM_TYPE_I4 ? 7.5F : smm_type_largest(element);
+}
+
 SMM_INLINE smm_scaling smm_scaling_of(const smm_operand *operand, smm_type element, smm_scale_rule rule,
                                       float amax_floor) {
     const smm_scaling scaling = {
-        rule,       operand->scales.type,           operand->global_scale, smm_type_largest(element),
+        rule,       operand->scales.type,           operand->global_scale, smm_reach_of(element),
         amax_floor, operand->scales.block_rows != 1};
     return scaling;
 }
@@ -109,6 +114,16 @@ SMM_INLINE smm_block_scale smm_given_scale(const smm_scaling *scaling, float sca
     return block;
 }
 
+/// Rounds `scale` to f16 or bf16, and never to zero. Returns its code.
+SMM_INLINE uint32_t smm_round_to_16_bits(smm_type type, float *scale) {
+    const bool is_f16 = type == SMM_TYPE_F16;
+    const float least = is_f16 ? 0x1p-24F : FLT_MIN;
+    const float raised = *scale < least ? least : *scale;
+    const uint32_t code = is_f16 ? smm_encode_f16(raised) : smm_encode_bf16(raised);
+    *scale = is_f16 ? smm_decode_f16(code) : smm_decode_bf16(code);
+    return code;
+}
+
 /// For every rule but SMM_SCALE_GIVEN.
 SMM_INLINE smm_block_scale smm_find_scale(const smm_scaling *scaling, uint32_t amax_bits, float global) {
     const uint32_t floor_bits = smm_f32_bits(scaling->amax_floor);
@@ -128,6 +143,8 @@ SMM_INLINE smm_block_scale smm_find_scale(const smm_scaling *scaling, uint32_t a
     } else if (scaling->type == SMM_TYPE_E8M0) {
         block.code = smm_encode_e8m0(scale);
         scale = smm_decode_e8m0(block.code);
+    } else if (scaling->type == SMM_TYPE_F16 || scaling->type == SMM_TYPE_BF16) {
+        block.code = smm_round_to_16_bits(scaling->type, &scale);
     } else {
         scale = scale < FLT_MIN ? FLT_MIN : scale;
         block.code = smm_encode(SMM_TYPE_F32, scale);
@@ -148,6 +165,38 @@ SMM_INLINE float smm_divide_by_scale(float value, smm_block_scale block) {
 /// A real value in the elements' range, before it is rounded.
 SMM_INLINE float smm_apply_scale(smm_scale_rule rule, float value, smm_block_scale block) {
     return rule == SMM_SCALE_POW2_EPSILON ? smm_divide_by_scale(value, block) : value * block.factor;
+}
+
+// ---- Integers with zero points ----
+
+/// How far a block's values reach each side of zero, as smm_magnitude_bits().
+typedef struct smm_range {
+    uint32_t below;
+    uint32_t above;
+} smm_range;
+
+SMM_INLINE smm_range smm_range_with(smm_range range, float value) {
+    range.below = smm_amax_with(range.below, value < 0 ? value : 0, false);
+    range.above = smm_amax_with(range.above, value < 0 ? 0 : value, false);
+    return range;
+}
+
+/// Spreads the codes of `element` over a range, and returns the zero point.
+SMM_INLINE int32_t smm_find_zero_point(const smm_scaling *scaling, smm_type element, smm_range range,
+                                       smm_block_scale *block) {
+    const int32_t most = (int32_t)smm_type_largest(element);
+    const float below = smm_f32_from_bits(range.below);
+    // Halving first keeps the sum finite.
+    const float half_width = fmaf(below, 0.5F, smm_f32_from_bits(range.above) / 2);
+    const smm_scaling centred = {SMM_SCALE_AMAX,     scaling->type,       SMM_GLOBAL_SCALE_NONE,
+                                 (float)most + 0.5F, scaling->amax_floor, false};
+    *block = smm_find_scale(&centred, smm_magnitude_bits(half_width), 1.0F);
+    return smm_nearest_integer(below * block->factor, 2 * most + 1) - most - 1;
+}
+
+/// A real value as an element, before it is saturated. It is rounded first, so that zero stays exact.
+SMM_INLINE float smm_apply_zero_point(float value, float factor, int32_t zero_point) {
+    return (float)(smm_nearest_integer(value * factor, 255) + zero_point);
 }
 
 #endif

@@ -47,7 +47,7 @@ ALWAYS_INLINE void store_codes(smm_type type, const smm_side *side, run at, cons
     void *data = side->data;
     const int64_t stride = side->layout.k_stride;
     const int64_t first = smm_row_start(side, at.group, at.row) + at.k * stride;
-    if (type == SMM_TYPE_E2M1) {  // Its runs start on even elements.
+    if (smm_type_is_4_bit(type)) {  // Its runs start on even elements.
         for (int32_t i = 0; i < at.count; i += 2) {
             ((uint8_t *)data)[(first + i) / 2] = (uint8_t)(codes[i] | (i + 1 < at.count ? codes[i + 1] << 4 : 0));
         }
@@ -177,6 +177,34 @@ static float stored_scale(const smm_conversion *conversion, const smm_side *side
     return row_block < 0 ? 1.0F : smm_read_scale(conversion, side, block.group, row_block, block.k_block);
 }
 
+static smm_range range_of(const smm_conversion *conversion, region area) {
+    smm_range range = {0, 0};
+    float values[RUN];
+    for (int64_t k = area.k; k < area.k_end; k += RUN) {
+        const run at = run_at(area, area.row, k);
+        read_values(conversion, at, values);
+        for (int32_t i = 0; i < at.count; i++) {
+            range = smm_range_with(range, values[i]);
+        }
+    }
+    return range;
+}
+
+// `area` is one row of a block.
+static void shift_region(const smm_conversion *conversion, region area, float factor, int32_t zero_point) {
+    const bool quantizes = conversion->kind == SMM_CONVERSION_QUANTIZE;
+    float values[RUN];
+    for (int64_t k = area.k; k < area.k_end; k += RUN) {
+        const run at = run_at(area, area.row, k);
+        read_values(conversion, at, values);
+        for (int32_t i = 0; i < at.count; i++) {
+            values[i] = quantizes ? smm_apply_zero_point(values[i], factor, zero_point)
+                                  : (values[i] - (float)zero_point) * factor;
+        }
+        write_values(conversion, at, values);
+    }
+}
+
 // Quantises or dequantises one scale block.
 static void convert_block(const smm_conversion *conversion, smm_block_index block, int threads) {
     const smm_side *side = conversion->kind == SMM_CONVERSION_QUANTIZE ? &conversion->to : &conversion->from;
@@ -191,6 +219,8 @@ static void convert_block(const smm_conversion *conversion, smm_block_index bloc
     }
     const smm_scaling *scaling = &conversion->scaling;
     const float global = smm_read_global_scale(side, block.group);
+    int8_t *zero_point =
+        smm_has_zero_points(conversion) ? smm_zero_point_at(conversion, block.group, area.row, block.k_block) : NULL;
     smm_block_scale scale = {0};
     if (conversion->kind == SMM_CONVERSION_DEQUANTIZE) {
         scale.factor =
@@ -198,11 +228,19 @@ static void convert_block(const smm_conversion *conversion, smm_block_index bloc
     } else if (scaling->rule == SMM_SCALE_GIVEN) {
         scale = smm_given_scale(scaling, stored_scale(conversion, side, block), global);
     } else {
-        scale = smm_find_scale(scaling, shared_amax_of(conversion, area, scaling->finite_only, threads), global);
+        if (zero_point) {
+            *zero_point = (int8_t)smm_find_zero_point(scaling, side->layout.type, range_of(conversion, area), &scale);
+        } else {
+            scale = smm_find_scale(scaling, shared_amax_of(conversion, area, scaling->finite_only, threads), global);
+        }
         smm_write_scale(conversion, block.group, smm_stored_row_block(side, block.row_block), block.k_block,
                         scale.code);
     }
-    shared_scale_region(conversion, area, scale, threads);
+    if (zero_point) {
+        shift_region(conversion, area, scale.factor, *zero_point);
+    } else {
+        shared_scale_region(conversion, area, scale, threads);
+    }
 }
 
 static void convert_blocks(const smm_conversion *conversion, int threads) {

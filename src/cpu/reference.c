@@ -45,12 +45,13 @@ static void compute(const smm_tile *tile, void *memory) {
     }
 }
 
-const smm_cpu_kernel smm_cpu_reference_kernel = {.name = "reference",
-                                                 .summary = "FP64 sums, one element at a time",
-                                                 .supports = SMM_CPU_SHARED_FEATURES | SMM_FEATURES_OF_FLOAT_OPERANDS,
-                                                 .tile_m = 1,
-                                                 .tile_n = SMM_TILE_COLUMN_STEP,
-                                                 .tile_k = K_STEP,
-                                                 .runs_here = smm_cpu_has_baseline,
-                                                 .scratch_bytes = scratch_bytes,
-                                                 .compute = compute};
+const smm_cpu_kernel smm_cpu_reference_kernel = {
+    .name = "reference",
+    .summary = "FP64 sums, one element at a time",
+    .supports = SMM_CPU_SHARED_FEATURES | SMM_FEATURES_OF_FLOAT_OPERANDS | SMM_FEATURES_OF_INTEGER_OPERANDS,
+    .tile_m = 1,
+    .tile_n = SMM_TILE_COLUMN_STEP,
+    .tile_k = K_STEP,
+    .runs_here = smm_cpu_has_baseline,
+    .scratch_bytes = scratch_bytes,
+    .compute = compute};

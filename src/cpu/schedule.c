@@ -103,15 +103,24 @@ static void compute_tile(const schedule *plan, const smm_segment *segment, int64
     const smm_gemm_desc *desc = plan->desc;
     const int64_t skipped_rows = row_tile * plan->tile_rows;
     const int64_t first_column = column_tile * plan->tile_columns;
-    const smm_tile tile = {.desc = desc,
-                           .args = plan->args,
-                           .segment = *segment,
-                           .a = view_of(desc, &desc->a, &plan->args->a, desc->m, segment),
-                           .b = view_of(desc, &desc->b, &plan->args->b, desc->n, segment),
-                           .first_row = segment->first_row + skipped_rows,
-                           .rows = smm_min(plan->tile_rows, segment->rows - skipped_rows),
-                           .first_column = first_column,
-                           .columns = smm_min(plan->tile_columns, desc->n - first_column)};
+    smm_tile tile = {.desc = desc,
+                     .args = plan->args,
+                     .segment = *segment,
+                     .a = view_of(desc, &desc->a, &plan->args->a, desc->m, segment),
+                     .b = view_of(desc, &desc->b, &plan->args->b, desc->n, segment),
+                     .first_row = segment->first_row + skipped_rows,
+                     .rows = smm_min(plan->tile_rows, segment->rows - skipped_rows),
+                     .first_column = first_column,
+                     .columns = smm_min(plan->tile_columns, desc->n - first_column)};
+    const smm_matrix *zeros = &desc->b_zero_points;
+    const smm_scales as_scales = {
+        zeros->type,          SMM_SCALES_STRIDED, 1, desc->b.scales.block_k, zeros->row_stride,
+        zeros->column_stride, zeros->group_stride};
+    smm_view zero_points = tile.b;
+    zero_points.scales = &as_scales;
+    zero_points.scale_data = plan->args->b_zero_points;
+    zero_points.scale_origin = segment->group * zeros->group_stride;
+    tile.b.zero_points = zeros->type == SMM_TYPE_NONE ? NULL : &zero_points;
     plan->kernel->compute(&tile, scratch);
 }
 

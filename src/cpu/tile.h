@@ -19,6 +19,7 @@ typedef struct smm_view {
     int64_t scale_row_shift;  ///< From a row to its place among the scales.
     int64_t first_k;          ///< Of the segment, among the scales.
     int64_t k_blocks;
+    const struct smm_view *zero_points;  ///< NULL, or a view that has them in place of its scales.
 } smm_view;
 
 static inline int64_t smm_view_index(const smm_view *view, int64_t row, int64_t k) {
@@ -33,16 +34,18 @@ static inline int64_t smm_view_scale_index(const smm_view *view, int64_t row, in
     return view->scale_origin + smm_scale_offset(view->scales, view->k_blocks, row_block, k_block);
 }
 
-static inline float smm_view_element(const smm_view *view, int64_t row, int64_t k) {
-    return smm_load(view->type, view->data, smm_view_index(view, row, k));
-}
-
 static inline float smm_view_scale(const smm_view *view, int64_t row, int64_t k) {
     if (view->scales->type == SMM_TYPE_NONE) {
         return 1;
     }
     const int64_t k_block = (view->first_k + k) / view->scales->block_k;
     return smm_load(view->scales->type, view->scale_data, smm_view_scale_index(view, row, k_block));
+}
+
+/// Less its zero point.
+static inline float smm_view_element(const smm_view *view, int64_t row, int64_t k) {
+    const float element = smm_load(view->type, view->data, smm_view_index(view, row, k));
+    return view->zero_points ? element - smm_view_scale(view->zero_points, row, k) : element;
 }
 
 enum { SMM_TILE_MAX_ROWS = 516, SMM_TILE_MAX_COLUMNS = 256, SMM_TILE_COLUMN_STEP = 32 };

@@ -17,6 +17,12 @@
         case SMM_TYPE_E2M1:                       \
             function(SMM_TYPE_E2M1, __VA_ARGS__); \
             break;                                \
+        case SMM_TYPE_I8:                         \
+            function(SMM_TYPE_I8, __VA_ARGS__);   \
+            break;                                \
+        case SMM_TYPE_I4:                         \
+            function(SMM_TYPE_I4, __VA_ARGS__);   \
+            break;                                \
         case SMM_TYPE_F16:                        \
             function(SMM_TYPE_F16, __VA_ARGS__);  \
             break;                                \

@@ -102,7 +102,7 @@ static int call_quantize(void *bound, const TVMFFIAny *values, int32_t count, TV
     void *stream = ffi_current_stream(t.real.device);
     const int32_t *counts = (const int32_t *)t.counts.data;
     if (form->inverse) {
-        const smm_dequantize_args buffers = {sizeof buffers, ffi_operand_args(&t.quantized), counts, t.real.data};
+        const smm_dequantize_args buffers = {sizeof buffers, ffi_operand_args(&t.quantized), counts, t.real.data, NULL};
         return ffi_check(smm_dequantize(&desc, &device, &buffers, stream));
     }
     ffi_workspace workspace;

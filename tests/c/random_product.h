@@ -48,20 +48,21 @@ static void *random_values(product *problem, smm_type type, size_t bytes, bool a
 }
 
 static smm_operand random_operand(const smm_gemm_desc *desc, int64_t rows) {
-    smm_operand operand = {.type = PICK(SMM_TYPE_E4M3, SMM_TYPE_E5M2, SMM_TYPE_E2M1, SMM_TYPE_F16, SMM_TYPE_BF16)};
+    smm_operand operand = {.type = PICK(SMM_TYPE_E4M3, SMM_TYPE_E5M2, SMM_TYPE_E2M1, SMM_TYPE_F16, SMM_TYPE_BF16,
+                                        SMM_TYPE_I8, SMM_TYPE_I4)};
     if (desc->grouping != SMM_GROUPING_K_PACKED) {
-        const bool transposed = operand.type != SMM_TYPE_E2M1 && below(3) == 0;
+        const bool transposed = !smm_type_is_4_bit(operand.type) && below(3) == 0;
         operand.row_stride = transposed ? 1 : smm_round_up(desc->k + below(5), 2);
         operand.k_stride = transposed ? rows + below(3) : 1;
         operand.group_stride = 2 * (rows + 3) * (desc->k + 3);
     }
     smm_scales *scales = &operand.scales;
-    scales->type = PICK(SMM_TYPE_NONE, SMM_TYPE_F32, SMM_TYPE_E4M3, SMM_TYPE_E8M0);
+    scales->type = PICK(SMM_TYPE_NONE, SMM_TYPE_F32, SMM_TYPE_E4M3, SMM_TYPE_E8M0, SMM_TYPE_F16, SMM_TYPE_BF16);
     if (scales->type != SMM_TYPE_NONE) {
         scales->block_rows = PICK(0, 1, 1, 1, 32);
         scales->block_k = PICK(0, 16, 32, 48, 128);
     }
-    if (scales->type != SMM_TYPE_F32 && scales->block_rows == 1) {
+    if (smm_type_bits(scales->type) == 8 && scales->block_rows == 1) {
         scales->layout = PICK(SMM_SCALES_STRIDED, SMM_SCALES_TILED_128X4, SMM_SCALES_TILED_8X4);
     }
     return operand;
@@ -100,6 +101,7 @@ static void fill_product(product *problem) {
     args->a.scales = random_values(problem, desc->a.scales.type, info.a_scales_bytes, true);
     args->b.data = random_values(problem, desc->b.type, info.b_bytes, false);
     args->b.scales = random_values(problem, desc->b.scales.type, info.b_scales_bytes, true);
+    args->b_zero_points = random_values(problem, SMM_TYPE_I8, info.b_zero_points_bytes, false);
     args->bias = random_values(problem, desc->bias.type, (size_t)smm_type_bytes(desc->bias.type, desc->n), false);
     args->counts = random_counts(problem);
     problem->d_bytes = info.d_bytes;
@@ -126,6 +128,11 @@ static inline product random_product(uint64_t seed) {
     desc->a = random_operand(desc, desc->m);
     desc->b = random_operand(desc, desc->n);
     desc->b.row_order = shuffled ? SMM_ROWS_SHUFFLED : SMM_ROWS_IN_ORDER;
+    if (smm_type_is_in(desc->b.type, SMM_TYPES_INTEGER) && desc->b.scales.block_rows == 1 &&
+        desc->b.scales.layout == SMM_SCALES_STRIDED && !shuffled && below(4)) {
+        const bool transposed = below(2);
+        desc->b_zero_points = (smm_matrix){SMM_TYPE_I8, transposed, transposed * desc->n, transposed * desc->n * 300};
+    }
     desc->bias = (smm_broadcast){.type = PICK(SMM_TYPE_NONE, SMM_TYPE_F32, SMM_TYPE_BF16), .column_stride = 1};
     desc->d.type = PICK(SMM_TYPE_F32, SMM_TYPE_F32, SMM_TYPE_BF16, SMM_TYPE_F16, SMM_TYPE_E4M3);
     fill_product(&problem);

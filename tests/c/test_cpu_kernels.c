@@ -6,7 +6,7 @@
 
 #include "random_product.h"
 
-enum { RANDOM_PRODUCTS = 600, MANY_THREADS = 7 };
+enum { RANDOM_PRODUCTS = 900, MANY_THREADS = 7 };
 
 // The tuned kernels that this processor can run, ending with NULL.
 static const char *kernels[8];
@@ -60,7 +60,7 @@ static void check_every_code(const char *kernel, smm_type type, int64_t m) {
     problem.desc.b.type = type;
     fill_product(&problem);
     memset((void *)problem.args.a.data, (int)smm_encode_e4m3(1), m * K);
-    memset((void *)problem.args.b.data, 0, smm_type_bytes(type, codes * K));
+    memset((void *)problem.args.b.data, type == SMM_TYPE_I4 ? 0x88 : 0, smm_type_bytes(type, codes * K));
     for (int64_t code = 0; code < codes; code++) {
         smm_store_code(type, (void *)problem.args.b.data, code * K + code * 11 % K, code);
     }
@@ -75,7 +75,8 @@ static void check_every_code(const char *kernel, smm_type type, int64_t m) {
 
 TEST(every_code_is_decoded_by_both_paths) {
     for (const char **kernel = kernels; *kernel; kernel++) {
-        for (smm_type type = SMM_TYPE_E4M3; type <= SMM_TYPE_E2M1; type++) {
+        for (unsigned left = SMM_TYPES_NARROW; left; left &= left - 1) {
+            const smm_type type = (smm_type)__builtin_ctz(left);
             check_every_code(*kernel, type, 1);
             check_every_code(*kernel, type, 9);
         }

@@ -50,7 +50,9 @@ TEST(operands_are_checked) {
 
 TEST(scales_are_checked) {
     const smm_scales tiled = {.type = SMM_TYPE_E8M0, .layout = SMM_SCALES_TILED_128X4, .block_rows = 1, .block_k = 32};
-    assert_refused("a.scales.type is bf16", desc.a.scales.type = SMM_TYPE_BF16);
+    assert_refused("a.scales.type is i8", desc.a.scales.type = SMM_TYPE_I8);
+    assert_refused("elements must be i8 or i4", desc.b_zero_points.type = SMM_TYPE_I8);
+    assert_refused("with block_rows 1", desc.b.type = desc.b_zero_points.type = SMM_TYPE_I8);
     assert_refused("a.scales.type is none", desc.a.scales.block_k = 128);
     assert_refused("b.scales.block_k is 24", (desc.b.scales = tiled, desc.b.scales.block_k = 24));
     assert_refused("b.scales.block_rows is 2", (desc.b.scales = tiled, desc.b.scales.block_rows = 2));

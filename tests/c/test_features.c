@@ -29,7 +29,7 @@ static void check_refused_by_every_kernel(const smm_gemm_desc *desc, const char 
 TEST(a_known_type_in_a_new_place_is_refused) {
     assert_ok(plan_unchecked(plain_product(8, 64, 128), NULL));
     assert_unsupported("b.type e8m0", desc.b.type = SMM_TYPE_E8M0);
-    assert_unsupported("a.scales.type bf16", desc.a.scales.type = SMM_TYPE_BF16);
+    assert_unsupported("a.scales.type i8", desc.a.scales.type = SMM_TYPE_I8);
     assert_unsupported("a.cast_type f16", desc.a.cast_type = SMM_TYPE_F16);
     assert_unsupported("d.type e2m1", desc.d.type = SMM_TYPE_E2M1);
     assert_unsupported("b.scales.layout 128x4 per group", desc.b.scales.layout = SMM_SCALES_TILED_128X4_PER_GROUP);
@@ -74,6 +74,7 @@ TEST(each_field_that_changes_the_result_is_a_feature) {
     assert_adds("has_output_scale", desc.has_output_scale = true);
     assert_adds("d_scales", desc.d_scales.type = SMM_TYPE_F32);
     assert_adds("zero_unused_rows", desc.zero_unused_rows = true);
+    assert_adds("b_zero_points", desc.b_zero_points.type = SMM_TYPE_I8);
     assert_adds("batch_invariant", desc.batch_invariant = true);
 }
 

@@ -48,6 +48,18 @@ TEST(narrow_formats_saturate_and_wide_ones_overflow) {
     assert_int_equal(smm_encode_double(SMM_TYPE_BF16, -1e-300), 0x8000);
 }
 
+TEST(integers_round_to_even_and_saturate) {
+    for (int quarters = -600; quarters <= 600; quarters++) {
+        const float value = (float)quarters / 4;
+        assert_true(smm_decode(SMM_TYPE_I8, smm_encode(SMM_TYPE_I8, value)) == fminf(fmaxf(rintf(value), -128), 127));
+        assert_true(smm_decode(SMM_TYPE_I4, smm_encode(SMM_TYPE_I4, value)) == fminf(fmaxf(rintf(value), -8), 7));
+    }
+    assert_int_equal(smm_encode(SMM_TYPE_I8, -INFINITY), 0x80);
+    assert_int_equal(smm_encode(SMM_TYPE_I8, -NAN), 0);
+    assert_int_equal(smm_encode(SMM_TYPE_I4, INFINITY), 15);
+    assert_int_equal(smm_encode(SMM_TYPE_I4, NAN), 8);
+}
+
 TEST(the_even_element_is_the_low_nibble) {
     uint8_t byte = 0xFF;
     smm_store(SMM_TYPE_E2M1, &byte, 0, 1);

@@ -54,7 +54,7 @@ TEST(no_kernel_takes_a_new_value) {
 TEST(no_kernel_takes_a_known_type_in_a_new_place) {
     const smm_gemm_desc plain = resolved(plain_product(8, 64, 128));
     assert_refused(plain, desc.b.type = SMM_TYPE_E8M0, "b.type e8m0");
-    assert_refused(plain, desc.b.scales.type = SMM_TYPE_BF16, "b.scales.type bf16");
+    assert_refused(plain, desc.b.scales.type = SMM_TYPE_I8, "b.scales.type i8");
     assert_refused(plain, desc.d.type = SMM_TYPE_E2M1, "d.type e2m1");
 }
 

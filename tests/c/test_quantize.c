@@ -32,6 +32,34 @@ TEST(nvfp4_gives_known_bytes) {
     assert_memory_equal(restored, ((const float[]){1.03125F, -0.515625F, 0.2578125F, 0.0859375F, -0.0F, 0.6875F}), 24);
 }
 
+TEST(int4_gives_known_bytes_with_and_without_a_zero_point) {
+    const float real[5] = {-3.75F, 15, 0, 7, 2.4F};
+    uint8_t data[3];
+    uint16_t scale = 0;
+    int8_t zero_point = 0;
+    smm_quantize_desc desc = nvfp4(1, 5);
+    desc.quantized =
+        (smm_operand){.type = SMM_TYPE_I4, .row_stride = 6, .k_stride = 1, .scales = {SMM_TYPE_F16, .block_rows = 1}};
+    const smm_quantize_args args = {
+        .size = sizeof args, .real = real, .data = data, .scales = &scale, .zero_points = &zero_point};
+    assert_ok(smm_quantize(&desc, NULL, &args, NULL));
+    assert_true(smm_decode_f16(scale) == 2);
+    assert_memory_equal(data, "\xF6\xC8\x09", 3);
+
+    desc.zero_points.type = SMM_TYPE_I8;
+    assert_ok(smm_quantize(&desc, NULL, &args, NULL));
+    assert_true(smm_decode_f16(scale) == 1.25F && zero_point == -5);
+    assert_memory_equal(data, "\xF0\x93\x05", 3);
+    float restored[5];
+    const smm_dequantize_args back = {
+        .size = sizeof back, .quantized = {data, &scale, NULL}, .real = restored, .zero_points = &zero_point};
+    assert_ok(smm_dequantize(&desc, NULL, &back, NULL));
+    assert_memory_equal(restored, ((const float[]){-3.75F, 15, 0, 7.5F, 2.5F}), sizeof restored);
+
+    desc.rule = SMM_SCALE_POW2;
+    assert_invalid(smm_quantize(&desc, NULL, &args, NULL), "zero_points.type is set, so rule");
+}
+
 static int mx_scale(smm_type type, smm_scale_rule rule, float amax) {
     uint8_t scale = 0;
     const float real[2] = {amax};
@@ -75,13 +103,15 @@ TEST(scales_are_shuffled_then_tiled) {
 
 // Halves from -2 to 2 survive every format under a power-of-two scale.
 TEST(exact_values_survive_any_layout) {
-    for (int trial = 0; trial < 300; trial++) {
+    for (int trial = 0; trial < 400; trial++) {
         const smm_gemm_desc extents = {.k = PICK(0, 2, 30, 48, 300)};
         smm_quantize_desc desc = nvfp4(PICK(0, 1, 7, 64, 130), extents.k);
         desc.grouping = SMM_GROUPING_BATCHED;
         desc.groups = below(4);
         desc.quantized = random_operand(&extents, desc.rows);
-        if (smm_type_bits(desc.quantized.type) == 16 || desc.quantized.scales.type == SMM_TYPE_E4M3) {
+        const bool rounds_halves =
+            smm_type_is_in(desc.quantized.type, SMM_TYPES_INTEGER) && desc.quantized.scales.type == SMM_TYPE_NONE;
+        if (smm_type_bits(desc.quantized.type) == 16 || desc.quantized.scales.type == SMM_TYPE_E4M3 || rounds_halves) {
             continue;
         }
         desc.rule = desc.quantized.scales.type == SMM_TYPE_NONE ? SMM_SCALE_GIVEN : SMM_SCALE_POW2;

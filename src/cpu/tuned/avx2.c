@@ -22,19 +22,30 @@ SPECIALISED void decode_run(smm_type type, const uint8_t *codes, vector values[R
         }
         return;
     }
+    if (smm_type_is_in(type, SMM_TYPES_INTEGER)) {
+        const __m128i bytes = load_run_as_i8(type, codes);
+        const __m128i upper =
+            type == SMM_TYPE_I8 ? _mm_loadl_epi64((const void *)(codes + 8)) : _mm_srli_si128(bytes, 8);
+        values[0] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+        values[1] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(upper));
+        return;
+    }
     const __m256i halves = load_run_as_f16(type, codes);
     values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
     values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
 }
 
 // Looks up both bytes of each element's bf16. Unpacking them keeps each run within one half of a register.
-SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, vector values[E2M1_CHUNK_VECTORS]) {
-    static const uint8_t low_bytes[16] = {0x00, 0x00, 0x80, 0xC0, 0x00, 0x40, 0x80, 0xC0,
-                                          0x00, 0x00, 0x80, 0xC0, 0x00, 0x40, 0x80, 0xC0};
-    static const uint8_t high_bytes[16] = {0x00, 0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40,
-                                           0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0};
-    const __m256i low_table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)low_bytes));
-    const __m256i high_table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)high_bytes));
+SPECIALISED void decode_nibble_chunk(smm_type type, const uint8_t *codes, vector values[NIBBLE_CHUNK_VECTORS]) {
+    static const uint8_t low_bytes[2][16] = {
+        {0x00, 0x00, 0x80, 0xC0, 0x00, 0x40, 0x80, 0xC0, 0x00, 0x00, 0x80, 0xC0, 0x00, 0x40, 0x80, 0xC0},
+        {0x00, 0xE0, 0xC0, 0xA0, 0x80, 0x40, 0x00, 0x80, 0x00, 0x80, 0x00, 0x40, 0x80, 0xA0, 0xC0, 0xE0}};
+    static const uint8_t high_bytes[2][16] = {
+        {0x00, 0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40, 0x80, 0xBF, 0xBF, 0xBF, 0xC0, 0xC0, 0xC0, 0xC0},
+        {0xC1, 0xC0, 0xC0, 0xC0, 0xC0, 0xC0, 0xC0, 0xBF, 0x00, 0x3F, 0x40, 0x40, 0x40, 0x40, 0x40, 0x40}};
+    const bool is_i4 = type == SMM_TYPE_I4;
+    const __m256i low_table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)low_bytes[is_i4]));
+    const __m256i high_table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)high_bytes[is_i4]));
     const __m256i pairs = _mm256_loadu_si256((const void *)codes);
     UNROLLED for (int64_t nibble = 0; nibble < 2; nibble++) {
         const __m256i indices = _mm256_and_si256(nibble ? _mm256_srli_epi16(pairs, 4) : pairs, _mm256_set1_epi8(0xF));
@@ -48,11 +59,11 @@ SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, vector values[E2M1_CHUN
     }
 }
 
-SPECIALISED vector e2m1_chunk_scales(const float *scales, int64_t parity) {
+SPECIALISED vector nibble_chunk_scales(const float *scales, int64_t parity) {
     return _mm256_blend_ps(splat(scales[parity]), splat(scales[parity + 2]), 0xF0);
 }
 
-SPECIALISED int e2m1_chunk_element(int index, int lane) {
+SPECIALISED int nibble_chunk_element(int index, int lane) {
     const int run = lane / 4 * 2 + index % 2;
     const int byte = lane % 4 * 2 + index / 2 % 2;
     return run * RUN + byte * 2 + index / 4;

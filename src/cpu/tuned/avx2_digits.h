@@ -10,9 +10,9 @@
 
 #include "cpu/tuned/stream.h"
 
-enum { A_UNITS = 512, B_UNITS = 2, B_BIAS = 12, DIGITS = 3, DIGIT_BITS = 7, CHUNK_BYTES = E2M1_CHUNK / 2 };
+enum { A_UNITS = 512, B_UNITS = 2, B_BIAS = 12, DIGITS = 3, DIGIT_BITS = 7, CHUNK_BYTES = NIBBLE_CHUNK / 2 };
 
-// E2M1_CHUNK elements of A. Lane i stands for elements 8i to 8i + 7.
+// NIBBLE_CHUNK elements of A. Lane i stands for elements 8i to 8i + 7.
 typedef struct digit_chunk {
     int8_t digits[DIGITS][2][CHUNK_BYTES];  // The even elements meet B's low nibbles, and the odd ones its high ones.
     int32_t unbias[LANES];
@@ -45,11 +45,11 @@ SPECIALISED vector lane_scales(const float *run_scales) {
 }
 
 static void cut_into_digits(smm_type type, const uint8_t *codes, const float *run_scales, digit_chunk *chunk) {
-    float values[E2M1_CHUNK];
-    WITH_ELEMENT_TYPE(type, decode_typed, codes, E2M1_CHUNK, NULL, values)
+    float values[NIBBLE_CHUNK];
+    WITH_ELEMENT_TYPE(type, decode_typed, codes, NIBBLE_CHUNK, NULL, NULL, values)
     int32_t has_nan = 0;
-    int32_t wholes[E2M1_CHUNK];
-    for (int i = 0; i < E2M1_CHUNK; i++) {
+    int32_t wholes[NIBBLE_CHUNK];
+    for (int i = 0; i < NIBBLE_CHUNK; i++) {
         has_nan |= isnan(values[i]);
         wholes[i] = (int32_t)(isnan(values[i]) ? 0 : values[i] * A_UNITS);
     }
@@ -78,12 +78,12 @@ SPECIALISED vector add_chunk(const digit_chunk *a, const uint8_t *codes, const f
 }
 
 static void add_digit_steps(const smm_tile *tile, const stream_span *span, stream_scratch *scratch) {
-    const int64_t chunks = span->vectorised / E2M1_CHUNK;
-    const int64_t chunk_runs = E2M1_CHUNK / RUN;
-    digit_chunk a[SCALE_SPAN / E2M1_CHUNK] __attribute__((aligned(SMM_CACHE_LINE)));
+    const int64_t chunks = span->vectorised / NIBBLE_CHUNK;
+    const int64_t chunk_runs = NIBBLE_CHUNK / RUN;
+    digit_chunk a[SCALE_SPAN / NIBBLE_CHUNK] __attribute__((aligned(SMM_CACHE_LINE)));
     expand_scales(&tile->a, tile->first_row, span->k, span->vectorised, scratch->scales);
     for (int64_t i = 0; i < chunks; i++) {
-        const uint8_t *codes = codes_at(&tile->a, tile->first_row, span->k + i * E2M1_CHUNK);
+        const uint8_t *codes = codes_at(&tile->a, tile->first_row, span->k + i * NIBBLE_CHUNK);
         cut_into_digits(tile->a.type, codes, scratch->scales + i * chunk_runs, &a[i]);
     }
     stream_column column = {.expanded = -1};

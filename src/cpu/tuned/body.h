@@ -15,11 +15,12 @@ static void compute(const smm_tile *tile, void *scratch) {
     }
 }
 
-#define TUNED_KERNEL(kernel_name, instructions, is_supported)                                                       \
-    {                                                                                                               \
-        .name = (kernel_name), .summary = "f32 sums in " instructions,                                              \
-        .supports = SMM_CPU_SHARED_FEATURES | SMM_FEATURES_OF_FLOAT_OPERANDS, .tile_m = TILE_ROWS, .tile_n = PANEL, \
-        .tile_k = K_STEP, .runs_here = (is_supported), .scratch_bytes = packed_scratch_bytes, .compute = compute    \
+#define TUNED_KERNEL(kernel_name, instructions, is_supported)                                                    \
+    {                                                                                                            \
+        .name = (kernel_name), .summary = "f32 sums in " instructions,                                           \
+        .supports = SMM_CPU_SHARED_FEATURES | SMM_FEATURES_OF_FLOAT_OPERANDS | SMM_FEATURES_OF_INTEGER_OPERANDS, \
+        .tile_m = TILE_ROWS, .tile_n = PANEL, .tile_k = K_STEP, .runs_here = (is_supported),                     \
+        .scratch_bytes = packed_scratch_bytes, .compute = compute                                                \
     }
 
 #endif

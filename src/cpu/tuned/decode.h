@@ -21,26 +21,31 @@ SPECIALISED const uint8_t *codes_at(const smm_view *view, int64_t row, int64_t k
     return (const uint8_t *)view->data + smm_type_bytes(view->type, smm_view_index(view, row, k));
 }
 
-SPECIALISED void store_run(smm_type type, const uint8_t *codes, const float *scale, float *values) {
+SPECIALISED void store_run(smm_type type, const uint8_t *codes, const float *scale, const float *zero_point,
+                           float *values) {
     vector run[RUN_VECTORS];
     decode_run(type, codes, run);
     UNROLLED for (int64_t i = 0; i < RUN_VECTORS; i++) {
-        const vector exact = run[i] * decode_shortfall(type);
+        const bool is_shifted = smm_type_is_in(type, SMM_TYPES_INTEGER) && zero_point;
+        const vector exact = is_shifted ? run[i] - *zero_point : run[i] * decode_shortfall(type);
         store(values + i * LANES, scale ? exact * *scale : exact);
     }
 }
 
-// Writes whole runs, but reads only `count` elements. `scales` has one for each run, or is NULL.
-SPECIALISED void decode_typed(smm_type type, const uint8_t *codes, int64_t count, const float *scales, float *values) {
+// Writes whole runs, but reads only `count` elements. `scales` and `zero_points` have one for each run, or are NULL.
+SPECIALISED void decode_typed(smm_type type, const uint8_t *codes, int64_t count, const float *scales,
+                              const float *zero_points, float *values) {
     const int64_t run_bytes = smm_type_bytes(type, RUN);
     const int64_t runs = count / RUN;
     for (int64_t run = 0; run < runs; run++) {
-        store_run(type, codes + run * run_bytes, scales ? scales + run : NULL, values + run * RUN);
+        store_run(type, codes + run * run_bytes, scales ? scales + run : NULL, zero_points ? zero_points + run : NULL,
+                  values + run * RUN);
     }
     if (count % RUN) {
         uint8_t padded[RUN * sizeof(uint16_t)] = {0};
         memcpy(padded, codes + runs * run_bytes, (size_t)smm_type_bytes(type, count % RUN));
-        store_run(type, padded, scales ? scales + runs : NULL, values + runs * RUN);
+        store_run(type, padded, scales ? scales + runs : NULL, zero_points ? zero_points + runs : NULL,
+                  values + runs * RUN);
     }
 }
 
@@ -84,13 +89,22 @@ static void load_scales(const smm_view *view, int64_t row, int64_t first, int64_
         }
         return;
     }
-    uint8_t gathered[SCALE_ROOM];
-    const uint8_t *codes = gather_scale_codes(view, (const uint8_t *)view->scale_data + origin, first, count, gathered);
-    if (view->scales->type == SMM_TYPE_E4M3) {
-        decode_typed(SMM_TYPE_E4M3, codes, count, NULL, values);
+    uint16_t gathered[SCALE_ROOM];
+    const uint8_t *codes = (const uint8_t *)gathered;
+    if (!smm_type_is_in(view->scales->type, SMM_TYPES_16_BIT)) {
+        codes = gather_scale_codes(view, (const uint8_t *)view->scale_data + origin, first, count, (uint8_t *)gathered);
+    } else if (view->scales->k_stride == 1) {
+        codes = (const uint8_t *)view->scale_data + (origin + first) * 2;
+    } else {
+        for (int64_t i = 0; i < count; i++) {
+            gathered[i] = ((const uint16_t *)view->scale_data)[origin + (first + i) * view->scales->k_stride];
+        }
+    }
+    if (view->scales->type == SMM_TYPE_E8M0) {
+        decode_e8m0_scales(codes, count, 1, values);
         return;
     }
-    decode_e8m0_scales(codes, count, 1, values);
+    WITH_ELEMENT_TYPE(view->scales->type, decode_typed, codes, count, NULL, NULL, values)
 }
 
 SPECIALISED void fill(float *values, int64_t first, int64_t end, float value) {
@@ -122,12 +136,18 @@ static void expand_scales(const smm_view *view, int64_t row, int64_t k, int64_t 
     }
     float values[SCALE_ROOM];
     load_scales(view, row, first_run / block_runs, blocks, values);
+    if (block_runs == 2 && skipped == 0) {
+        for (int64_t i = 0; i < blocks; i++) {
+            scales[2 * i] = scales[2 * i + 1] = values[i];
+        }
+        return;
+    }
     for (int64_t i = 0, first = -(int64_t)skipped; i < blocks; i++, first += block_runs) {
         fill(scales, smm_max(first, 0), smm_min(first + block_runs, runs), values[i]);
     }
 }
 
-// For an operand whose K is not contiguous, which is never e2m1.
+// For an operand whose K is not contiguous, which never has 4 bits.
 static void gather_codes(const smm_view *view, int64_t row, int64_t k, int64_t count, uint16_t *gathered) {
     const int64_t first = smm_view_index(view, row, k);
     const int64_t stride = view->k_stride;
@@ -153,13 +173,17 @@ static void decode_row(const smm_view *view, int64_t row, int64_t k, int64_t cou
     }
     float scales[SCALE_ROOM];
     expand_scales(view, row, k, count, scales);
+    float zero_points[SCALE_ROOM];
+    if (view->zero_points) {
+        expand_scales(view->zero_points, row, k, count, zero_points);
+    }
     uint16_t gathered[K_STEP];
     const uint8_t *codes = codes_at(view, row, k);
     if (view->k_stride != 1) {
         gather_codes(view, row, k, count, gathered);
         codes = (const uint8_t *)gathered;
     }
-    WITH_ELEMENT_TYPE(view->type, decode_typed, codes, count, scales, values)
+    WITH_ELEMENT_TYPE(view->type, decode_typed, codes, count, scales, view->zero_points ? zero_points : NULL, values)
 }
 
 SPECIALISED void prefetch_bytes(const uint8_t *first, int64_t count) {
@@ -169,12 +193,14 @@ SPECIALISED void prefetch_bytes(const uint8_t *first, int64_t count) {
     }
 }
 
-// Only one-byte scales are dense enough to be worth it.
+// Only scales of one or two bytes are dense enough to be worth it.
 SPECIALISED void prefetch_scales(const smm_view *view, int64_t row, int64_t k, int64_t count) {
     if (view->scales->k_stride == 1 && view->scales->type != SMM_TYPE_F32) {
         const uint32_t block_k = (uint32_t)view->scales->block_k;
         const int64_t first = smm_view_scale_index(view, row, (uint32_t)(view->first_k + k) / block_k);
-        prefetch_bytes((const uint8_t *)view->scale_data + first, (uint32_t)count / block_k);
+        const int shift = smm_type_is_in(view->scales->type, SMM_TYPES_16_BIT);
+        prefetch_bytes((const uint8_t *)view->scale_data + (first << shift), (int64_t)((uint32_t)count / block_k)
+                                                                                 << shift);
     }
 }
 

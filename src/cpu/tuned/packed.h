@@ -57,7 +57,7 @@ static void pack_along_k(const smm_tile *tile, int64_t first, int64_t k, int64_t
 // Whether RUN columns lie side by side in B, as in a row-major (K, N) matrix.
 static bool columns_are_adjacent(const smm_tile *tile, int64_t first) {
     const smm_view *b = &tile->b;
-    return b->row_stride == 1 && b->row_order == SMM_ROWS_IN_ORDER && has_whole_runs(b) &&
+    return b->row_stride == 1 && b->row_order == SMM_ROWS_IN_ORDER && has_whole_runs(b) && !b->zero_points &&
            first + RUN <= tile->columns &&
            smm_tile_b_row(tile, first + RUN - 1) == smm_tile_b_row(tile, first) + RUN - 1;
 }

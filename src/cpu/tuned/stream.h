@@ -11,6 +11,7 @@ enum { STREAM_MAX_ROWS = 8, STREAM_PREFETCH_ROWS = 4 };
 typedef struct stream_scratch {
     float a[SCALE_SPAN];  // Shared equally among the rows.
     float scales[SCALE_ROOM];
+    float zero_points[SCALE_ROOM];
     float sums[STREAM_MAX_ROWS][SMM_TILE_MAX_COLUMNS];
 } stream_scratch;
 
@@ -23,22 +24,22 @@ typedef struct stream_span {
 } stream_span;
 
 SPECIALISED int64_t stream_step(smm_type type) {
-    return type == SMM_TYPE_E2M1 ? E2M1_CHUNK : 2 * RUN;
+    return smm_type_is_4_bit(type) ? NIBBLE_CHUNK : 2 * RUN;
 }
 
 static bool can_stream(const smm_tile *tile) {
     const smm_view *b = &tile->b;
-    const int64_t one_scale = b->type == SMM_TYPE_E2M1 ? RUN : stream_step(b->type);
+    const int64_t one_scale = smm_type_is_4_bit(b->type) ? RUN : stream_step(b->type);
     return tile->segment.rows <= STREAM_MAX_ROWS && !tile->desc->batch_invariant && b->k_stride == 1 &&
            b->first_k % one_scale == 0 && b->scales->block_k % one_scale == 0;
 }
 
-static void reorder_for_e2m1(float *chunk) {
-    float in_order[E2M1_CHUNK];
+static void reorder_for_nibbles(float *chunk) {
+    float in_order[NIBBLE_CHUNK];
     memcpy(in_order, chunk, sizeof in_order);
-    UNROLLED for (int index = 0; index < E2M1_CHUNK_VECTORS; index++) {
+    UNROLLED for (int index = 0; index < NIBBLE_CHUNK_VECTORS; index++) {
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
-            chunk[index * LANES + lane] = in_order[e2m1_chunk_element(index, lane)];
+            chunk[index * LANES + lane] = in_order[nibble_chunk_element(index, lane)];
         }
     }
 }
@@ -49,29 +50,32 @@ static void decode_a(const smm_tile *tile, const stream_span *span, stream_scrat
         for (int64_t k = 0; k < span->vectorised; k += K_STEP) {
             decode_row(&tile->a, tile->first_row + row, span->k + k, smm_min(K_STEP, span->vectorised - k), a + k);
         }
-        for (int64_t k = 0; tile->b.type == SMM_TYPE_E2M1 && k < span->vectorised; k += E2M1_CHUNK) {
-            reorder_for_e2m1(a + k);
+        for (int64_t k = 0; smm_type_is_4_bit(tile->b.type) && k < span->vectorised; k += NIBBLE_CHUNK) {
+            reorder_for_nibbles(a + k);
         }
     }
     const int64_t used = tile->rows * span->a_pitch;
     memset(scratch->a + used, 0, (size_t)(SCALE_SPAN - used) * sizeof(float));
 }
 
-// Adds one step of one column to `partial`, which has a vector for each row of A.
+// Adds one step of one column to `partial`, which has a vector for each row of A. `zero_points` may be NULL.
 SPECIALISED void multiply_step(smm_type type, int64_t rows, const uint8_t *codes, const float *run_scales,
-                               const float *a, vector *partial) {
+                               const float *zero_points, const float *a, vector *partial) {
     const int64_t vectors = stream_step(type) / LANES;
-    const int64_t sets = type == SMM_TYPE_E2M1 ? 2 : 1;  // Vector i takes scales[i % sets].
-    vector b[E2M1_CHUNK_VECTORS];
+    const int64_t sets = smm_type_is_4_bit(type) ? 2 : 1;  // Vector i takes scales[i % sets].
+    vector b[NIBBLE_CHUNK_VECTORS];
     vector scales[2];
-    if (type == SMM_TYPE_E2M1) {
-        decode_e2m1_chunk(codes, b);
-        scales[0] = e2m1_chunk_scales(run_scales, 0);
-        scales[1] = e2m1_chunk_scales(run_scales, 1);
+    if (smm_type_is_4_bit(type)) {
+        decode_nibble_chunk(type, codes, b);
+        scales[0] = nibble_chunk_scales(run_scales, 0);
+        scales[1] = nibble_chunk_scales(run_scales, 1);
     } else {
         decode_run(type, codes, b);
         decode_run(type, codes + smm_type_bytes(type, RUN), b + RUN_VECTORS);
         scales[0] = splat(run_scales[0]);
+    }
+    UNROLLED for (int64_t i = 0; zero_points && i < vectors; i++) {
+        b[i] -= smm_type_is_4_bit(type) ? nibble_chunk_scales(zero_points, i % 2) : splat(zero_points[0]);
     }
     // Scale whichever are fewer: B's vectors, or the sums that they go into.
     if (rows * sets >= vectors) {
@@ -121,6 +125,10 @@ SPECIALISED void start_column(const smm_tile *tile, const stream_span *span, int
         expand_scales(&tile->b, b_row, span->k, span->vectorised, scratch->scales);
         prefetch_scales(&tile->b, later_row, span->k, span->vectorised);
     }
+    if (tile->b.zero_points) {
+        expand_scales(tile->b.zero_points, b_row, span->k, span->vectorised, scratch->zero_points);
+        prefetch_scales(tile->b.zero_points, later_row, span->k, span->vectorised);
+    }
     column->codes = codes_at(&tile->b, b_row, span->k);
     column->later_codes = codes_at(&tile->b, later_row, span->k);
 }
@@ -129,6 +137,7 @@ SPECIALISED void stream_columns(smm_type type, int64_t rows, const smm_tile *til
                                 stream_scratch *scratch) {
     const int64_t step = stream_step(type);
     const int64_t steps = span->vectorised / step;
+    const bool is_shifted = smm_type_is_in(type, SMM_TYPES_INTEGER) && tile->b.zero_points;
     stream_column b = {.expanded = -1};
     for (int64_t column = 0; column < tile->columns; column++) {
         start_column(tile, span, column, scratch, &b);
@@ -139,8 +148,9 @@ SPECIALISED void stream_columns(smm_type type, int64_t rows, const smm_tile *til
         for (int64_t done = 0; done < steps; done++) {
             const int64_t offset = done * smm_type_bytes(type, step);
             __builtin_prefetch(b.later_codes + offset, 0, 2);
-            multiply_step(type, rows, b.codes + offset, scratch->scales + done * (step / RUN), scratch->a + done * step,
-                          partial);
+            const int64_t run = done * (step / RUN);
+            multiply_step(type, rows, b.codes + offset, scratch->scales + run,
+                          is_shifted ? scratch->zero_points + run : NULL, scratch->a + done * step, partial);
         }
         UNROLLED for (int64_t row = 0; row < rows; row++) {
             scratch->sums[row][column] += sum_lanes(partial[row]) * decode_shortfall(type);
@@ -177,13 +187,13 @@ add_steps(const smm_tile *tile, const stream_span *span, stream_scratch *scratch
 static void add_remainder(const smm_tile *tile, const stream_span *span, stream_scratch *scratch) {
     const int64_t count = span->count - span->vectorised;
     for (int64_t row = 0; count && row < tile->rows; row++) {
-        decode_row(&tile->a, tile->first_row + row, span->k + span->vectorised, count, scratch->a + row * E2M1_CHUNK);
+        decode_row(&tile->a, tile->first_row + row, span->k + span->vectorised, count, scratch->a + row * NIBBLE_CHUNK);
     }
     for (int64_t column = 0; count && column < tile->columns; column++) {
-        float b[E2M1_CHUNK];
+        float b[NIBBLE_CHUNK];
         decode_row(&tile->b, smm_tile_b_row(tile, column), span->k + span->vectorised, count, b);
         for (int64_t row = 0; row < tile->rows; row++) {
-            const float *a = scratch->a + row * E2M1_CHUNK;
+            const float *a = scratch->a + row * NIBBLE_CHUNK;
             float sum = 0;
             for (int64_t i = 0; i < count; i++) {
                 sum += a[i] * b[i];

@@ -14,8 +14,8 @@ typedef float vector __attribute__((vector_size(LANES * sizeof(float))));
 enum {
     RUN = 16,  // Elements along K that always share a scale.
     RUN_VECTORS = RUN / LANES,
-    E2M1_CHUNK_VECTORS = 8,  // One load of e2m1 fills this many vectors.
-    E2M1_CHUNK = E2M1_CHUNK_VECTORS * LANES,
+    NIBBLE_CHUNK_VECTORS = 8,  // One load of 4-bit elements fills this many vectors.
+    NIBBLE_CHUNK = NIBBLE_CHUNK_VECTORS * LANES,
 };
 
 SPECIALISED vector splat(float value);
@@ -25,15 +25,15 @@ SPECIALISED vector multiply_add(vector a, vector b, vector sum);
 SPECIALISED void decode_run(smm_type type, const uint8_t *codes, vector values[RUN_VECTORS]);
 SPECIALISED float decode_shortfall(smm_type type);
 
-/// Decodes E2M1_CHUNK elements exactly, in whatever order is quickest, so long as the even vectors share one vector of
-/// scales and the odd ones another.
-SPECIALISED void decode_e2m1_chunk(const uint8_t *codes, vector values[E2M1_CHUNK_VECTORS]);
+/// Decodes NIBBLE_CHUNK elements exactly, in whatever order is quickest, so long as the even vectors share one vector
+/// of scales and the odd ones another.
+SPECIALISED void decode_nibble_chunk(smm_type type, const uint8_t *codes, vector values[NIBBLE_CHUNK_VECTORS]);
 
 /// Those scales, for `parity` 0 or 1, from the scales of the chunk's runs.
-SPECIALISED vector e2m1_chunk_scales(const float *scales, int64_t parity);
+SPECIALISED vector nibble_chunk_scales(const float *scales, int64_t parity);
 
 /// Which element of the chunk lands in lane `lane` of vector `index`.
-SPECIALISED int e2m1_chunk_element(int index, int lane);
+SPECIALISED int nibble_chunk_element(int index, int lane);
 
 SPECIALISED void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride);
 

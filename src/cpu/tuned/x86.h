@@ -1,4 +1,4 @@
-// What AVX2 and AVX-512 share. Narrow formats are decoded by way of f16, which both convert in one instruction.
+// What AVX2 and AVX-512 share. Narrow floats are decoded by way of f16, which both convert in one instruction.
 #ifndef SMM_CPU_TUNED_X86_H
 #define SMM_CPU_TUNED_X86_H
 
@@ -19,18 +19,26 @@ SPECIALISED __m256i e4m3_to_f16(__m128i codes) {
     return _mm256_xor_si256(shifted, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)));
 }
 
+SPECIALISED __m128i spread_nibbles(__m128i pairs) {
+    return _mm_and_si128(_mm_unpacklo_epi8(pairs, _mm_srli_epi16(pairs, 4)), _mm_set1_epi8(0xF));
+}
+
 SPECIALISED __m128i e2m1_to_e5m2(__m128i pairs) {
     static const uint8_t table[16] = {0x00, 0x38, 0x3C, 0x3E, 0x40, 0x42, 0x44, 0x46,
                                       0x80, 0xB8, 0xBC, 0xBE, 0xC0, 0xC2, 0xC4, 0xC6};
-    const __m128i codes = _mm_and_si128(_mm_unpacklo_epi8(pairs, _mm_srli_epi16(pairs, 4)), _mm_set1_epi8(0xF));
-    return _mm_shuffle_epi8(_mm_loadu_si128((const void *)table), codes);
+    return _mm_shuffle_epi8(_mm_loadu_si128((const void *)table), spread_nibbles(pairs));
 }
 
 SPECIALISED __m256i e5m2_to_f16(__m128i codes) {
     return _mm256_slli_epi16(_mm256_cvtepu8_epi16(codes), 8);
 }
 
-/// A run of any type of element but bf16.
+SPECIALISED __m128i load_run_as_i8(smm_type type, const void *codes) {
+    return type == SMM_TYPE_I8 ? _mm_loadu_si128(codes)
+                               : _mm_sub_epi8(spread_nibbles(_mm_loadl_epi64(codes)), _mm_set1_epi8(8));
+}
+
+/// A run of any type of float but bf16.
 SPECIALISED __m256i load_run_as_f16(smm_type type, const void *codes) {
     switch (type) {
         case SMM_TYPE_E4M3:
@@ -45,6 +53,8 @@ SPECIALISED __m256i load_run_as_f16(smm_type type, const void *codes) {
         case SMM_TYPE_F32:
         case SMM_TYPE_BF16:
         case SMM_TYPE_E8M0:
+        case SMM_TYPE_I8:
+        case SMM_TYPE_I4:
             break;
     }
     __builtin_unreachable();

@@ -70,9 +70,9 @@ static bool reads_common_source(const smm_conversion *conversion) {
 }
 
 // What SMM_QUANTIZE_CAST and SMM_QUANTIZE_FP8_BLOCKS have in common.
-static bool is_common_fp8(const smm_conversion *conversion) {
+static bool is_common_8_bit(const smm_conversion *conversion) {
     const smm_operand *to = &conversion->to.layout;
-    return reads_common_source(conversion) && smm_type_is_fp8(to->type) && smm_has_f32_or_no_scales(to) &&
+    return reads_common_source(conversion) && smm_type_bits(to->type) == 8 && smm_has_f32_or_no_scales(to) &&
            to->global_scale == SMM_GLOBAL_SCALE_NONE && to->row_order == SMM_ROWS_IN_ORDER;
 }
 
@@ -82,14 +82,14 @@ static smm_quantize_case choose_case(const smm_conversion *conversion, smm_reduc
     if (reduction == SMM_REDUCTION_COLUMNS) {
         return SMM_QUANTIZE_FP8_COLUMNS;
     }
-    if (is_common_fp8(conversion)) {
+    if (is_common_8_bit(conversion)) {
         if (reduction != SMM_REDUCTION_NONE && reduction != SMM_REDUCTION_SLOTS) {
             return SMM_QUANTIZE_FP8_BLOCKS;
         }
         return conversion->k_blocks == 1 && rule != SMM_SCALE_POW2_EPSILON ? SMM_QUANTIZE_CAST : SMM_QUANTIZE_ANY;
     }
-    if (!reads_common_source(conversion) || reduction != SMM_REDUCTION_LANES ||
-        block_width(conversion) * SMM_QUANTIZE_CHUNK != to->scales.block_k) {
+    if (!reads_common_source(conversion) || !smm_type_is_in(to->type, SMM_TYPES_QUANTIZED) ||
+        reduction != SMM_REDUCTION_LANES || block_width(conversion) * SMM_QUANTIZE_CHUNK != to->scales.block_k) {
         return SMM_QUANTIZE_ANY;
     }
     const bool has_mx_blocks = to->scales.block_k == 32 || (to->scales.block_k == 16 && to->type == SMM_TYPE_E2M1);
@@ -102,17 +102,17 @@ static smm_quantize_case choose_case(const smm_conversion *conversion, smm_reduc
 
 smm_reduction smm_choose_reduction(const smm_conversion *conversion) {
     const smm_scales *scales = &conversion->to.layout.scales;
-    if (conversion->scaling.rule == SMM_SCALE_GIVEN) {
+    if (conversion->scaling.rule == SMM_SCALE_GIVEN || smm_has_zero_points(conversion)) {
         return SMM_REDUCTION_NONE;
     }
     if (scales->block_k == 1) {
         const int64_t threads = scales->block_rows / 2 * SMM_COLUMN_TILE_CHUNKS;
         const bool fills_tile = scales->block_rows % 8 == 0 && threads <= SMM_CONVERT_MAX_THREADS;
-        return fills_tile && is_common_fp8(conversion) && conversion->scaling.rule != SMM_SCALE_POW2_EPSILON
+        return fills_tile && is_common_8_bit(conversion) && conversion->scaling.rule != SMM_SCALE_POW2_EPSILON
                    ? SMM_REDUCTION_COLUMNS
                    : SMM_REDUCTION_NONE;
     }
-    const int64_t most_threads = is_common_fp8(conversion) ? SMM_CONVERT_MAX_THREADS : SMM_CONVERT_WIDE_THREADS;
+    const int64_t most_threads = is_common_8_bit(conversion) ? SMM_CONVERT_MAX_THREADS : SMM_CONVERT_WIDE_THREADS;
     const int64_t width = block_width(conversion);
     if (width != ceil_pow2(width) || width > most_threads) {
         return SMM_REDUCTION_SLOTS;

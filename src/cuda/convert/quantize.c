@@ -215,6 +215,9 @@ static smm_status convert_elements(job_queue *queue, const smm_conversion *conve
     if (conversion->kind == SMM_CONVERSION_FOLD) {
         return conversion->groups == 0 || conversion->rows == 0 ? SMM_OK : refuse_size(conversion);
     }
+    if (conversion->kind == SMM_CONVERSION_QUANTIZE && smm_has_zero_points(conversion)) {
+        return add_items(queue, SMM_ROUTINE_ZERO_POINTS, conversion, smm_scale_count(conversion));
+    }
     const bool has_column_blocks =
         conversion->from.layout.scales.block_k == 1 || conversion->to.layout.scales.block_k == 1;
     if (has_column_blocks && conversion->kind != SMM_CONVERSION_COPY &&

@@ -102,7 +102,7 @@ static bool has_common_layout(const smm_conversion *conversion) {
     const smm_operand *from = &conversion->from.layout;
     if (conversion->kind == SMM_CONVERSION_COPY) {
         return conversion->grouping != SMM_GROUPING_K_PACKED && from->k_stride == 1 &&
-               conversion->to.layout.k_stride == 1 && (from->type != SMM_TYPE_E2M1 || conversion->k % 2 == 0) &&
+               conversion->to.layout.k_stride == 1 && (!smm_type_is_4_bit(from->type) || conversion->k % 2 == 0) &&
                stores_vectors(conversion);
     }
     if (!smm_is_plain(conversion)) {

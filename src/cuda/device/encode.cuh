@@ -65,6 +65,27 @@ static __device__ __forceinline__ uint32_t smm_encode_e2m1_word(const float *val
     return codes | even_signs >> 4 | odd_signs;
 }
 
+/// Each cvt.pack saturates two integers to bytes, and shifts in the two that went before.
+static __device__ __forceinline__ uint32_t smm_encode_i8_word(const float *values) {
+    uint32_t codes = 0;
+#pragma unroll
+    for (int i = 2; i >= 0; i -= 2) {
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+            : "+r"(codes)
+            : "r"(__float2int_rn(values[i + 1])), "r"(__float2int_rn(values[i])));
+    }
+    return codes;
+}
+
+static __device__ __forceinline__ uint32_t smm_encode_i4_word(const float *values) {
+    uint32_t codes = 0;
+#pragma unroll
+    for (int i = 7; i >= 0; i--) {
+        codes = codes * 16 + smm_encode_i4(values[i]);
+    }
+    return codes;
+}
+
 /// As many values as fill a word.
 template <smm_type kType>
 static __device__ __forceinline__ uint32_t smm_encode_word(const float *values) {
@@ -72,6 +93,10 @@ static __device__ __forceinline__ uint32_t smm_encode_word(const float *values) 
         return __float_as_uint(values[0]);
     } else if constexpr (kType == SMM_TYPE_E2M1) {
         return smm_encode_e2m1_word(values);
+    } else if constexpr (kType == SMM_TYPE_I8) {
+        return smm_encode_i8_word(values);
+    } else if constexpr (kType == SMM_TYPE_I4) {
+        return smm_encode_i4_word(values);
     } else if constexpr (kType == SMM_TYPE_E4M3 || kType == SMM_TYPE_E5M2) {
         return smm_encode_fp8_word<kType>(values);
     } else {

@@ -17,7 +17,7 @@ static __device__ __forceinline__ void smm_with_type(smm_type type, Function fun
     }
 }
 
-/// The element types of each width. A kernel moves them alike, and tells them apart where it decodes or encodes.
+/// The float types of each width. A kernel moves them alike, and tells them apart where it decodes or encodes.
 template <int kBits>
 constexpr unsigned kTypesOfWidth = kBits == 32   ? SMM_TYPE_BIT(SMM_TYPE_F32)
                                    : kBits == 16 ? SMM_TYPES_16_BIT
@@ -27,10 +27,16 @@ static_assert((kTypesOfWidth<32> | kTypesOfWidth<16> | kTypesOfWidth<8> | kTypes
                   (SMM_TYPES_WIDE | SMM_TYPES_QUANTIZED),
               "a new element type needs its width here, and then a decoder and an encoder");
 
+/// The same, with the integers.
+template <int kBits>
+constexpr unsigned kElementsOfWidth = kTypesOfWidth<kBits> | (kBits == 8   ? SMM_TYPE_BIT(SMM_TYPE_I8)
+                                                              : kBits == 4 ? SMM_TYPE_BIT(SMM_TYPE_I4)
+                                                                           : 0);
+
 static __host__ __device__ constexpr int smm_width_of(smm_type type) {
     const unsigned bit = SMM_TYPE_BIT(type);
-    return (bit & kTypesOfWidth<32>) != 0   ? 32
-           : (bit & kTypesOfWidth<16>) != 0 ? 16
-           : (bit & kTypesOfWidth<8>) != 0  ? 8
-                                            : 4;
+    return (bit & kTypesOfWidth<32>) != 0     ? 32
+           : (bit & kTypesOfWidth<16>) != 0   ? 16
+           : (bit & kElementsOfWidth<8>) != 0 ? 8
+                                              : 4;
 }

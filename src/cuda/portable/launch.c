@@ -71,6 +71,8 @@ smm_status smm_portable_run(const smm_portable_kernel *kernel, const smm_call *c
             call->route->a == SMM_PREPASS_EXPAND && desc->a.row_stride > smm_round_up(desc->k, SMM_EXPAND_RUN),
         .prefetches_b = desc->b_is_constant,
     };
+    params.b.zero_points = desc->b_zero_points.type == SMM_TYPE_NONE ? NULL : call->args.b_zero_points;
+    params.b.zero_points_layout = desc->b_zero_points;
     params.schedule.column_tiles = (int32_t)smm_portable_column_tiles(desc);
     params.schedule.band = STACKED_ROWS / kernel->tile_m;
     if (settings->shared_rounds > 0) {

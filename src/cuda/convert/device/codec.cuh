@@ -4,6 +4,7 @@
 #include "cuda/convert/device/chunk.cuh"
 #include "cuda/device/decode/e2m1.cuh"
 #include "cuda/device/decode/fp8.cuh"
+#include "cuda/device/decode/integer.cuh"
 #include "cuda/device/encode.cuh"
 #include "cuda/device/with_type.cuh"
 
@@ -21,6 +22,9 @@ SMM_DEVICE void smm_decode_chunk(const smm_chunk<Bits, Elements> &chunk, float (
             pair = __half22float2(smm_bit_cast<__half2>(word));
         } else if constexpr (Type == SMM_TYPE_E2M1) {
             pair = make_float2(smm_decode_e2m1_in(word, i % 8), smm_decode_e2m1_in(word, i % 8 + 1));
+        } else if constexpr (Type == SMM_TYPE_I8 || Type == SMM_TYPE_I4) {
+            const int index = i % (32 / Bits);
+            pair = make_float2(smm_decode_integer_in<Type>(word, index), smm_decode_integer_in<Type>(word, index + 1));
         } else {
             pair = smm_decode_fp8_pair<Type>(smm_field<16>(chunk.words, i / 2));
         }
@@ -31,7 +35,7 @@ SMM_DEVICE void smm_decode_chunk(const smm_chunk<Bits, Elements> &chunk, float (
 /// Decodes a chunk of any type that has its width.
 template <int Bits, int Elements>
 SMM_DEVICE void smm_decode_chunk(smm_type type, const smm_chunk<Bits, Elements> &chunk, float (&values)[Elements]) {
-    smm_with_type<kTypesOfWidth<Bits>>(type, [&]<smm_type Type>() { smm_decode_chunk<Type>(chunk, values); });
+    smm_with_type<kElementsOfWidth<Bits>>(type, [&]<smm_type Type>() { smm_decode_chunk<Type>(chunk, values); });
 }
 
 template <smm_type Type, int Bits, int Elements>
@@ -42,7 +46,7 @@ SMM_DEVICE void smm_encode_chunk(const float (&values)[Elements], smm_chunk<Bits
     }
 }
 
-/// Encodes a chunk of any type that has its width.
+/// Encodes a chunk of any float type that has its width.
 template <int Bits, int Elements>
 SMM_DEVICE void smm_encode_chunk(smm_type type, const float (&values)[Elements], smm_chunk<Bits, Elements> &chunk) {
     smm_with_type<kTypesOfWidth<Bits>>(type, [&]<smm_type Type>() { smm_encode_chunk<Type>(values, chunk); });

@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(SMM_CONVERT_MAX_THREADS)
         const smm_type type = job.conversion.from.layout.type;
         if (type == SMM_TYPE_F16 || type == SMM_TYPE_BF16) {
             copy<16>(job);
-        } else if (type == SMM_TYPE_E2M1) {
+        } else if (smm_type_is_4_bit(type)) {
             copy<4>(job);
         } else {
             copy<8>(job);

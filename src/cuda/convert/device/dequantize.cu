@@ -4,6 +4,13 @@
 
 constexpr int elements = SMM_DEQUANTIZE_CHUNK;
 
+SMM_DEVICE float read_zero_point(const smm_convert_job &job, const smm_place &place, int r) {
+    if (!smm_has_zero_points(&job.conversion) || r >= place.rows || place.elements == 0) {
+        return 0;
+    }
+    return __ldca(smm_zero_point_at(&job.conversion, place.group, place.row + r, smm_divide(place.k, job.block_k)));
+}
+
 template <int Bits>
 SMM_DEVICE void read_values(const smm_convert_job &job, const smm_place &place, smm_scale_rows &scale_rows,
                             float (&values)[2][elements]) {
@@ -16,10 +23,11 @@ SMM_DEVICE void read_values(const smm_convert_job &job, const smm_place &place, 
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const float factor = smm_dequantizing_factor(from.layout.global_scale, scales[r], global);
+        const float zero_point = read_zero_point(job, place, r);
         smm_decode_chunk(from.layout.type, chunks[r], values[r]);
 #pragma unroll
         for (int i = 0; i < elements; i++) {
-            values[r][i] *= factor;
+            values[r][i] = (values[r][i] - zero_point) * factor;
         }
     }
 }
@@ -36,7 +44,7 @@ SMM_DEVICE void dequantize(const smm_convert_job &job) {
     smm_scale_rows scale_rows = {};
     smm_for_each_tile<elements>(job, [&](const smm_place &place) {
         float values[2][elements];
-        if (job.conversion.from.layout.type == SMM_TYPE_E2M1) {
+        if (smm_type_is_4_bit(job.conversion.from.layout.type)) {
             read_values<4>(job, place, scale_rows, values);
         } else {
             read_values<8>(job, place, scale_rows, values);

@@ -77,9 +77,9 @@ extern "C" __global__ void __maxnreg__(most_registers)
     SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {
     smm_run_only_job(params, [](const smm_convert_job &job) {
         const smm_type type = job.conversion.from.layout.type;
-        if (type == SMM_TYPE_E2M1) {
+        if (smm_type_is_4_bit(type)) {
             expand<4>(job);
-        } else if (type == SMM_TYPE_E4M3 || type == SMM_TYPE_E5M2) {
+        } else if (smm_type_is_in(type, kElementsOfWidth<8>)) {
             expand<8>(job);
         } else {
             expand<16>(job);

@@ -30,6 +30,7 @@ typedef enum smm_routine {
     SMM_ROUTINE_CLEAR_SLOTS,
     SMM_ROUTINE_GLOBAL_SCALES,  ///< Turns each slot's amax into a global scale, in place.
     SMM_ROUTINE_COLUMN_BLOCKS,  ///< Quantises or dequantises blocks that are one element wide.
+    SMM_ROUTINE_ZERO_POINTS,    ///< Quantises blocks that have zero points.
 } smm_routine;
 
 /// How chunks are read.
@@ -55,9 +56,9 @@ typedef enum smm_reduction {
 /// too many instructions on its choices to keep up with memory.
 typedef enum smm_quantize_case {
     SMM_QUANTIZE_ANY,
-    SMM_QUANTIZE_CAST,         ///< FP8, with at most one f32 scale for each row, given or from slots.
-    SMM_QUANTIZE_FP8_BLOCKS,   ///< FP8, with f32 scales that are found within a tile.
-    SMM_QUANTIZE_FP8_COLUMNS,  ///< The same under SMM_REDUCTION_COLUMNS, which has no other case.
+    SMM_QUANTIZE_CAST,         ///< FP8 or i8, with at most one f32 scale for each row, given or from slots.
+    SMM_QUANTIZE_FP8_BLOCKS,   ///< FP8 or i8, with f32 scales that are found within a tile.
+    SMM_QUANTIZE_FP8_COLUMNS,  ///< FP8 likewise, under SMM_REDUCTION_COLUMNS, which has no other case.
     SMM_QUANTIZE_MX,
     SMM_QUANTIZE_NVFP4,
 } smm_quantize_case;

@@ -129,7 +129,7 @@ SMM_DEVICE void write_scales(const smm_convert_job &job, const smm_place &place,
     }
 }
 
-template <int Bits>
+template <int Bits, unsigned Types>
 SMM_DEVICE void write_elements(const smm_convert_job &job, const smm_place &place, const source_chunk (&chunks)[2],
                                const smm_block_scale (&scales)[2]) {
     smm_chunk<Bits, elements> results[2];
@@ -148,13 +148,14 @@ SMM_DEVICE void write_elements(const smm_convert_job &job, const smm_place &plac
                 values[i] *= scales[r].factor;
             }
         }
-        smm_encode_chunk(job.conversion.to.layout.type, values, results[r]);
+        smm_with_type<Types & kElementsOfWidth<Bits>>(
+            job.conversion.to.layout.type, [&]<smm_type Type>() { smm_encode_chunk<Type>(values, results[r]); });
     }
     smm_store_chunks(job, place, results);
 }
 
-/// `Bits` is the width of the elements, or 0 for any. `is_known` says that the scales are given or in slots.
-template <int Bits>
+/// `Types` are those that the elements may have. `is_known` says that the scales are given or in slots.
+template <unsigned Types>
 SMM_DEVICE void quantize(const smm_convert_job &job, bool is_known) {
     const bool is_given = is_known && job.reduction == SMM_REDUCTION_NONE;
     const smm_side &to = job.conversion.to;
@@ -192,10 +193,12 @@ SMM_DEVICE void quantize(const smm_convert_job &job, bool is_known) {
             scales[1] = job.reduction == SMM_REDUCTION_TILE ? scales[0] : smm_find_scale(&scaling, amax[1], global);
             write_scales(job, place, scale_rows, scales);
         }
-        if (Bits ? Bits == 4 : to.layout.type == SMM_TYPE_E2M1) {
-            write_elements<4>(job, place, chunks, scales);
-        } else {
-            write_elements<8>(job, place, chunks, scales);
+        if constexpr ((Types & kElementsOfWidth<4>) == 0) {
+            write_elements<8, Types>(job, place, chunks, scales);
+        } else if ((Types & kElementsOfWidth<8>) == 0 || smm_type_is_4_bit(to.layout.type)) {
+            write_elements<4, Types>(job, place, chunks, scales);
+        } else if constexpr ((Types & kElementsOfWidth<8>) != 0) {
+            write_elements<8, Types>(job, place, chunks, scales);
         }
     });
 }

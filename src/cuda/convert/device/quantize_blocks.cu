@@ -21,23 +21,23 @@
 
 SMM_DEVICE void quantize_blocks(const smm_convert_job &job) {
     if constexpr (SMM_CASE == SMM_QUANTIZE_FP8_BLOCKS) {
-        quantize<8>(with_f32_scales(job), false);
+        quantize<kElementsOfWidth<8>>(with_f32_scales(job), false);
     } else if constexpr (SMM_CASE == SMM_QUANTIZE_MX) {
         const auto with_blocks = [&](uint32_t shift) {
             return with_short_blocks(job, SMM_TYPE_E8M0, SMM_GLOBAL_SCALE_NONE, shift);
         };
         if (job.conversion.to.layout.type != SMM_TYPE_E2M1) {
-            quantize<8>(with_blocks(5), false);
+            quantize<SMM_TYPES_FP8>(with_blocks(5), false);
         } else if (job.block_lanes == 2) {
-            quantize<4>(with_blocks(5), false);
+            quantize<SMM_TYPE_BIT(SMM_TYPE_E2M1)>(with_blocks(5), false);
         } else {
-            quantize<4>(with_blocks(4), false);
+            quantize<SMM_TYPE_BIT(SMM_TYPE_E2M1)>(with_blocks(4), false);
         }
     } else {
         smm_convert_job fixed = with_short_blocks(job, SMM_TYPE_E4M3, job.conversion.scaling.global_scale, 4);
         fixed.conversion.scaling.rule = SMM_SCALE_AMAX;
         fixed.conversion.scaling.largest = smm_type_largest(SMM_TYPE_E2M1);
-        quantize<4>(fixed, false);
+        quantize<SMM_TYPE_BIT(SMM_TYPE_E2M1)>(fixed, false);
     }
 }
 

@@ -9,7 +9,7 @@ SMM_DEVICE void cast(const smm_convert_job &job) {
     fixed.conversion.k_blocks = 1;
     fixed.block_k = {1U << 31, 0, 31};
     __builtin_assume(fixed.conversion.scaling.rule != SMM_SCALE_POW2_EPSILON);
-    quantize<8>(fixed, true);
+    quantize<kElementsOfWidth<8>>(fixed, true);
 }
 
 extern "C" __global__ void __maxnreg__(80) SMM_KERNEL_NAME(const __grid_constant__ smm_convert_params params) {

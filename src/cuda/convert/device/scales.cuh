@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/convert/device/tiles.cuh"
+#include "cuda/device/ptx/convert.cuh"
 
 /// How far a search of groups' offsets has come, as smm_per_group_scale_row() takes it.
 struct smm_group_search {
@@ -94,6 +95,14 @@ SMM_DEVICE void smm_read_scales(const smm_convert_job &job, const smm_side &side
     if (type == SMM_TYPE_F32) {
         scales[0] = __ldca(static_cast<const float *>(side.scales) + column + rows.starts[0]);
         scales[1] = __ldca(static_cast<const float *>(side.scales) + column + rows.starts[1]);
+        return;
+    }
+    if (type == SMM_TYPE_F16 || type == SMM_TYPE_BF16) {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const uint32_t code = __ldca(static_cast<const uint16_t *>(side.scales) + column + rows.starts[r]);
+            scales[r] = type == SMM_TYPE_F16 ? smm_cvt_f32_f16(code) : smm_decode_bf16(code);
+        }
         return;
     }
     const uint32_t codes[2] = {__ldca(static_cast<const uint8_t *>(side.scales) + column + rows.starts[0]),

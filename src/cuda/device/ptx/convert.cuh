@@ -52,6 +52,12 @@ static __device__ __forceinline__ uint32_t smm_fma_bf16x2(uint32_t a, uint32_t b
     return result;
 }
 
+static __device__ __forceinline__ uint32_t smm_fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
 /// Widens the two low bytes of `codes`.
 static __device__ __forceinline__ uint32_t smm_cvt_f16x2_e4m3x2(uint32_t codes) {
     uint32_t pair;

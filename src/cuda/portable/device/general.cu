@@ -23,16 +23,20 @@ struct RowReader {
     }
 
     template <smm_type kType>
-    __device__ __forceinline__ void stage_as(const smm_tile &tile, uint32_t k, uint32_t target) const {
+    __device__ __forceinline__ void stage_as(const smm_tile &tile, uint32_t k, int zero_point, uint32_t target) const {
+        const auto is_inside = [&](uint32_t i) { return k + i - tile.k_begin < static_cast<uint32_t>(tile.k_size); };
         uint32_t codes[kStepK];
         int64_t index = origin + k * operand.layout.k_stride;
 #pragma unroll
         for (uint32_t i = 0; i < kStepK; i++, index += operand.layout.k_stride) {
-            const bool inside = k + i - tile.k_begin < static_cast<uint32_t>(tile.k_size);
-            codes[i] = inside ? smm_load_code(kType, operand.data, index) : 0;
+            codes[i] = is_inside(i) ? smm_load_code(kType, operand.data, index) : 0;
         }
         const auto value = [&](int i) {
-            return kType == SMM_TYPE_F16 ? smm_cvt_f32_f16(codes[i]) : smm_decode(kType, codes[i]);
+            if constexpr (kType == SMM_TYPE_I8 || kType == SMM_TYPE_I4) {
+                return is_inside(i) ? smm_decode(kType, codes[i]) - static_cast<float>(zero_point) : 0.0F;
+            } else {
+                return kType == SMM_TYPE_F16 ? smm_cvt_f32_f16(codes[i]) : smm_decode(kType, codes[i]);
+            }
         };
 #pragma unroll
         for (int i = 0; i < kStepK; i += 4) {
@@ -44,12 +48,14 @@ struct RowReader {
                                           uint32_t scale_target) const {
         const smm_scales &scales = operand.layout.scales;
         float scale = 1.0F;
+        int zero_point = 0;
         if (scales.type != SMM_TYPE_NONE) {
-            const int64_t index = smm_tile_scale_index(operand, tile, row, k / static_cast<uint32_t>(scales.block_k));
-            scale = smm_load(scales.type, operand.scales, index);
+            const uint32_t k_block = k / static_cast<uint32_t>(scales.block_k);
+            scale = smm_load(scales.type, operand.scales, smm_tile_scale_index(operand, tile, row, k_block));
+            zero_point = operand.zero_points != nullptr ? *smm_tile_zero_point(operand, tile, row, k_block) : 0;
         }
-        smm_with_type<SMM_TYPES_16_BIT | SMM_TYPES_QUANTIZED>(
-            operand.layout.type, [&]<smm_type kType>() { stage_as<kType>(tile, k, target); });
+        smm_with_type<SMM_TYPES_16_BIT | SMM_TYPES_NARROW>(
+            operand.layout.type, [&]<smm_type kType>() { stage_as<kType>(tile, k, zero_point, target); });
         smm_shared_at<float>(scale_target) = scale;
     }
 };

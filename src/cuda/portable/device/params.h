@@ -82,7 +82,9 @@ SMM_CONSTANT_FUNCTION smm_portable_geometry smm_portable_geometry_of(smm_portabl
 typedef struct smm_portable_operand {
     const char *data;
     const char *scales;
+    const int8_t *zero_points;  ///< NULL if there are none.
     smm_operand layout;
+    smm_matrix zero_points_layout;
     int32_t rows;
     int32_t k_blocks;
 } smm_portable_operand;

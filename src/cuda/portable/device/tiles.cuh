@@ -104,6 +104,15 @@ static __device__ __forceinline__ int64_t smm_tile_scale_index(const smm_portabl
     return tile.group * scales.group_stride + smm_scale_offset(&scales, operand.k_blocks, row_block, k_block);
 }
 
+/// For an operand that has zero points.
+static __device__ __forceinline__ const int8_t *smm_tile_zero_point(const smm_portable_operand &operand,
+                                                                    const smm_tile &tile, uint32_t row,
+                                                                    uint32_t k_block) {
+    const smm_matrix &layout = operand.zero_points_layout;
+    return operand.zero_points +
+           (tile.group * layout.group_stride + row * layout.row_stride + k_block * layout.column_stride);
+}
+
 static __device__ __forceinline__ void smm_finish_tile(const smm_portable_params &params, const Work &work,
                                                        float factor, const Sums &sums) {
     constexpr int kPitch = SMM_PORTABLE_SUMS_PITCH;
