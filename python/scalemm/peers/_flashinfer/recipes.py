@@ -15,10 +15,26 @@ from scalemm._arrays import New, Tensor, framework_of
 from scalemm._checks import check_choice, choose
 from scalemm._forms import F32, FP4, Axes, Operand, Quantize
 
-__all__ = ["NVFP44Over6Config", "NVFP44Over6ErrMode", "make_nvfp4_global_scale"]
+__all__ = [
+    "NVFP4_QUANT_ENV_VARS",
+    "NVFP44Over6Config",
+    "NVFP44Over6ErrMode",
+    "current_nvfp4_4over6_config",
+    "make_nvfp4_global_scale",
+    "nvfp4_e4m3_max",
+    "nvfp4_per_token_scale_inv",
+    "resolve_nvfp4_4over6",
+]
 
 FROM_ENVIRONMENT: Any = "from the environment"
-_EXACT_VARIABLES = ("FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH", "TRTLLM_DISABLE_FP4_QUANT_FAST_MATH")
+NVFP4_QUANT_ENV_VARS = _SWITCH, _USE_256, _MODE, _FAST_ERROR, _EXACT, _OLDER_EXACT = (
+    "FLASHINFER_NVFP4_4OVER6",
+    "FLASHINFER_NVFP4_4OVER6_E4M3_USE_256",
+    "FLASHINFER_NVFP4_4OVER6_ERR_MODE",
+    "FLASHINFER_NVFP4_4OVER6_ERR_USE_FAST_MATH",
+    "FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH",
+    "TRTLLM_DISABLE_FP4_QUANT_FAST_MATH",
+)
 _F32_LARGEST = 3.4028234663852886e38
 _CODES = Operand("the values", F32, axes=Axes.FOLDED), Operand("the elements", FP4, axes=Axes.FOLDED)
 _ENCODE, _DECODE = Quantize(*_CODES), Quantize(*_CODES, inverse=True)
@@ -42,6 +58,10 @@ class NVFP44Over6Config:
         modes = {key: mode for mode in NVFP44Over6ErrMode for key in (mode, mode.name, mode.name.lower())}
         object.__setattr__(self, "err_mode", choose("err_mode", self.err_mode, modes))
 
+    @property
+    def err_mode_name(self) -> str:
+        return self.err_mode if isinstance(self.err_mode, str) else self.err_mode.name
+
 
 class Recipe(NamedTuple):
     four_over_six: NVFP44Over6Config | None = None
@@ -52,18 +72,32 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable) == "1"
 
 
+def current_nvfp4_4over6_config() -> NVFP44Over6Config | None:
+    """What the `FLASHINFER_NVFP4_4OVER6` variables ask for."""
+    if not _is_set(_SWITCH):
+        return None
+    return NVFP44Over6Config(256 if _is_set(_USE_256) else 448, os.environ.get(_MODE, "MAE"), _is_set(_FAST_ERROR))
+
+
+def resolve_nvfp4_4over6(setting: NVFP44Over6Config | None = FROM_ENVIRONMENT) -> NVFP44Over6Config | None:
+    if setting is FROM_ENVIRONMENT:
+        return current_nvfp4_4over6_config()
+    if setting is not None and not isinstance(setting, NVFP44Over6Config):
+        raise ValueError(f"nvfp4_4over6 is {setting!r} but must be an NVFP44Over6Config or None")
+    return setting
+
+
 def recipe_of(nvfp4_4over6: NVFP44Over6Config | None) -> Recipe:
-    if nvfp4_4over6 is FROM_ENVIRONMENT:
-        nvfp4_4over6 = None
-        if _is_set(prefix := "FLASHINFER_NVFP4_4OVER6"):
-            nvfp4_4over6 = NVFP44Over6Config(
-                256 if _is_set(f"{prefix}_E4M3_USE_256") else 448,
-                os.environ.get(f"{prefix}_ERR_MODE", "MAE"),
-                _is_set(f"{prefix}_ERR_USE_FAST_MATH"),
-            )
-    elif nvfp4_4over6 is not None and not isinstance(nvfp4_4over6, NVFP44Over6Config):
-        raise ValueError(f"nvfp4_4over6 is {nvfp4_4over6!r} but must be an NVFP44Over6Config or None")
-    return Recipe(nvfp4_4over6, any(map(_is_set, _EXACT_VARIABLES)))
+    return Recipe(resolve_nvfp4_4over6(nvfp4_4over6), _is_set(_EXACT) or _is_set(_OLDER_EXACT))
+
+
+def nvfp4_e4m3_max(nvfp4_4over6_config: NVFP44Over6Config | None = None) -> float:
+    """The scale that a tensor's largest block should get."""
+    return float((nvfp4_4over6_config or NVFP44Over6Config).e4m3_max)
+
+
+def nvfp4_per_token_scale_inv(nvfp4_4over6_config: NVFP44Over6Config | None) -> float:
+    return 1 / (6 * nvfp4_e4m3_max(nvfp4_4over6_config))
 
 
 def make_nvfp4_global_scale(
@@ -73,11 +107,11 @@ def make_nvfp4_global_scale(
     nvfp4_4over6_config: NVFP44Over6Config | None = None,
 ) -> Tensor:
     """The `a_global_sf` that `nvfp4_quantize` expects with these settings, as one f32."""
-    largest = 6 * (nvfp4_4over6_config or NVFP44Over6Config()).e4m3_max
-    if per_token_activation or global_scale is not None:
-        value = 1 / largest if per_token_activation else global_scale
-        return framework_of(input_tensor, "input_tensor").full(input_tensor, (1,), value or 0, "float32")
-    return (largest / input_tensor.abs().max().float()).clamp(max=_F32_LARGEST).reshape(1)
+    value = nvfp4_per_token_scale_inv(nvfp4_4over6_config) if per_token_activation else global_scale
+    if value is not None:
+        return framework_of(input_tensor, "input_tensor").full(input_tensor, (1,), value, "float32")
+    amax = input_tensor.abs().max().float()
+    return (6 * nvfp4_e4m3_max(nvfp4_4over6_config) / amax).clamp(max=_F32_LARGEST).reshape(1)
 
 
 def token_scales(recipe: Recipe, row_amax: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 from scalemm._checks import choose
 from scalemm.peers._flashinfer.masked import CUTLASS_NAMES
 
-__all__ = ["get_cutlass_dtype", "is_cute_dsl_available"]
+__all__ = ["get_cutlass_dtype", "is_cute_dsl_arch_supported", "is_cute_dsl_available"]
 
 
 def get_cutlass_dtype(dtype: str) -> Any:
@@ -16,6 +16,11 @@ def get_cutlass_dtype(dtype: str) -> Any:
         return getattr(import_module("cutlass"), name, dtype)
     except ImportError:
         return dtype
+
+
+def is_cute_dsl_arch_supported(major: int, minor: int, native_only: bool = False) -> bool:
+    """True, because the calls that callers guard with it always work."""
+    return True
 
 
 def is_cute_dsl_available() -> bool:

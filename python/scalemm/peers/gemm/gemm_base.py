@@ -6,3 +6,5 @@ from scalemm.peers._flashinfer.fp8 import *
 
 # Callers compare an error's text with this, which no call here raises.
 CUDNN_FP4_MXFP4_SM120_CUDNN_VERSION_ERROR = "this cuDNN has no MXFP4 product for SM120"
+CUDNN_AVAILABLE = True
+"""True, because `backend="cudnn"` always works."""

@@ -1,0 +1,3 @@
+"""Stands in for `flashinfer.gemm.gemm_bf16_fp4`."""
+
+from scalemm.peers._flashinfer.blockscaled import *
