@@ -1,8 +1,9 @@
 """Quantises, runs, saves and reloads a tiny model of each text architecture of transformers.
 
-PYTHONPATH=python:tests python -m nn.architectures [MODEL_TYPE ...]    # all of them by default
+PYTHONPATH=python:tests python -m nn.architectures [--format FORMAT] [MODEL_TYPE ...]
 """
 
+import argparse
 import copy
 import inspect
 import sys
@@ -16,7 +17,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from scalemm import nn
+from scalemm import FORMATS, nn
 from scalemm.nn._choosing import reasons_to_leave
 from scalemm.nn._sites import find_sites
 
@@ -27,6 +28,7 @@ TASKS = {
     "AutoModelForSequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "AutoModelForTokenClassification": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
 }
+NO_LAYERS = {"ibert"}  # It simulates an integer quantisation, with layers of its own.
 MOST_PARAMETERS = 10_000_000
 LAYERS = 4
 # A setting whose name ends with one of these is at most this large. The first that fits counts.
@@ -45,14 +47,21 @@ SIZES = [
 _MAMBA = {"mamba_d_head": 64}
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _WIDE = {"attention_hidden_size": 128, "attention_head_dim": 64}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 32, "budget": 8, "compress_ratio": 2}
 _ROUTED = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 # Where the sizes above, or a config's defaults, do not make a model.
 CHANGES = {
-    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "bailing_hybrid": {"num_expert_group": 1},
     "bamba": _MAMBA,
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": _ROUTED,
-    "dory": {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_layers": 2},
+    "dory": {
+        "n_input_layers": 1,
+        "n_output_layers": 1,
+        "n_recurrent_layers": 2,
+        "num_hidden_layers": 4,
+        "layer_types": None,
+    },
     "dots1": _ROUTED,
     "esm": {"vocab_size": 128, "pad_token_id": 1},
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_d_head": 32},
@@ -63,15 +72,17 @@ CHANGES = {
     "hunyuan_v1_dense": {"head_dim": 32},
     "hunyuan_v1_moe": {"head_dim": 32},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
+    "kolibri1_1": {"num_key_value_heads": 1, "index_num_heads": 1, "index_layers": None, "kv_source_layers": None},
     "layoutlmv3": {"coordinate_size": 8, "shape_size": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "lilt": {"hidden_size": 96},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "ministral": {"head_dim": 32},
+    "mistral4": {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16},
     "mra": {"dtype": torch.float32},
     "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
     "reformer": {"dtype": torch.float32, "is_decoder": True, "axial_pos_embds_dim": [32, 32]},
     "xlnet": {"dtype": torch.float32},
     "xmod": {"default_language": "en_XX"},
@@ -157,20 +168,21 @@ def assert_close(name, actual, expected, share):
     assert error <= share * norm, f"{name} is off by {error / norm:.1%}"
 
 
-def check(model_type, device="cpu"):
+def check(model_type, device="cpu", format="fp8_row"):
     """Returns the reason for each layer that was left unquantised."""
     model, expected, calls = run_tiny_model(model_type, device)
     left = reasons_to_leave(dict(model.named_modules(remove_duplicate=False)), find_sites(model))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", ".*left unquantised")
-        nn.quantize_model(model, "fp8_row", progress=False)
+        nn.quantize_model(model, format, progress=False)
     left |= dict(str(each.message).split(": left unquantised, as ") for each in caught)
-    # FP8 moves a product by about 2.6%, and experts chain three. In the whole model a token may also change experts.
+    # A product moves by about 2.6% in FP8 and 10% in FP4, and experts chain three. A token may also change experts.
+    layer_error, model_error = (0.1, 0.5) if FORMATS[format].elements_per_byte == 1 else (0.3, 0.9)
     for name, (args, kwargs, result) in calls.items():
-        assert_close(name, model.get_submodule(name)(*args, **kwargs), result, 0.1)
+        assert_close(name, model.get_submodule(name)(*args, **kwargs), result, layer_error)
     quantized = logits(model)
-    assert_close("the model", quantized, expected, 0.5)
+    assert_close("the model", quantized, expected, model_error)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         nn.save_checkpoint(model, folder)
         loaded = nn.load_checkpoint(build(model_type).to(device), folder, progress=False)
@@ -179,12 +191,16 @@ def check(model_type, device="cpu"):
 
 
 @torch.no_grad()
-def main(model_types):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model_types", nargs="*", help="all of them by default")
+    parser.add_argument("--format", choices=FORMATS, default="fp8_row")
+    args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     counts, left = Counter(), defaultdict(list)
-    for model_type in model_types or sorted({name for names in TASKS.values() for name in names}):
+    for model_type in args.model_types or sorted({name for names in TASKS.values() for name in names} - NO_LAYERS):
         try:
-            for reason in set(check(model_type).values()):
+            for reason in set(check(model_type, format=args.format).values()):
                 left[reason].append(model_type)
             counts["passed"] += 1
         except Exception as error:
@@ -198,4 +214,4 @@ def main(model_types):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -90,7 +90,7 @@ def _uses_of_weights(kind: type) -> tuple[set[str], set[str], set[str]]:
     return called, read, changed
 
 
-def _ancestors(modules: Modules, name: str) -> Iterator[tuple[Module, str]]:
+def _ancestors(modules: Modules, name: str) -> Iterator[tuple[Any, str]]:
     """Each with the name that the module has within it."""
     steps = name.split(".")
     for depth in range(len(steps)):

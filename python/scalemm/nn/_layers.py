@@ -124,7 +124,7 @@ class QuantizedLayer(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.scales.dtype != (dtype := getattr(torch, FORMATS[self.format].scale_dtype)):
             destination[f"{prefix}scales"] = self.scales.view(dtype)
 
@@ -154,7 +154,7 @@ class QuantizedLayer(torch.nn.Module):
         return ", ".join([*settings, f"bias={self.bias is not None}"])
 
 
-class Linear(QuantizedLayer, torch.nn.Linear):
+class Linear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
     """`activation(x @ weight.T + bias)` for a quantised `weight` (N, K).
 
     With an `input_format`, `x` is quantised on each call. Without one it is used as it is, or as bfloat16 if it is

@@ -104,7 +104,8 @@ def arrangement_of(experts: Module) -> str:
 
 def _method(experts: Module, name: str) -> Callable[..., Tensor]:
     """A method of the experts that can be pickled, and keeps none of their weights alive."""
-    rest, sources = object.__new__(parametrize.type_before_parametrizations(experts)), source_names(experts)
+    rest: Module = object.__new__(parametrize.type_before_parametrizations(experts))
+    sources = source_names(experts)
     Module.__init__(rest)
     for key, value in vars(experts).items():
         if key in ("_parameters", "_buffers", "_modules"):

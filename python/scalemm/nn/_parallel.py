@@ -56,7 +56,7 @@ class _Ranks:
         return self.own * each, (self.own + 1) * each
 
     def shared(self, tensor: Tensor) -> Tensor:
-        return _Shared.apply(tensor, self.group) if _needs_gradient(tensor) else tensor
+        return _Shared.apply(tensor, self.group) if _needs_gradient(tensor) else tensor  # type: ignore[no-untyped-call]
 
     def add(self, partial: Tensor) -> Tensor:
         """All ranks go on to the same loss, so the sum's gradient is each part's."""
