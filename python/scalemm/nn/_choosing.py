@@ -99,7 +99,7 @@ def _ancestors(modules: Modules, name: str) -> Iterator[tuple[Any, str]]:
 
 def _is_used_as_a_tensor(modules: Modules, name: str) -> bool:
     for ancestor, path in _ancestors(modules, name):
-        called, read, changed = _uses_of_weights(type(ancestor))
+        called, read, changed = _uses_of_weights(ancestor.__class__)
         if path in read and (path not in called or is_conv1d(modules[name])):
             return True
         if path == "base_layer" and hasattr(ancestor, "parameter_name"):  # PEFT adds an adapter to the tensor itself.
