@@ -190,3 +190,37 @@ def test_saving_over_another_family_keeps_only_what_is_still_true(tmp_path):
     assert contents(tmp_path).keys() == {"config.json", "model.safetensors", "tokenizer.json"}
     assert json.loads((tmp_path / "config.json").read_text())["width"] == 160
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_deep_nesting_is_refused(tmp_path):
+    saved(tmp_path)
+    for depth in (100, 100_000):
+        (tmp_path / "config.json").write_text('{"a":' + "[" * depth + "]" * depth + "}")
+        assert_refused(tmp_path, "nested more than 64 levels")
+
+
+@pytest.mark.parametrize(
+    ("tensor", "settings", "message"),
+    [
+        ("experts.2000000000.up_proj.bias", {}, r"experts\.4\.gate_proj\.weight is missing"),
+        ("experts.1.up_proj.weight_g_idx", {}, r"experts\.1\.up_proj\.weight_g_idx has no place"),
+        ("other", {"num_local_experts": 10**12}, "holds 4 experts .* num_local_experts is 1000000000000"),
+        ("other", {"text_config": {"hidden_activation": "gelu"}}, "hidden_activation is 'gelu'"),
+        ("other", {"swiglu_limit": 10.0}, "swiglu_limit is 10.0"),
+    ],
+)
+def test_experts_without_their_model_ignore_nothing(tensor, settings, message, tmp_path):
+    nn.save_checkpoint(torch.nn.ModuleDict({"experts": experts("cpu", "fp8_row")}), tmp_path)
+    change_tensor(tmp_path, tensor, lambda _: torch.ones(1))
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(ValueError, match=message):
+        nn.Checkpoint(tmp_path).experts("experts")
+
+
+def test_a_layer_without_its_model_ignores_nothing(tmp_path):
+    saved(tmp_path)
+    change_tensor(tmp_path, "0.pre_quant_scale", lambda _: torch.ones(160))
+    assert nn.Checkpoint(tmp_path).linear("2").out_features == 24
+    with pytest.raises(ValueError, match=r"0\.pre_quant_scale has no place"):
+        nn.Checkpoint(tmp_path).linear("0")

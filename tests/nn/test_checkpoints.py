@@ -10,7 +10,7 @@ from support.formats import decode
 
 from scalemm import nn
 
-from .models import BF16, FORMATS, assert_near, language_model, logits, mlp, snapshot, values
+from .models import BF16, FORMATS, language_model, logits, mlp, snapshot, values
 
 E4M3 = torch.float8_e4m3fn
 DEEPSEEK_CONFIG = {
@@ -125,12 +125,8 @@ def test_a_model_comes_back_the_same(device, kind, family, format, input_format,
     skip = ["lm_head", "self_attn"] if family == "gpt-oss" else ["lm_head"]
     nn.save_checkpoint(nn.quantize_model(model, format, input_format=input_format, skip=skip), tmp_path, family)
     assert nn.load_checkpoint(other, tmp_path) is other
-    if (family, format) == ("compressed-tensors", "nvfp4"):  # The global scale is inverted, and inverted again.
-        assert repr(other) == repr(model)
-        assert_near(logits(other), logits(model), 2**-7)
-    else:
-        assert snapshot(other) == snapshot(model)
-        assert torch.equal(logits(other), logits(model))
+    assert snapshot(other) == snapshot(model)
+    assert torch.equal(logits(other), logits(model))
     assert type(model.config).from_pretrained(tmp_path).hidden_size == model.config.hidden_size
 
 

@@ -17,7 +17,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 
 # Our format and input format for each of its presets.
 PRESETS = {
-    "FP8": ("fp8", None),
+    "FP8": ("fp8", "fp8"),
     "FP8_DYNAMIC": ("fp8_row", "fp8_row"),
     "FP8_BLOCK": ("fp8_128x128", "fp8_1x128"),
     "NVFP4": ("nvfp4", None),

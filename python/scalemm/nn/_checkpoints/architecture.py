@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
 from importlib import import_module
@@ -20,7 +20,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from scalemm.nn._plain import Plain, join_rows
+from scalemm.nn._checkpoints.dtypes import main_dtype
+from scalemm.nn._checkpoints.experts import JOINED, UNGATED, Projection
+from scalemm.nn._plain import join_rows
+from scalemm.nn._sites import Outline
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 
@@ -46,18 +49,12 @@ def uncompiled(name: str) -> str:
     return _COMPILED.sub("", name)
 
 
-def first_float(model: Module) -> tuple[str, Tensor] | None:
-    """The parameter whose dtype transformers takes for the model's."""
-    return next(((name, each) for name, each in model.named_parameters() if each.is_floating_point()), None)
-
-
 def float_twin(model: Any) -> Any:
     """The model as transformers builds it from its config, on the meta device. None if it needs more than that."""
-    first = first_float(model)
     try:
         with torch.device("meta"):
-            return type(model)._from_config(deepcopy(model.config), dtype=first and first[1].dtype)
-    except TypeError:
+            return type(model)._from_config(deepcopy(model.config), dtype=main_dtype(model))
+    except (TypeError, ValueError, AttributeError, ImportError):
         return None
 
 
@@ -93,9 +90,6 @@ class Architecture:
             transforms = [*used, *(each for each in transforms if "experts.*" in each.source_patterns[0])]
         return [each.reverse_transform() for each in reversed(transforms)]
 
-    def reversed(self) -> Architecture:
-        return Architecture(self.model, saving=True)
-
     @cached_property
     def twin(self) -> Any:
         return float_twin(self.model) if self.is_known else None
@@ -117,15 +111,29 @@ class Architecture:
             name, _ = renaming.rename_source_key(name)
         return name
 
-    def conversions(self, names: Iterable[str], is_final: Callable[[str, str], bool] | None = None) -> list[Conversion]:
-        """`is_final` is given a name and what a converter would make of it, and says whether to leave it be."""
+    def placed(self, name: str) -> str:
+        """A base model reads the checkpoint of a model with a head, and the reverse, as in transformers."""
+        prefix, head = self.model.base_model_prefix if self.is_known else "", name.partition(".")[0]
+        if not prefix or hasattr(self.model, head):
+            return name
+        if head == prefix:
+            return name.removeprefix(f"{prefix}.")
+        return f"{prefix}.{name}" if hasattr(getattr(self.model, prefix, None), head) else name
+
+    def model_name(self, name: str, own: Container[str]) -> str:
+        """What the renamings make of a stored name, unless they lead away from one of the model's `own`."""
+        renamed, kept = (self.placed(uncompiled(each)) for each in (self.renamed(name), name))
+        return kept if kept in own and renamed not in own else renamed
+
+    def conversions(self, names: Iterable[str], own: Container[str] = ()) -> list[Conversion]:
+        """No converter leads away from one of the model's `own` names."""
         found: dict[tuple[str, bool], Conversion] = {}
         for name in names:
             conversion, pattern = Conversion(name, None, {}), None
             for converter in self._converters:
                 target, matched = converter.rename_source_key(name)
                 if matched is not None:
-                    if not (is_final and is_final(name, target)):
+                    if name not in own or target in own:
                         conversion, pattern = Conversion(target, converter, {}), matched
                     break
             found.setdefault((conversion.target, pattern is None), conversion).sources[name] = pattern
@@ -143,53 +151,53 @@ class Architecture:
             raise ValueError(f"{next(iter(conversion.sources))} and its kin do not make {conversion.target}") from error
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
-    def convert_weights(self, conversion: Conversion, weights: Mapping[str, Plain]) -> dict[str, Plain] | None:
-        """None if the converter does more than move whole rows, or if moving them would change a value."""
-        names = list(conversion.sources)
-        sizes = [weights[name].shape[-2] for name in names]
-        starts = dict(zip(names, accumulate(sizes, initial=0), strict=False))
+    def convert_weights(self, conversion: Conversion, weights: Mapping[str, Projection]) -> dict[str, Projection]:
+        """Empty if the converter does more than move whole rows, or if moving them would change a value."""
+        input_format, *others = {each.input_format for each in weights.values()}
+        plains = {name: weights[name].plain for name in conversion.sources}
+        starts = dict(zip(plains, accumulate((each.shape[-2] for each in plains.values()), initial=0), strict=False))
 
         def row_numbers(name: str) -> Tensor:
-            *stack, rows, _ = weights[name].shape
+            *stack, rows, _ = plains[name].shape
             numbers = torch.arange(starts[name], starts[name] + rows, device="cpu")
             return torch.stack((numbers, ~numbers), -1).expand(*stack, rows, 2).contiguous()
 
         try:
-            results = self.convert(conversion, row_numbers)
+            results, moved = self.convert(conversion, row_numbers), {}
         except ValueError:
-            return None
-        moved = {}
-        whole = join_rows(*(weights[name] for name in names))
+            return {}
+        if others or (whole := join_rows(*plains.values())) is None:
+            return {}
         for name, result in results.items():
-            if whole is None or result.ndim != whole.data.ndim or result.shape[-1] != 2:
-                return None
+            if result.ndim != whole.data.ndim or result.shape[-1] != 2:
+                return {}
             numbers = result.reshape(-1, *result.shape[-2:])[0]
             if not torch.equal(numbers[:, 0], ~numbers[:, 1]) or not (rows := whole.take_rows(numbers[:, 0])):
-                return None
-            moved[name] = rows
+                return {}
+            moved[name] = Projection(rows, input_format)
         return moved
 
-    def numbered_experts(self, stacks: Mapping[str, tuple[int, int]]) -> dict[str, list[list[str]]]:
-        """For saving: the stored name of each matrix in those stacks that checkpoints hold a matrix at a time.
-
-        `stacks` has each one's count of experts and of projections. The result has a list for each projection.
-        """
-        starts = dict(zip(stacks, accumulate((a * b for a, b in stacks.values()), initial=0), strict=False))
-
-        def matrix_numbers(name: str) -> Tensor:
-            numbers = starts[name] + torch.arange(stacks[name][0] * stacks[name][1], device="cpu")
-            return numbers.view(*stacks[name], 1).repeat(1, 1, 2).repeat_interleave(2, 1)
-
+    def numbered_experts(self, outlines: Mapping[str, Outline]) -> dict[str, list[list[str]]]:
+        """For saving: of the experts that are stored a matrix at a time, each projection's stored names."""
+        stacks: dict[str, Tensor] = {}  # Each has a number for each expert and projection.
+        count = 0
+        for layer, outline in outlines.items():
+            for name in (UNGATED if outline.activation == "ungated" else JOINED) if outline.is_experts else ():
+                numbers = torch.arange(outline.shape[0] * (2 if name == JOINED[0] else 1), device="cpu") + count
+                stacks[f"{layer}.{name}"], count = numbers.view(outline.shape[0], -1), count + len(numbers)
         names: dict[int, str] = {}
         for conversion in self.conversions(stacks):
             if conversion.converter is not None and "*" in conversion.target:
-                for name, matrix in self.convert(conversion, matrix_numbers).items():
-                    names[int(matrix[0, 0])] = self.renamed(name).removesuffix(".weight")
-        return {
-            stack: [[names[starts[stack] + expert * width + part] for expert in range(count)] for part in range(width)]
-            for stack, (count, width) in stacks.items()
-            if starts[stack] in names
-        }
+                # Two rows and two columns to a matrix, as converters drop axes of length one.
+                results = self.convert(
+                    conversion, lambda x: stacks[x][..., None].repeat(1, 1, 2).repeat_interleave(2, 1)
+                )
+                names |= {int(x[0, 0]): self.renamed(name).removesuffix(".weight") for name, x in results.items()}
+        found: dict[str, list[list[str]]] = defaultdict(list)
+        for stack, numbers in stacks.items():
+            if int(numbers[0, 0]) in names:
+                found[stack.rpartition(".")[0]] += [[names[number] for number in each] for each in numbers.T.tolist()]
+        return dict(found)
 
     def tied_names(self, names: Sequence[str]) -> list[str]:
         """Of the names of one tensor, those that it has to be stored under."""
@@ -197,6 +205,22 @@ class Architecture:
             return [names[0]]
         followers = getattr(self.twin, "all_tied_weights_keys", None) or {}
         return [name for name in names if name not in followers] or [names[0]]
+
+    def needs_weight_attributes(self, layers: Iterable[str]) -> bool:
+        """Whether from_pretrained, which initialises each module, fails if these layers have no `weight`."""
+        if not self.is_known or (twin := float_twin(self.model)) is None:
+            return False
+        modules = dict(twin.named_modules(remove_duplicate=False))
+        for module in modules.values():
+            module._is_hf_initialized = False
+        for name in modules.keys() & layers:
+            modules[name]._parameters.pop("weight", None)
+        try:
+            with torch.device("meta"):
+                twin.initialize_weights()
+        except AttributeError:
+            return True
+        return False
 
     def spare_pattern(self) -> re.Pattern[str]:
         """Matches the tensors that published checkpoints hold, and that transformers has no use for."""
@@ -210,9 +234,12 @@ class Architecture:
             patterns += [rf"layers\.{config.num_hidden_layers + more}\." for more in range(min(count, 64))]
         return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
 
+    @cached_property
+    def _dtype_plan(self) -> Iterable[str]:
+        return self.model._get_dtype_plan(main_dtype(self.model)) if self.is_known else ()
+
     def keeps_float32(self, name: str) -> bool:
-        plan = self.model._get_dtype_plan(self.model.dtype) if self.is_known else {}
-        return any(re.search(pattern.replace("*", ".*"), name) for pattern in plan)
+        return any(re.search(pattern.replace("*", ".*"), name) for pattern in self._dtype_plan)
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

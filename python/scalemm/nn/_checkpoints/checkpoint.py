@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from scalemm._checks import check_choice
 from scalemm.nn._checkpoints import expanded
+from scalemm.nn._checkpoints.dtypes import is_real
 from scalemm.nn._checkpoints.experts import Projection, assemble, fit_together, naming_of
 from scalemm.nn._checkpoints.families import FAMILIES, family_of
 from scalemm.nn._checkpoints.families.family import FLOATS, Parts, Scheme, Shape, checked
@@ -41,8 +43,11 @@ _ENDINGS = {ending for family in FAMILIES for part in family.parts for ending in
 _ENDING = re.compile(f"({'|'.join(map(re.escape, _ENDINGS))})$")
 
 
-def is_real(tensor: Tensor) -> bool:
-    return tensor.dtype in (*FLOATS, torch.float64)
+def _exact(read: Tensor | None, noted: object) -> Tensor | None:
+    """The noted scale, if the one that was read is the reciprocal of its reciprocal."""
+    if read is None or not isinstance(noted, float) or not (1 / (1 / read.new_tensor(noted)) == read).all():
+        return read
+    return torch.full_like(read, noted)
 
 
 class StoredLayer(NamedTuple):
@@ -82,32 +87,30 @@ class Checkpoint:
         except ValueError as error:
             raise ValueError(f"cannot load {next(iter(narrow), path)}: {error}") from error
         self.layers = dict(self._find_layers(narrow))
-        self.expanded = dict(self._find_expanded())
-        """The stored name of each layer that is quantised, but whose weights are stored as their values."""
+        self.expanded = self._find_expanded()
+        """For each layer that is stored as its values, the stored names of its weights."""
 
     def _find_layers(self, narrow: list[str]) -> Iterator[tuple[str, StoredLayer]]:
+        tensors = self.tensors
+        endings = [(part, ending) for part in (*self.family.parts, "bias") for ending in _endings(part)]
         for name, member in {_ENDING.sub("", member): member for member in narrow}.items():
-            weight = name if name in self.tensors or self.tensors[member].ndim > 2 else f"{name}.weight"
-            weight = f"{name}.weight" if f"{name}.weight" in self.tensors else weight
-            if (weight in self.tensors and is_real(self.tensors[weight])) or (name == member and self._is_flat(name)):
+            is_stack = name in tensors or (tensors[member].ndim > 2 and f"{name}.weight" not in tensors)
+            weight = name if is_stack else f"{name}.weight"
+            if weight in tensors and is_real(tensors[weight]):
                 continue
-            parts: dict[str, str] = {}
-            for part in (*self.family.parts, "bias"):
-                names = (name + ending for ending in _endings(part))
-                if found := next((each for each in names if each in self.tensors and each not in parts.values()), None):
-                    parts[part] = found
+            if name == member and (tensors[name].ndim != 3 or tensors[name].itemsize > 1):
+                continue  # Of the tensors with no known ending, only a stack of bytes can be a quantised weight.
+            roles = {name + ending: part for part, ending in reversed(endings) if name + ending in tensors}
+            parts = {part: each for each, part in roles.items()}
             yield name, StoredLayer(name, parts, (_ENDING.sub("", self._stored_names[member]),), weight)
 
-    def _is_flat(self, name: str) -> bool:
-        """Of the tensors with no known ending, only a stack can be a quantised weight."""
-        return self.tensors[name].ndim != 3 or self.tensors[name].itemsize > 1
-
-    def _find_expanded(self) -> Iterator[tuple[str, str]]:
-        for stored, weights in self.notes["expanded"].items():
-            first = next(iter(object_in({stored: weights}, stored, f"the metadata of {self.path}")), "")
+    def _find_expanded(self) -> dict[str, list[str]]:
+        layers = defaultdict(list)
+        for weight in sorted(self.notes["expanded"], key=lambda weight: weight.endswith(".down_proj")):
             # Without its scales, such a layer is one of the unquantised.
-            if f"{stored}.{first}.0.scales" in self.notes["scales"] and (name := self._rename(f"{stored}.{first}")):
-                yield name.rpartition(".")[0], stored
+            if f"{weight}.0.scales" in self.notes["scales"] and (name := self._rename(weight)):
+                layers[name.rpartition(".")[0]].append(weight)
+        return dict(layers)
 
     def linear(self, name: str, device: Device = "cpu") -> Linear:
         """The layer whose tensors' names start with `name`, such as "model.layers.0.mlp.down_proj"."""
@@ -173,7 +176,9 @@ class Checkpoint:
         layer = self.layers[name]
         names = {part: each for part, each in layer.parts.items() if part != "bias" or has_bias is not False}
         if has_bias and "bias" not in names:
-            raise ValueError(f"{layer.weight.removesuffix('weight').rstrip('.')}.bias is missing from the checkpoint")
+            raise ValueError(
+                f"{layer.name}{'_' if layer.weight == layer.name else '.'}bias is missing from the checkpoint"
+            )
         tensors = {part: self.tensors[each] for part, each in names.items()}
         return Parts(layer.name, tensors, names), self.family.scheme(*layer.config_names)
 
@@ -186,10 +191,10 @@ class Checkpoint:
             self.unread.pop(member, None)
         # A note counts only while the files still say what they said when it was made.
         stored = self.layers[name].config_names[0]
-        for field in ("global_scale", "input_scale"):
-            exact, read = self.notes[field].get(stored), getattr(plain, field)
-            if isinstance(exact, float) and read is not None and 1 / (1 / read.new_tensor(exact)) == read.max():
-                plain = plain._replace(**{field: torch.full_like(read, exact)})
+        plain = plain._replace(
+            global_scale=_exact(plain.global_scale, self.notes["global_scale"].get(stored)),
+            input_scale=_exact(plain.input_scale, self.notes["input_scale"].get(stored)),
+        )
         match self.notes["input_format"].get(stored):
             case [scheme.input_format, actual]:
                 return Projection(plain, actual)
@@ -228,17 +233,18 @@ class Checkpoint:
 
     def read_expanded(self, name: str, read: Callable[..., Tensor]) -> list[Projection]:
         """`read` gives the layer's unquantised tensors, by name and optionally by shape."""
-        stored, projections = self.expanded[name], []
+        projections = []
         try:
-            for weight, note in self.notes["expanded"][stored].items():
-                values, formats = read(f"{name}.{weight}"), note["formats"]
+            for weight in self.expanded[name]:
+                note = self.notes["expanded"][weight]
+                values, formats = read(f"{name}.{weight.rpartition('.')[2]}"), note["formats"]
                 values = values.mT if note["is_transposed"] else values
                 pieces: list[Any] = [None] * len(formats)
                 if note["bias"]:
                     pieces = list(read(f"{name}.{note['bias']}", tuple(values.shape[:-1])).chunk(len(formats), -1))
                 for number, (rows, bias) in enumerate(zip(values.chunk(len(formats), -2), pieces, strict=True)):
                     format, input_format = formats[number]
-                    plain = expanded.contract(f"{stored}.{weight}.{number}", rows, format, self.notes["scales"])
+                    plain = expanded.contract(f"{weight}.{number}", rows, format, self.notes["scales"])
                     projections.append(Projection(plain._replace(bias=bias), input_format))
         except (KeyError, TypeError, RuntimeError) as error:
             raise ValueError(f"cannot load {name}: its note in the file's metadata is malformed: {error}") from error

@@ -6,6 +6,7 @@ bfloat16 is finer than any element, so the values and the scales, which lie in a
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,15 @@ _BYTES_OF_ONES = {1: 0x38, 2: 0x22}
 _KEPT = ("scales", "global_scale", "input_scale")
 
 
+class FloatForm(NamedTuple):
+    """How a model holds a weight that is not quantised."""
+
+    name: str
+    bias: str
+    """The attribute, beside the weight's, for its bias."""
+    is_transposed: bool
+
+
 def values_of(plain: Plain, dtype: torch.dtype) -> Tensor:
     values: Tensor = scalemm.dequantize(plain.weight(), dtype)
     return values
@@ -33,8 +43,8 @@ def expand(pieces: Sequence[Plain], is_transposed: bool) -> Tensor:
     rows *= len(pieces)
     whole = torch.empty(*stack, *((k, rows) if is_transposed else (rows, k)), dtype=torch.bfloat16, device="cpu")
     for piece, place in zip(pieces, (whole.mT if is_transposed else whole).chunk(len(pieces), -2), strict=True):
-        for number in range(stack[0]) if stack else [...]:
-            place[number] = values_of(piece.matrices(number) if isinstance(number, int) else piece, torch.bfloat16)
+        for number, matrix in enumerate(place if stack else [place]):
+            matrix.copy_(values_of(piece.matrices(number) if stack else piece, torch.bfloat16))
     return whole
 
 

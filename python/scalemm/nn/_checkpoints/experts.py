@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from scalemm.nn._experts import Experts
-from scalemm.nn._layers import GroupedLinear, QuantizedLayer
+from scalemm.nn._layers import GroupedLinear, Linear, QuantizedLayer
 from scalemm.nn._plain import Plain, join_rows
 
 APART = ("gate_proj", "up_proj", "down_proj")
@@ -72,15 +72,16 @@ def assemble(projections: Sequence[Projection], arrangement: str | None, device:
     return Experts(pack(first, arrangement), pack(down))
 
 
-def stacks_of(layer: Experts) -> list[list[Projection]]:
-    """The first projection, in one or two pieces, and the down projection."""
-    first = [Projection.of(part) for part in (layer.gate, layer.up) if part is not None]
-    return [first, [Projection.of(layer.down)]]
+def parts_of(layer: Linear | Experts) -> list[list[QuantizedLayer]]:
+    """For each weight that the layer had before it was quantised, the one or two parts that hold it."""
+    if isinstance(layer, Linear):
+        return [[layer]]
+    return [[layer.gate] if layer.up is None else [layer.gate, layer.up], [layer.down]]
 
 
 def projections_of(layer: Experts) -> list[Projection]:
     """Those of `APART` or of `UNGATED`."""
-    first, down = stacks_of(layer)
+    first, down = (list(map(Projection.of, parts)) for parts in parts_of(layer))
     if len(first) == 1 and layer.arrangement == "swiglu":
         (plain, input_format), inner = first[0], layer.down.in_features
         first = [Projection(plain.rows(start, start + inner), input_format) for start in (0, inner)]

@@ -72,8 +72,12 @@ def read_settings(folder: Path, config: Config) -> Config:
         places.append((read_json(folder / name), key, folder / name))
     places += [(each, key, folder / CONFIG) for each in (config, text_config) for key in SETTINGS_KEYS]
     settings = next(filter(None, (object_in(*place) for place in places)), {})
-    # DeepSeek-V4 has this one beside its settings.
-    return {"expert_dtype": config["expert_dtype"], **settings} if settings and "expert_dtype" in config else settings
+    return {"expert_dtype": dtype, **settings} if settings and (dtype := expert_dtype(config)) else settings
+
+
+def expert_dtype(config: Config) -> object:
+    """DeepSeek-V4 has this setting beside the others, and its own default."""
+    return config.get("expert_dtype", "fp4" if config.get("model_type") == "deepseek_v4" else None)
 
 
 def indexed_shards(folder: Path) -> list[str]:

@@ -105,16 +105,27 @@ def _install_without_links(folder: Path, new: Path, names: list[str]) -> None:
 
 
 def _move_or_remove(source: Path, target: Path) -> None:
+    if source.is_dir() and not source.is_symlink():
+        target.unlink(missing_ok=True)  # A folder cannot take the place of a link in one step.
     if os.path.lexists(source):
         os.replace(source, target)
     else:
         target.unlink(missing_ok=True)
 
 
+def _is_link(path: Path) -> bool:
+    return path.is_symlink() and path.readlink() == _CURRENT / path.name
+
+
+def is_leftover(path: Path) -> bool:
+    """Whether this is of a save that was killed, and is no part of a checkpoint."""
+    return path.name == _SCRATCH or (_is_link(path) and not path.exists())
+
+
 def _settle(folder: Path) -> None:
     """Makes files of the links that a save has made, and removes all else that saves have left."""
     for path in list(folder.iterdir()):
-        if path.is_symlink() and path.readlink() == _CURRENT / path.name:
+        if _is_link(path):
             _move_or_remove(folder / _CURRENT / path.name, path)
     _flush(folder)
     for scratch in (*folder.glob(_SCRATCH), *folder.glob(f"{_SCRATCH}-????????")):  # 0.1.0 left the latter.

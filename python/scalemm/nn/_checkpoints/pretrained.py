@@ -9,10 +9,10 @@ from typing import Any
 
 from torch.nn import Module
 
-from scalemm.nn._checkpoints.families import WRITERS, family_of
-from scalemm.nn._checkpoints.saving import save_checkpoint
+from scalemm.nn._checkpoints.families import family_of
+from scalemm.nn._checkpoints.placement import default_family
+from scalemm.nn._checkpoints.saving import formats_of, quantized_layers, save_checkpoint
 from scalemm.nn._checkpoints.source import Source
-from scalemm.nn._experts import Experts
 from scalemm.nn._layers import QuantizedLayer
 
 _PASSED_ON = ("family", "max_shard_size", "portable")
@@ -51,7 +51,8 @@ def wrap_save_pretrained() -> None:
             if given.get(name):
                 raise ValueError(f"save_pretrained takes no {name} for a model with scalemm's layers")
         if given.get("is_main_process", True):
-            options = {"family": _family_for(model)} | {name: given[name] for name in _PASSED_ON if name in given}
+            options: dict[str, Any] = {"family": _family_for(model)}
+            options |= {name: given[name] for name in _PASSED_ON if name in given}
             save_checkpoint(model, given["save_directory"], **options)
         return None
 
@@ -59,14 +60,12 @@ def wrap_save_pretrained() -> None:
     base.save_pretrained = save_pretrained
 
 
-def _family_for(model: Module) -> str | None:
+def _family_for(model: Module) -> str:
     """That which the model came in if it still fits, and otherwise one that transformers reads it from."""
-    layers = [module for module in model.modules() if isinstance(module, QuantizedLayer)]
-    formats, settings = {layer.format for layer in layers}, Source.of(model).settings
-    if settings and (earlier := family_of(settings)).name in WRITERS and formats.issubset(earlier.formats):
-        return earlier.name
-    in_blocks = formats == {"fp8_128x128"} and {layer.input_format for layer in layers} <= {None, "fp8_1x128"}
-    return "deepseek" if in_blocks and any(isinstance(module, Experts) for module in model.modules()) else None
+    layers, settings = formats_of(quantized_layers(model)), Source.of(model).settings
+    if settings and all(format in family_of(settings).formats for _, format, _ in layers):
+        return family_of(settings).name
+    return default_family(layers, for_readers=True)
 
 
 wrap_save_pretrained()

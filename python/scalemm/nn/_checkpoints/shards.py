@@ -54,7 +54,7 @@ class Shards:
         if name in self._numbers:
             raise ValueError(f"two tensors would be saved as {name}")
         if self._tensors and (self._size + tensor.nbytes > self._max_size or len(self._tensors) >= _MAX_TENSORS):
-            self._write()
+            self.end_file()
         self._tensors[name], self._numbers[name] = self._ready(tensor), self._count
         self._size += tensor.nbytes
         self.total_size += tensor.nbytes
@@ -73,7 +73,9 @@ class Shards:
             return tensor.detach()
         return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
-    def _write(self) -> None:
+    def end_file(self) -> None:
+        if not self._tensors:
+            return
         path, notes = self._folder / f"{self._count}.part", {topic: each for topic, each in self.notes.items() if each}
         metadata = {"format": "pt"} | ({NOTES: json.dumps(notes)} if notes else {})
         for file, tensors in ((path, self._tensors), (path.with_suffix(SCALES_SUFFIX), self._scales)):
@@ -83,14 +85,14 @@ class Shards:
                 try:
                     save_file(tensors, file, metadata if file == path else None)
                 except SafetensorError as error:
-                    raise OSError(f"cannot write {WEIGHTS} into {self._folder}: {error}") from error
+                    raise OSError(f"cannot write {self._folder / WEIGHTS}: {error}") from error
                 file.chmod(mode)  # safetensors ignores the umask.
         self._count += 1
         self._start()
 
     def close(self) -> None:
         """Gives the files their names, which hold their count."""
-        self._write()
+        self.end_file()
         names = [f"model-{number + 1:05}-of-{self._count:05}.safetensors" for number in range(self._count)]
         for number, name in enumerate(names if self._count > 1 else [WEIGHTS]):
             (self._folder / f"{number}.part").rename(self._folder / name)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from scalemm._checks import check_choice
 from scalemm.nn._checkpoints.families.family import Config, Contents, Scheme
-from scalemm.nn._checkpoints.families.floats import FloatFamily, Layout, parts_of, static_format
+from scalemm.nn._checkpoints.families.floats import FloatFamily, Layout, calibrated, parts_of, static_format
 from scalemm.nn._plain import Plain
 
 
@@ -67,10 +67,10 @@ def _fields(format: str, known: Mapping[str, _Arguments], dynamic: bool | str) -
 
 def _group(scheme: Scheme, targets: list[str]) -> Config:
     inputs = None
-    if scheme.input_format is not None:
-        inputs = _fields(scheme.input_format, _INPUT_ARGUMENTS, True)
-    elif scheme.calibrated:
+    if scheme.calibrated:
         inputs = _fields(static_format(scheme.format), _INPUT_ARGUMENTS, scheme.format == "nvfp4" and "local")
+    elif scheme.input_format is not None:
+        inputs = _fields(scheme.input_format, _INPUT_ARGUMENTS, True)
     return {
         "targets": targets,
         "format": _NARROW_SCALES.get(scheme.format, _WIDE_SCALES)[1],
@@ -82,7 +82,7 @@ def _group(scheme: Scheme, targets: list[str]) -> Config:
 def _targets(contents: Contents) -> dict[Scheme, list[str]]:
     """transformers takes the scheme of experts from the first group with a regular expression that mentions them."""
     patterns = {
-        name: "re:" + r"\d+".join(map(re.escape, re.split(r"(?<=\.)\d+(?=\.)", name))) + "$"
+        name: "re:" + r"\d+".join(map(re.escape, re.split(r"\d+(?=.*\.)", name))) + "$"
         for name in contents.schemes
         if _NUMBERED_EXPERT.search(name) and {*contents.aliases[name]} <= {name}
     }
@@ -152,7 +152,7 @@ class CompressedTensors(FloatFamily):
         if inputs.get("dynamic") in (True,):
             return Scheme(format, input_format)
         check_choice("the format of static input_activations", input_format, (static_format(format),))
-        return Scheme(format, calibrated=True)
+        return calibrated(format)
 
     def cache_scheme(self) -> Config | None:
         return self.settings.get("kv_cache_scheme")
@@ -160,7 +160,7 @@ class CompressedTensors(FloatFamily):
     @classmethod
     def declare(cls, name: str, plain: Plain, input_format: str | None) -> Scheme:
         if plain.input_scale is not None and input_format in (None, static_format(plain.format)):
-            return Scheme(plain.format, calibrated=True)
+            return calibrated(plain.format)
         if input_format == "nvfp4":  # Other readers can quantise to it only under a calibrated global scale.
             return Scheme(plain.format)
         input_format = "fp8_1x128" if input_format == "fp8_1x128_pow2" else input_format
@@ -173,8 +173,13 @@ class CompressedTensors(FloatFamily):
         groups = [_group(scheme, names if len(targets) > 1 else ["Linear"]) for scheme, names in targets.items()]
         layouts = {group["format"] for group in groups}
         groups += filter(_is_for_attention, contents.earlier.get("config_groups", {}).values())
+        packed = [name for name, scheme in contents.schemes.items() if cls.layouts[scheme.format].data != _FP8.data]
+        packed = [alias for name in packed for alias in contents.aliases[name]]
+        # This has transformers expand the weights as it loads them, which it can do under one scheme only.
+        must_expand = len(targets) == 1 and bool(packed) and contents.needs_weight_attributes(packed)
         return {
             "quant_method": "compressed-tensors",
+            "dequantize": must_expand or None,
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": contents.unquantized,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -25,7 +25,7 @@ class Scheme(NamedTuple):
 
     format: str
     input_format: str | None = None
-    """What the input is quantised to, with scales that are found on each call."""
+    """What scalemm quantises the input to."""
     calibrated: bool = False
     """Whether the config has the input quantised under a stored scale."""
 
@@ -41,6 +41,8 @@ class Contents(NamedTuple):
     cache_scheme: Config | None
     earlier: Config
     """The settings of the checkpoint that the model came from, if that is of this family."""
+    needs_weight_attributes: Callable[[list[str]], bool]
+    """Whether transformers fails to open the model if these layers, by the model's names, have no `weight`."""
 
 
 def checked(name: str, tensor: Tensor | None, dtypes: Collection[torch.dtype], *shapes: Shape) -> Tensor:

@@ -14,7 +14,7 @@ from scalemm.nn._plain import Plain
 
 _DATA_DTYPES = {"float8_e4m3fn": (torch.float8_e4m3fn,), "uint8": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)}
 _SCALE_DTYPES = {
-    "float32": (*FLOATS, torch.float8_e8m0fnu, torch.uint8),
+    "float32": (*FLOATS, torch.float8_e8m0fnu),
     "float8_e4m3fn": (torch.float8_e4m3fn,),
     "float8_e8m0fnu": (torch.uint8, torch.float8_e8m0fnu),
 }
@@ -42,6 +42,11 @@ def static_format(weight_format: str) -> str:
     return "nvfp4" if weight_format == "nvfp4" else "fp8"
 
 
+def calibrated(weight_format: str) -> Scheme:
+    """NVFP4 inputs stay 16-bit, as in engines on cards that have no FP4 tensor cores."""
+    return Scheme(weight_format, None if weight_format == "nvfp4" else "fp8", calibrated=True)
+
+
 class FloatFamily(Family):
     layouts: ClassVar[Mapping[str, Layout]]
     """By format."""
@@ -63,7 +68,7 @@ class FloatFamily(Family):
             raise ValueError(f"{parts.layer} cannot be {scheme.format}, as the layer has {k} input features")
         data = self._data(parts, scheme, (*stack, rows, k // spec.elements_per_byte))
         data = data.view(torch.uint8).contiguous().view(getattr(torch, spec.data_dtype))
-        plain = Plain(scheme.format, data, _read_scales(parts, parts.first(layout.scales), scheme.format, shape))
+        plain = Plain(scheme.format, data, _read_scales(parts, parts.first(layout.scales), scheme, shape))
         if layout.global_scale:
             part = parts.first(layout.global_scale)
             stored, factor = _read_factor(parts, part, layout, stack)
@@ -100,15 +105,17 @@ class FloatFamily(Family):
         return {f"{name}.{part}": tensor for part, tensor in tensors.items()}
 
 
-def _read_scales(parts: Parts, part: str, format: str, shape: Shape) -> Tensor:
-    spec, (*stack, rows, k) = FORMATS[format], shape
+def _read_scales(parts: Parts, part: str, scheme: Scheme, shape: Shape) -> Tensor:
+    spec, (*stack, rows, k) = FORMATS[scheme.format], shape
     row_blocks, k_blocks = spec.scale_grid(rows, k)
     # Writers differ in their axes of length one, and one scale may serve a whole stack.
     shapes = [(*stack, row_blocks, k_blocks), (*stack, row_blocks, 1, k_blocks, 1)]
     shapes += [] if spec.block_k else [(*stack, row_blocks)]
     shapes += [] if spec.block_rows else [tuple(stack)]
     is_shared = not spec.block_rows and part in parts.tensors and parts.tensors[part].numel() == 1
-    scales = parts.read(part, _SCALE_DTYPES[spec.scale_dtype], *([] if is_shared else shapes))
+    # Bytes are exponents only where the config asks for powers of two.
+    as_bytes = (torch.uint8,) if spec.scale_dtype == "float32" and scheme.input_format == "fp8_1x128_pow2" else ()
+    scales = parts.read(part, (*_SCALE_DTYPES[spec.scale_dtype], *as_bytes), *([] if is_shared else shapes))
     if is_shared:
         scales = scales.reshape(()).expand(shapes[0])
     values = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from scalemm._checks import check_choice, choose
 from scalemm.nn._checkpoints.families.family import FP8_CACHE, Config, Contents, Scheme
-from scalemm.nn._checkpoints.families.floats import FloatFamily, Layout, parts_of
+from scalemm.nn._checkpoints.families.floats import FloatFamily, Layout, calibrated, parts_of
 from scalemm.nn._plain import Plain
 
 # Despite its name, weight_scale_inv is a multiplier.
@@ -35,7 +35,7 @@ class Fp8(FloatFamily):
         block = settings.get("weight_block_size", [1, 32] if settings["quant_method"] == "mxfp8" else None)
         if block is None:
             check_choice("with no weight_block_size, scale_fmt", settings.get("scale_fmt"), (None, "float"))
-            schemes = {"dynamic": Scheme("fp8", "fp8"), "static": Scheme("fp8", calibrated=True)}
+            schemes = {"dynamic": Scheme("fp8", "fp8"), "static": calibrated("fp8")}
             return choose("activation_scheme", inputs, schemes)
         check_choice("activation_scheme", inputs, ("dynamic",))
         expert_dtype = settings.get("expert_dtype") or settings.get("store_dtype") or "fp8"

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from scalemm._checks import check_choice, choose
 from scalemm.nn._checkpoints.families.family import FP8_CACHE, Config, Contents, Scheme
-from scalemm.nn._checkpoints.families.floats import FloatFamily, Layout, parts_of, static_format
+from scalemm.nn._checkpoints.families.floats import FloatFamily, Layout, calibrated, parts_of, static_format
 from scalemm.nn._plain import Plain
 
 _ALGORITHMS = {
-    "NVFP4": Scheme("nvfp4", calibrated=True),
+    "NVFP4": calibrated("nvfp4"),
     "W4A16_NVFP4": Scheme("nvfp4"),
-    "FP8": Scheme("fp8", calibrated=True),
+    "FP8": calibrated("fp8"),
     "W8A16_FP8": Scheme("fp8"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8_row", "fp8_row"),
     "FP8_PB_WO": Scheme("fp8_128x128"),
@@ -72,7 +72,7 @@ class ModelOpt(FloatFamily):
             check_choice(f"the input_format of {name}", input_format, (None, scheme.input_format or "fp8_1x128"))
             return scheme
         check_choice(f"the input_format of {name}", input_format, (None, static_format(plain.format)))
-        return Scheme(plain.format, calibrated=plain.input_scale is not None)
+        return Scheme(plain.format) if plain.input_scale is None else calibrated(plain.format)
 
     @classmethod
     def encode(cls, name: str, plain: Plain, scheme: Scheme) -> dict[str, Tensor]:
