@@ -15,7 +15,7 @@ from typing import NoReturn
 
 __all__: list[str] = []
 
-COMMANDS: tuple[str, ...] = ("compare",)
+COMMANDS: tuple[str, ...] = ("compare", "quantize")
 # RuntimeError is how PyTorch and the library report a lack of memory or a failure of the driver.
 EXPECTED_ERRORS = (ValueError, OSError, RuntimeError, MemoryError, ImportError)
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
