@@ -12,6 +12,8 @@ from scalemm._matmul import matmul as matmul
 from scalemm._matmul import matmul_fp8 as matmul_fp8
 from scalemm._matmul import pad_tensor_for_matmul as pad_tensor_for_matmul
 from scalemm._matmul import scaled_mm as scaled_mm
+from scalemm._moe import moe as moe
+from scalemm._moe import moe_workspace_bytes as moe_workspace_bytes
 from scalemm._options import Kernel as Kernel
 from scalemm._options import Plan as Plan
 from scalemm._options import explain as explain

@@ -1,4 +1,4 @@
-"""The formula by which PyTorch's FlopCounterMode counts the GEMM operators of `scalemm.ops`."""
+"""The formulas by which PyTorch's FlopCounterMode counts the products among the operators of `scalemm.ops`."""
 
 from __future__ import annotations
 
@@ -24,3 +24,18 @@ def gemm_flops(form: str, slots: str, tensors: list[Tensor], numbers: list[int],
     if settings["grouping"] in (Grouping.K_SIZES, Grouping.K_PACKED):  # The groups share K between them.
         sums = out.shape[-2] * out.shape[-1]
     return 2 * sums * k
+
+
+_SLOT_OF_INDICES, _SLOT_OF_GATE_UP, _SLOTS_OF_A_PRODUCT = 7, 11, 4
+
+
+def moe_flops(form: str, slots: str, tensors: list[Tensor], numbers: list[int], *outs: Tensor, out_val: Any) -> Any:
+    """Two for each weight of each chosen expert. The choices stay on the device, so those of no expert count too."""
+    settings, given = parse_form(form), iter(tensors)
+    args: list[Any] = [next(given) if word.startswith("in:") else None for word in slots.split()]
+    weights = 0
+    for name, data in zip(("gate_up", "up", "down"), args[_SLOT_OF_GATE_UP::_SLOTS_OF_A_PRODUCT], strict=True):
+        if data is not None:
+            is_4_bit = settings.get(f"{name}.types.bytes") == Type.E2M1
+            weights += data.shape[1] * data.shape[2] * (2 if is_4_bit else 1)
+    return 2 * args[_SLOT_OF_INDICES].numel() * weights

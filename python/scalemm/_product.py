@@ -30,11 +30,11 @@ _OUT_FORMATS = {
 }
 
 
-def _operand(name: str, format: str | None) -> Operand:
+def stored_operand(name: str, format: str | None) -> Operand:
     return Operand(name, HALVES) if format is None else operand_in(FORMATS[format], name, f"{name}.scales")
 
 
-def _cast(format: str, has_scale: bool) -> Operand:
+def cast_operand(format: str, has_scale: bool) -> Operand:
     """An `x` that the library quantises inside the product."""
     spec = FORMATS[format]
     cast = Operand("x", WIDE, "input_scale", block_rows=spec.block_rows, block_k=spec.block_k, cast_type=spec.element)
@@ -57,10 +57,10 @@ def _form(
 ) -> Gemm:
     has_global_scale = input_format is not None and choose("input_format", input_format, FORMATS).has_global_scale
     axes = Axes.FOLDED if folded else Axes.ROWS_FIRST
-    x = _operand("x", x_format) if input_format is None else _cast(input_format, has_input_scale)
+    x = stored_operand("x", x_format) if input_format is None else cast_operand(input_format, has_input_scale)
     form = Gemm(
         replace(x, axes=axes, has_pooled_scale=has_pooled_scale),
-        _operand("weight", weight_format),
+        stored_operand("weight", weight_format),
         Grouping.OFFSETS if grouped else Grouping.DENSE,
         out_types=REAL,
         out_axes=axes,
@@ -75,7 +75,7 @@ def _form(
 
 
 @cache
-def _result_dtype(x_dtype: DType | None) -> str:
+def result_dtype(x_dtype: DType | None) -> str:
     name = dtype_name(x_dtype)
     return name if name in ("float32", "float16") else "bfloat16"
 
@@ -100,7 +100,7 @@ def product(
     elif out_format is not None and out is not None:
         raise ValueError(f"out is a {type(out).__name__} but must be a Quantized when out_format is given")
     if out_dtype is None and out is None:
-        out_dtype = _result_dtype(getattr(x, "dtype", None))
+        out_dtype = result_dtype(getattr(x, "dtype", None))
 
     if isinstance(x, Quantized):
         if input_format not in (None, x.format) or input_scale is not None:

@@ -27,7 +27,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry
 
 from scalemm._arrays import New, Tensor, dtype_name
-from scalemm._flops import gemm_flops
+from scalemm._flops import gemm_flops, moe_flops
 from scalemm._library import Form, bind
 from scalemm._torch import Torch, refuse_gradient, refuse_tangent
 from scalemm._tracing import BODIES, COMPOSITES, Composite
@@ -41,6 +41,8 @@ _OPERATORS = {
     "gemm": ("gemm", _ALLOCATES),
     "gemm_out": ("gemm", _WRITES),
     "gemm_out_scales": ("gemm", f"({_ARGUMENTS}, Tensor(a!) out, Tensor(b!) scales) -> ()"),
+    "moe": ("moe", _ALLOCATES),
+    "moe_out": ("moe", _WRITES),
     "quantize": ("quantize", _ALLOCATES),
     "repack": ("repack", _ALLOCATES),
 }
@@ -164,6 +166,7 @@ def _register() -> torch.library.Library:
 _library = _register()  # The operators last as long as this does.
 
 _FLOP_FORMULAS = {getattr(torch.ops.scalemm, f"gemm{suffix}"): gemm_flops for suffix in _SUFFIXES}
+_FLOP_FORMULAS |= {torch.ops.scalemm.moe: moe_flops, torch.ops.scalemm.moe_out: moe_flops}
 flop_registry.update(_FLOP_FORMULAS)
 
 _SIZES = ("expected_m", "expected_m_for_psum_layout", "mn", "k", "shape")

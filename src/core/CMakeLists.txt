@@ -6,6 +6,8 @@ target_sources(scalemm_objects PRIVATE
     features.c
     footprint.c
     moe.c
+    moe_descriptor.c
+    moe_plan.c
     operand.c
     plan.c
     quantize.c

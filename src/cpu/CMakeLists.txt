@@ -2,6 +2,7 @@ target_sources(scalemm_objects PRIVATE
     backend.c
     device.c
     epilogue.c
+    moe.c
     quantize.c
     reference.c
     schedule.c

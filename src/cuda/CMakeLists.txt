@@ -8,7 +8,7 @@ find_path(SCALEMM_CUDA_INCLUDE cuda.h HINTS ${nvcc_folder}/../include ${nvcc_fol
 target_include_directories(scalemm_objects SYSTEM PRIVATE ${SCALEMM_CUDA_INCLUDE})
 target_sources(scalemm_objects PRIVATE backend.c driver.c)
 target_compile_definitions(scalemm_objects PRIVATE SMM_WITH_CUDA)
-foreach(folder plan device convert hopper portable stream)
+foreach(folder plan device convert hopper portable stream moe)
     add_subdirectory(${folder})
 endforeach()
 smm_add_empty_images()

@@ -74,13 +74,7 @@ static int read_tensors(const ffi_gemm_form *form, ffi_args args, gemm_tensors *
 static int describe_scaling(const ffi_operand_form *form, const ffi_operand *operand, const ffi_matrix *extents,
                             bool grouped, smm_operand *desc) {
     FFI_TRY(ffi_describe_scales(form, operand, extents, grouped, desc));
-    desc->cast_type = (smm_type)form->cast_type;
-    desc->cast_rule = (smm_scale_rule)form->scale_rule;
-    if (desc->cast_rule != SMM_SCALE_GIVEN) {
-        desc->scales.type = form->cast_scale_type != SMM_TYPE_NONE ? (smm_type)form->cast_scale_type : SMM_TYPE_F32;
-        desc->scales.block_rows = form->block_rows;
-        desc->scales.block_k = form->block_k;
-    }
+    ffi_describe_cast(form, desc);
     return 0;
 }
 
@@ -173,19 +167,6 @@ static int describe_alpha(const ffi_tensor *alpha, smm_gemm_desc *desc) {
     return 0;
 }
 
-static int describe_bias(const ffi_tensor *bias, smm_gemm_desc *desc) {
-    FFI_TRY(ffi_read_type(bias, &WIDE_TYPES, &desc->bias.type));
-    const bool per_group = bias->rank == 2 && bias->shape[0] == desc->groups;
-    const bool shared = bias->rank == 1 || (bias->rank == 2 && bias->shape[0] == 1);
-    if (!(per_group || shared) || bias->shape[bias->rank - 1] != desc->n) {
-        return FFI_INVALID("bias has shape %s but must have shape (%" PRId64 ",)%s", ffi_shape_text(bias).chars,
-                           desc->n, desc->groups > 1 ? ", or one such row for each group" : "");
-    }
-    desc->bias.column_stride = bias->strides[bias->rank - 1];
-    desc->bias.group_stride = shared ? 0 : bias->strides[0];
-    return 0;
-}
-
 static int describe_epilogue(const ffi_gemm_form *form, const gemm_tensors *t, smm_gemm_desc *desc) {
     desc->activation = (smm_activation)form->activation;
     desc->gate_limit = smm_f32_from_bits((uint32_t)form->gate_limit_bits);
@@ -208,7 +189,7 @@ static int describe_epilogue(const ffi_gemm_form *form, const gemm_tensors *t, s
     if (t->output_scale.present) {
         FFI_TRY(ffi_check_factors(&t->output_scale, 1));
     }
-    return t->bias.present ? describe_bias(&t->bias, desc) : 0;
+    return t->bias.present ? ffi_describe_bias(&t->bias, desc) : 0;
 }
 
 static int keep_batch_invariant(const ffi_gemm_form *form, smm_operand *a) {

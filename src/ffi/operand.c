@@ -154,6 +154,31 @@ int ffi_describe_scales(const ffi_operand_form *form, const ffi_operand *operand
     return 0;
 }
 
+void ffi_describe_cast(const ffi_operand_form *form, smm_operand *desc) {
+    desc->cast_type = (smm_type)form->cast_type;
+    desc->cast_rule = (smm_scale_rule)form->scale_rule;
+    if (desc->cast_rule != SMM_SCALE_GIVEN) {
+        desc->scales.type = form->cast_scale_type != SMM_TYPE_NONE ? (smm_type)form->cast_scale_type : SMM_TYPE_F32;
+        desc->scales.block_rows = form->block_rows;
+        desc->scales.block_k = form->block_k;
+    }
+}
+
+int ffi_describe_bias(const ffi_tensor *bias, smm_gemm_desc *desc) {
+    static const ffi_types wide = {.allowed = FFI_WIDE_TYPES};
+    FFI_TRY(ffi_read_type(bias, &wide, &desc->bias.type));
+    const bool per_group = bias->rank == 2 && bias->shape[0] == desc->groups;
+    const bool shared = bias->rank == 1 || (bias->rank == 2 && bias->shape[0] == 1);
+    if (!(per_group || shared) || bias->shape[bias->rank - 1] != desc->n) {
+        return FFI_INVALID("%s has shape %s but must have shape (%" PRId64 ",)%s", bias->name,
+                           ffi_shape_text(bias).chars, desc->n,
+                           desc->groups > 1 ? ", or one such row for each group" : "");
+    }
+    desc->bias.column_stride = bias->strides[bias->rank - 1];
+    desc->bias.group_stride = shared ? 0 : bias->strides[0];
+    return 0;
+}
+
 size_t ffi_tiled_bytes(const smm_scales *scales, const ffi_matrix *extents) {
     const int64_t tile_rows = scales->layout == SMM_SCALES_TILED_8X4 ? 8 : TILE_ROWS;
     const int64_t k_tiles = block_count(block_count(extents->columns.size, scales->block_k), TILE_BLOCKS);

@@ -22,6 +22,12 @@ int ffi_describe_data(const ffi_operand_form *form, const ffi_tensor *data, bool
 int ffi_describe_scales(const ffi_operand_form *form, const ffi_operand *operand, const ffi_matrix *extents,
                         bool grouped, smm_operand *desc);
 
+/// Fills the cast that the form asks for, and the type and blocks of any scales that it finds.
+void ffi_describe_cast(const ffi_operand_form *form, smm_operand *desc);
+
+/// Fills the bias of a product whose `n` and `groups` are set.
+int ffi_describe_bias(const ffi_tensor *bias, smm_gemm_desc *desc);
+
 /// Checks that tiled scales, whose shape means nothing, hold the `bytes` that their layout spans.
 int ffi_check_tiled_scales(const ffi_operand *operand, const smm_operand *desc, size_t bytes);
 

@@ -9,13 +9,17 @@
 enum { SET_BITS = 7, SETS = 1 << SET_BITS, WAYS = 4, KERNEL_CAPACITY = 256 };
 
 typedef struct plan_key {
-    smm_gemm_desc desc;
+    size_t bytes;  ///< Those that are in use.
     int64_t device;
     int64_t processors;
+    union {
+        smm_gemm_desc product;
+        ffi_layer layer;
+    };
 } plan_key;
 
 typedef struct plan_entry {
-    plan_key key;
+    plan_key *key;  ///< Only as long as it needs to be.
     smm_plan *plan;
     smm_plan_info info;
 } plan_entry;
@@ -43,7 +47,8 @@ static void clear_table(plan_table *table) {
     for (int set = 0; table != NULL && set < SETS; set++) {
         for (int way = 0; way < WAYS; way++) {
             smm_plan_destroy(table->entries[set][way].plan);
-            table->entries[set][way].plan = NULL;
+            free(table->entries[set][way].key);
+            table->entries[set][way] = (plan_entry){0};
         }
     }
 }
@@ -70,7 +75,7 @@ static int create_table(void) {
 
 static uint64_t hash_key(const plan_key *key) {
     uint64_t hash = 0;
-    for (size_t offset = 0; offset < sizeof *key; offset += sizeof hash) {
+    for (size_t offset = 0; offset < key->bytes; offset += sizeof hash) {
         uint64_t word = 0;
         memcpy(&word, (const char *)key + offset, sizeof word);
         hash = (hash + word) * UINT64_C(0x9E3779B97F4A7C15);
@@ -78,8 +83,24 @@ static uint64_t hash_key(const plan_key *key) {
     return hash;
 }
 
-static bool same_bytes(const void *a, const void *b, size_t size) {
-    return memcmp(a, b, size) == 0;
+static bool same_key(const plan_key *a, const plan_key *b) {
+    return a->bytes == b->bytes && memcmp((const char *)a, (const char *)b, a->bytes) == 0;
+}
+
+static smm_moe_desc linked(const ffi_layer *layer) {
+    smm_moe_desc desc = layer->desc;
+    desc.gate_up = &layer->gate_up;
+    desc.up = layer->up.size != 0 ? &layer->up : NULL;
+    desc.down = &layer->down;
+    return desc;
+}
+
+static smm_status create_plan(const plan_key *key, const smm_device *device, smm_plan **plan) {
+    if (key->bytes < sizeof *key) {
+        return smm_plan_create(&key->product, device, plan);
+    }
+    const smm_moe_desc desc = linked(&key->layer);
+    return smm_moe_plan_create(&desc, device, plan);
 }
 
 static int find_entry(plan_table *table, const plan_key *key, const smm_device *device, const plan_entry **found) {
@@ -87,17 +108,24 @@ static int find_entry(plan_table *table, const plan_key *key, const smm_device *
     const size_t set = hash >> (64 - SET_BITS);
     for (int way = 0; way < WAYS; way++) {
         *found = &table->entries[set][way];
-        if (table->hashes[set][way] == hash && (*found)->plan != NULL && same_bytes(&(*found)->key, key, sizeof *key)) {
+        if (table->hashes[set][way] == hash && (*found)->plan != NULL && same_key((*found)->key, key)) {
             return 0;
         }
     }
     smm_plan *plan = NULL;
-    FFI_TRY(ffi_check(smm_plan_create(&key->desc, device, &plan)));
+    FFI_TRY(ffi_check(create_plan(key, device, &plan)));
+    plan_key *kept = malloc(key->bytes);
+    if (kept == NULL) {
+        smm_plan_destroy(plan);
+        ffi_raise("MemoryError", "no memory for this thread's plans");
+        return -1;
+    }
     const int way = table->oldest[set]++ % WAYS;
     plan_entry *entry = &table->entries[set][way];
     smm_plan_destroy(entry->plan);
     table->hashes[set][way] = hash;
-    memcpy(&entry->key, key, sizeof *key);
+    free(entry->key);
+    entry->key = memcpy(kept, key, key->bytes);
     entry->plan = plan;
     entry->info.size = sizeof entry->info;
     *found = entry;
@@ -122,17 +150,27 @@ void *ffi_current_stream(DLDevice where) {
     return where.device_type == kDLCPU ? NULL : TVMFFIEnvGetStream(where.device_type, where.device_id);
 }
 
-int ffi_find_plan(smm_gemm_desc *desc, DLDevice where, ffi_plan *plan) {
+static void apply_options(smm_gemm_desc *desc) {
     const thread_state *thread = &state;
     if (thread->sm_limit > 0 && (desc->sm_limit == 0 || thread->sm_limit < desc->sm_limit)) {
         desc->sm_limit = thread->sm_limit;
     }
     desc->kernel = thread->kernel[0] != '\0' ? thread->kernel : NULL;
+}
 
+static void apply_options_to_layer(ffi_layer *layer) {
+    apply_options(&layer->gate_up);
+    apply_options(&layer->up);
+    apply_options(&layer->down);
+}
+
+static int find_plan(const void *desc, size_t size, DLDevice where, ffi_plan *plan) {
+    const thread_state *thread = &state;
     smm_device device;
     FFI_TRY(ffi_query_device(where, &device));
     plan_key key;
-    memcpy(&key.desc, desc, sizeof *desc);
+    key.bytes = offsetof(plan_key, layer) + size;
+    memcpy(&key.layer, desc, size);
     key.device = where.device_type == kDLCPU ? -1 : where.device_id;
     key.processors = device.processors;
     if (thread->table == NULL) {
@@ -142,6 +180,24 @@ int ffi_find_plan(smm_gemm_desc *desc, DLDevice where, ffi_plan *plan) {
     FFI_TRY(find_entry(thread->table, &key, &device, &entry));
     *plan = (ffi_plan){entry->plan, entry->info, thread->dry_run};
     return 0;
+}
+
+int ffi_find_plan(smm_gemm_desc *desc, DLDevice where, ffi_plan *plan) {
+    apply_options(desc);
+    return find_plan(desc, sizeof *desc, where, plan);
+}
+
+int ffi_find_layer_plan(ffi_layer *layer, DLDevice where, ffi_plan *plan) {
+    apply_options_to_layer(layer);
+    return find_plan(layer, sizeof *layer, where, plan);
+}
+
+int ffi_bound_layer_workspace(ffi_layer *layer, DLDevice where, size_t *bytes) {
+    smm_device device;
+    FFI_TRY(ffi_query_device(where, &device));
+    apply_options_to_layer(layer);
+    const smm_moe_desc desc = linked(layer);
+    return ffi_check(smm_moe_workspace_bound(&desc, &device, bytes));
 }
 
 static smm_type multiplied_type(const smm_operand *operand) {

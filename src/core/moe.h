@@ -1,0 +1,75 @@
+// A mixture-of-experts layer: its checked description, and its plan.
+//
+// The plan holds ordinary plans of grouped products, and the steps of core/moe_steps.h that stand around them.
+#ifndef SMM_CORE_MOE_H
+#define SMM_CORE_MOE_H
+
+#include "core/backend.h"
+#include "core/descriptor.h"
+#include "core/moe_steps.h"
+
+typedef enum smm_moe_part { SMM_MOE_GATE_UP, SMM_MOE_UP, SMM_MOE_DOWN, SMM_MOE_PARTS } smm_moe_part;
+
+extern const char *const smm_moe_part_names[SMM_MOE_PARTS];
+
+/// One of the caller's products, grouped by offsets, and with the options that hold for the whole layer.
+typedef struct smm_moe_product {
+    smm_gemm_desc given;
+    smm_gemm_desc resolved;  ///< With its defaults spelled out.
+    smm_gemm_footprints footprints;
+} smm_moe_product;
+
+typedef struct smm_moe_layer {
+    smm_moe_desc desc;  ///< Its pointers are not kept.
+    bool has_up;
+    smm_moe_product products[SMM_MOE_PARTS];
+} smm_moe_layer;
+
+smm_status smm_moe_resolve(const smm_moe_desc *desc, smm_moe_layer *layer);
+
+/// Returns `status`, after putting the product's name before the reason for a failure.
+smm_status smm_moe_blame(smm_moe_part part, smm_status status);
+
+/// A matrix in the workspace.
+typedef struct smm_moe_buffer {
+    size_t offset;
+    int64_t row_bytes;  ///< 0 if there is none.
+    smm_type type;
+} smm_moe_buffer;
+
+/// The rows that a product reads as its A.
+typedef struct smm_moe_input {
+    smm_moe_buffer data;
+    smm_moe_buffer scales;
+    int32_t scale_count;  ///< In a row.
+    bool needs_zeros;     ///< In the rows of no route, which could otherwise affect others.
+} smm_moe_input;
+
+/// The plans and the workspace for slices of up to some count of tokens.
+typedef struct smm_moe_schedule {
+    smm_plan *plans[SMM_MOE_PARTS];
+    int32_t rows;
+    bool quantizes_hidden;  ///< In a step of its own.
+    smm_moe_input tokens;
+    smm_moe_input hidden;
+    smm_moe_buffer activated;  ///< The first product's D. It is `hidden.data` unless a step quantises it.
+    smm_moe_buffer partners;
+    smm_moe_buffer results;
+    size_t offsets;
+    size_t routes;
+    size_t row_weights;
+    size_t scratch[SMM_MOE_PARTS];  ///< The products' own workspaces.
+    size_t workspace_bytes;
+} smm_moe_schedule;
+
+/// The workspace is used from its first address that is a multiple of this.
+enum { SMM_MOE_ALIGNMENT = 128 };
+
+typedef struct smm_moe_plan {
+    smm_plan plan;
+    smm_moe_layer layer;
+    smm_moe_schedule schedule;
+    int32_t slice_tokens;
+} smm_moe_plan;
+
+#endif

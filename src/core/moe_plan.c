@@ -1,0 +1,375 @@
+// Planning a mixture-of-experts layer: its products, who quantises their inputs, and its workspace.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/checks.h"
+#include "core/device.h"
+#include "core/moe.h"
+
+#define DEFAULT_SLICE_BYTES (INT64_C(1) << 30)
+#define MOST_SLICE_ELEMENTS (INT64_C(1) << 33)
+
+// Up to this many routes, a launch costs more than a kernel loses by quantising its own input.
+enum { FEW_ROUTES = 32 };
+
+// ---- The inputs of the products ----
+
+static smm_moe_buffer buffer_of(smm_type type, int64_t columns) {
+    return (smm_moe_buffer){0, smm_round_up(smm_max(smm_type_bytes(type, columns), 1), SMM_MOE_ROW_PITCH), type};
+}
+
+static int64_t row_stride(const smm_moe_buffer *buffer) {
+    return smm_type_count(buffer->type, buffer->row_bytes);
+}
+
+// Whether the steps can make this cast themselves. It takes a resolved descriptor, as do the next two.
+static bool steps_can_cast(const smm_gemm_desc *desc) {
+    const smm_operand *a = &desc->a;
+    const bool by_rows = a->scales.type == SMM_TYPE_F32 && a->scales.block_rows == 1 &&
+                         (a->scales.block_k == SMM_D_SCALE_BLOCK || a->scales.block_k >= desc->k);
+    return smm_type_is_fp8(a->cast_type) && a->global_scale == SMM_GLOBAL_SCALE_NONE &&
+           (a->cast_rule == SMM_SCALE_GIVEN || by_rows);
+}
+
+// `is_cast` says that the cast, if there is one, is made before the product.
+static smm_moe_input input_of(const smm_gemm_desc *desc, bool is_cast) {
+    const smm_operand *a = &desc->a;
+    const bool has_cast = a->cast_type != SMM_TYPE_NONE;
+    smm_moe_input input = {.data = buffer_of(has_cast && is_cast ? a->cast_type : a->type, desc->k)};
+    const bool is_shared = a->scales.block_rows == SMM_WHOLE_AXIS && a->scales.block_k >= desc->k;
+    if ((is_cast || !has_cast) && !is_shared) {
+        input.scale_count = (int32_t)smm_ceil_div(desc->k, a->scales.block_k);
+        const int64_t bytes = smm_type_bytes(a->scales.type, input.scale_count);
+        input.scales = (smm_moe_buffer){0, smm_round_up(bytes, sizeof(float)), a->scales.type};
+    }
+    // A cast may find one scale for several rows, and a kernel that folds one-byte scales decides for a whole tile.
+    input.needs_zeros = has_cast ? !steps_can_cast(desc) : smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES);
+    return input;
+}
+
+static smm_operand operand_of(const smm_gemm_desc *desc, const smm_moe_input *input) {
+    smm_operand a = desc->a;
+    if (input->data.type != a.type) {
+        a.cast_type = SMM_TYPE_NONE;
+        a.cast_rule = SMM_SCALE_GIVEN;
+    }
+    a.type = input->data.type;
+    a.row_stride = row_stride(&input->data);
+    a.k_stride = 1;
+    a.alignment = SMM_MOE_ROW_PITCH;
+    a.scales = (smm_scales){.type = a.scales.type,
+                            .block_rows = a.scales.block_rows == SMM_WHOLE_AXIS ? 0 : a.scales.block_rows,
+                            .block_k = a.scales.block_k == SMM_WHOLE_AXIS ? 0 : a.scales.block_k};
+    if (input->scales.type != SMM_TYPE_NONE) {
+        a.scales.block_rows = 1;
+        a.scales.row_stride = row_stride(&input->scales);
+        a.scales.k_stride = 1;
+        a.scales_alignment = SMM_MOE_ROW_PITCH;
+    }
+    return a;
+}
+
+// ---- The products ----
+
+// Without a hint a plan shares the rows evenly among the experts, which is too many where a map leaves some out.
+static int64_t expected_rows(const smm_moe_layer *layer, const smm_gemm_desc *desc) {
+    const int64_t all_experts = layer->desc.mapped_experts;
+    if (desc->expected_rows > 0 || all_experts <= desc->groups || desc->m < desc->groups) {
+        return desc->expected_rows;
+    }
+    return smm_ceil_div(desc->m, all_experts);
+}
+
+static smm_gemm_desc product_of(const smm_moe_layer *layer, smm_moe_part part, int32_t rows, const smm_moe_input *input,
+                                const smm_moe_buffer *result) {
+    const smm_moe_product *product = &layer->products[part];
+    smm_gemm_desc desc = product->given;
+    desc.m = rows;
+    desc.a = operand_of(&product->resolved, input);
+    desc.d = (smm_matrix){result->type, row_stride(result), 1, 0};
+    desc.activation = product->resolved.activation;
+    desc.gate_limit = product->resolved.gate_limit;
+    desc.expected_rows = expected_rows(layer, &desc);
+    if (part != SMM_MOE_DOWN && layer->desc.weights_on_input) {
+        desc.alpha = (smm_broadcast){.type = SMM_TYPE_F32, .row_stride = 1};
+    }
+    return desc;
+}
+
+static smm_status plan_product(smm_moe_part part, const smm_gemm_desc *desc, const smm_device *device,
+                               smm_moe_schedule *schedule) {
+    return smm_moe_blame(part, smm_plan_create(desc, device, &schedule->plans[part]));
+}
+
+// Replaces a plan with that of a product which does more, if it needs no more launches.
+static bool take_if_free(const smm_gemm_desc *desc, const smm_device *device, smm_plan **plan) {
+    smm_plan *other = NULL;
+    const bool is_free =
+        smm_plan_create(desc, device, &other) == SMM_OK && other->info.launches <= (*plan)->info.launches;
+    smm_plan_destroy(is_free ? *plan : other);
+    *plan = is_free ? other : *plan;
+    return is_free;
+}
+
+// The hidden values are quantised by the first product's epilogue, or else as the second reads them, where a kernel
+// can. Either would round differently for some counts of tokens than for others.
+static void fuse_quantizing(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
+    const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
+    const smm_moe_input *hidden = &schedule->hidden;
+    if (down->batch_invariant) {
+        return;
+    }
+    if (!layer->has_up && down->a.cast_rule != SMM_SCALE_GIVEN && down->a.scales.block_k == SMM_D_SCALE_BLOCK) {
+        smm_gemm_desc first = product_of(layer, SMM_MOE_GATE_UP, schedule->rows, &schedule->tokens, &hidden->data);
+        first.d_scales = operand_of(down, hidden).scales;
+        first.d_rule = down->a.cast_rule;
+        if (take_if_free(&first, device, &schedule->plans[SMM_MOE_GATE_UP])) {
+            schedule->quantizes_hidden = false;
+            return;
+        }
+    }
+    if (schedule->rows <= FEW_ROUTES) {
+        const smm_moe_input wide = input_of(down, false);
+        const smm_gemm_desc second = product_of(layer, SMM_MOE_DOWN, schedule->rows, &wide, &schedule->results);
+        if (take_if_free(&second, device, &schedule->plans[SMM_MOE_DOWN])) {
+            schedule->quantizes_hidden = false;
+            schedule->hidden = wide;
+        }
+    }
+}
+
+static smm_status plan_products(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
+    const smm_gemm_desc *first = &layer->products[SMM_MOE_GATE_UP].resolved;
+    const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
+    schedule->quantizes_hidden = steps_can_cast(down);
+    schedule->tokens = input_of(first, steps_can_cast(first));
+    schedule->hidden = input_of(down, schedule->quantizes_hidden);
+    schedule->activated = buffer_of(down->a.type, down->k);
+    schedule->results = buffer_of(down->a.type, down->n);
+
+    smm_gemm_desc desc = product_of(layer, SMM_MOE_GATE_UP, schedule->rows, &schedule->tokens, &schedule->activated);
+    desc.zero_unused_rows = schedule->hidden.needs_zeros;
+    SMM_TRY(plan_product(SMM_MOE_GATE_UP, &desc, device, schedule));
+    if (layer->has_up) {
+        schedule->partners = schedule->activated;
+        desc = product_of(layer, SMM_MOE_UP, schedule->rows, &schedule->tokens, &schedule->partners);
+        SMM_TRY(plan_product(SMM_MOE_UP, &desc, device, schedule));
+    }
+    desc = product_of(layer, SMM_MOE_DOWN, schedule->rows, &schedule->hidden, &schedule->results);
+    SMM_TRY(plan_product(SMM_MOE_DOWN, &desc, device, schedule));
+    if (schedule->quantizes_hidden) {
+        fuse_quantizing(layer, device, schedule);
+    }
+    return SMM_OK;
+}
+
+// ---- The workspace ----
+
+static size_t take(size_t *end, size_t bytes) {
+    const size_t offset = *end;
+    *end += (size_t)smm_round_up((int64_t)bytes, SMM_MOE_ALIGNMENT);
+    return offset;
+}
+
+static void place(size_t *end, int32_t rows, smm_moe_buffer *buffer) {
+    buffer->offset = take(end, (size_t)(rows * buffer->row_bytes));
+}
+
+// All that the first products read or make on the way is dead when the second writes its rows over it.
+static void lay_out_workspace(const smm_moe_layer *layer, smm_moe_schedule *schedule) {
+    const int32_t rows = schedule->rows;
+    size_t end = 0;
+    schedule->offsets = take(&end, (size_t)(layer->products[SMM_MOE_DOWN].given.groups + 1) * sizeof(int32_t));
+    schedule->routes = take(&end, (size_t)rows * sizeof(smm_moe_route));
+    place(&end, rows, &schedule->hidden.data);
+    place(&end, rows, &schedule->hidden.scales);
+
+    size_t first_end = end;
+    schedule->row_weights = take(&first_end, layer->desc.weights_on_input ? (size_t)rows * sizeof(float) : 0);
+    place(&first_end, rows, &schedule->tokens.data);
+    place(&first_end, rows, &schedule->tokens.scales);
+    place(&first_end, rows, &schedule->partners);
+    if (schedule->quantizes_hidden) {
+        place(&first_end, rows, &schedule->activated);
+    } else {
+        schedule->activated = schedule->hidden.data;
+    }
+    schedule->scratch[SMM_MOE_GATE_UP] = schedule->scratch[SMM_MOE_UP] = first_end;
+
+    place(&end, rows, &schedule->results);
+    schedule->scratch[SMM_MOE_DOWN] = end;
+    for (int part = 0; part < SMM_MOE_PARTS; part++) {
+        const size_t reach = schedule->scratch[part] + smm_plan_workspace_bytes(schedule->plans[part]);
+        end = reach > end ? reach : end;
+    }
+    schedule->workspace_bytes = end + SMM_MOE_ALIGNMENT;
+}
+
+static void release_schedule(smm_moe_schedule *schedule) {
+    for (int part = 0; part < SMM_MOE_PARTS; part++) {
+        smm_plan_destroy(schedule->plans[part]);
+    }
+}
+
+// Slices have room for a count of tokens with at most five significant bits. A product's workspace does not always
+// grow with its rows, and this leaves few enough sizes for smm_moe_workspace_bound() to plan them all.
+static int64_t capacity_for(int64_t tokens) {
+    const int bits = 64 - __builtin_clzll((uint64_t)tokens | 1);
+    return smm_round_up(smm_max(tokens, 1), INT64_C(1) << smm_max(bits - 5, 0));
+}
+
+static smm_status make_schedule(const smm_moe_layer *layer, const smm_device *device, int64_t tokens,
+                                smm_moe_schedule *schedule) {
+    *schedule = (smm_moe_schedule){.rows = (int32_t)capacity_for(tokens) * layer->desc.top_k};
+    const smm_status status = plan_products(layer, device, schedule);
+    if (status != SMM_OK) {
+        release_schedule(schedule);
+        return status;
+    }
+    lay_out_workspace(layer, schedule);
+    return SMM_OK;
+}
+
+// It does not depend on the count of tokens, which the bound on the workspace relies on.
+static int64_t longest_slice(const smm_moe_layer *layer) {
+    const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
+    const int64_t columns = smm_max(smm_max(layer->products[SMM_MOE_GATE_UP].resolved.k, down->n) + down->k, 1);
+    const int64_t elements = columns * layer->desc.top_k;
+    if (layer->desc.slice_tokens > 0) {
+        return smm_min(layer->desc.slice_tokens, MOST_SLICE_ELEMENTS / elements);
+    }
+    return smm_max(DEFAULT_SLICE_BYTES / smm_type_bytes(down->a.type, elements), 1);
+}
+
+smm_status smm_moe_workspace_bound(const smm_moe_desc *desc, const smm_device *device, size_t *bytes) {
+    if (!bytes) {
+        return smm_fail(SMM_ERROR_INVALID, "bytes is NULL but must point to a size_t");
+    }
+    *bytes = 0;
+    smm_moe_layer layer;
+    SMM_TRY(smm_moe_resolve(desc, &layer));
+    const int64_t most = smm_min(layer.products[SMM_MOE_GATE_UP].given.m, longest_slice(&layer));
+    size_t bound = 0;
+    for (int64_t tokens = 1; tokens <= most; tokens = capacity_for(tokens) + 1) {
+        smm_moe_schedule schedule;
+        SMM_TRY(make_schedule(&layer, device, tokens, &schedule));
+        release_schedule(&schedule);
+        bound = schedule.workspace_bytes > bound ? schedule.workspace_bytes : bound;
+    }
+    *bytes = bound;
+    return SMM_OK;
+}
+
+// ---- The plan ----
+
+typedef struct text_buffer {
+    char *chars;
+    size_t capacity;
+    size_t length;  ///< That of the whole text, even if it does not fit.
+} text_buffer;
+
+static text_buffer room_in(const text_buffer *text) {
+    const bool has_room = text->length < text->capacity;
+    return (text_buffer){has_room ? text->chars + text->length : NULL, has_room ? text->capacity - text->length : 0, 0};
+}
+
+static void add_line(text_buffer *text, const char *line) {
+    const text_buffer room = room_in(text);
+    text->length += (size_t)snprintf(room.chars, room.capacity, "%s\n", line);
+}
+
+static void add_product(text_buffer *text, const smm_plan *plan) {
+    const text_buffer room = room_in(text);
+    text->length += smm_plan_describe(plan, room.chars, room.capacity);
+}
+
+static int64_t slice_count(const smm_moe_plan *moe) {
+    return smm_ceil_div(moe->plan.desc.m, moe->slice_tokens);
+}
+
+static size_t describe(const smm_plan *plan, char *chars, size_t capacity) {
+    const smm_moe_plan *moe = (const smm_moe_plan *)plan;
+    const smm_moe_schedule *schedule = &moe->schedule;
+    text_buffer text = {chars, capacity, 0};
+    if (slice_count(moe) > 1) {
+        text.length = (size_t)snprintf(chars, capacity, "for each of %" PRId64 " slices of up to %d tokens:\n",
+                                       slice_count(moe), moe->slice_tokens);
+    }
+    add_line(&text, schedule->tokens.data.type == plan->desc.a.type ? "sort routes and gather tokens"
+                                                                    : "sort routes, quantise and gather tokens");
+    add_product(&text, schedule->plans[SMM_MOE_GATE_UP]);
+    if (moe->layer.has_up) {
+        add_product(&text, schedule->plans[SMM_MOE_UP]);
+        add_line(&text, "apply the gate");
+    }
+    if (schedule->quantizes_hidden) {
+        add_line(&text, "quantise hidden values");
+    }
+    add_product(&text, schedule->plans[SMM_MOE_DOWN]);
+    add_line(&text, "sum each token's rows");
+    return text.length;
+}
+
+static const smm_backend describer = {.describe = describe};
+
+static void release_layer(smm_plan *plan) {
+    release_schedule(&((smm_moe_plan *)plan)->schedule);
+}
+
+static void fill_info(smm_moe_plan *moe) {
+    const smm_moe_schedule *schedule = &moe->schedule;
+    const smm_gemm_footprints *first = &moe->layer.products[SMM_MOE_GATE_UP].footprints;
+    smm_plan_info *info = &moe->plan.info;
+    *info = (smm_plan_info){.size = sizeof *info,
+                            .kernel = schedule->plans[SMM_MOE_GATE_UP]->info.kernel,
+                            .a_bytes = first->a.data.bytes,
+                            .a_scales_bytes = first->a.scales.bytes,
+                            .b_bytes = first->b.data.bytes,
+                            .b_scales_bytes = first->b.scales.bytes,
+                            .d_bytes = moe->layer.products[SMM_MOE_DOWN].footprints.d.bytes};
+    if (info->d_bytes == 0) {
+        return;
+    }
+    info->workspace_bytes = schedule->workspace_bytes;
+    if (moe->plan.device.kind != SMM_DEVICE_CPU) {
+        int32_t launches = 2 + moe->layer.has_up + schedule->quantizes_hidden;
+        for (int part = 0; part < SMM_MOE_PARTS; part++) {
+            launches += schedule->plans[part] ? schedule->plans[part]->info.launches : 0;
+        }
+        info->launches = launches * (int32_t)slice_count(moe);
+    }
+}
+
+static smm_status fill_plan(const smm_moe_desc *desc, const smm_device *device, smm_moe_plan *moe) {
+    smm_plan *plan = &moe->plan;
+    SMM_TRY(smm_moe_resolve(desc, &moe->layer));
+    SMM_TRY(smm_device_resolve(device, &plan->device, &plan->backend));
+    plan->desc = moe->layer.products[SMM_MOE_GATE_UP].resolved;
+    plan->desc.kernel = NULL;
+    plan->backend = &describer;
+    plan->release_layer = release_layer;
+    // Slices are of equal length, so that the last does not read all the weights for a few tokens.
+    const int64_t tokens = smm_max(plan->desc.m, 1);
+    moe->slice_tokens = (int32_t)smm_ceil_div(tokens, smm_ceil_div(tokens, longest_slice(&moe->layer)));
+    SMM_TRY(make_schedule(&moe->layer, device, moe->slice_tokens, &moe->schedule));
+    fill_info(moe);
+    return SMM_OK;
+}
+
+smm_status smm_moe_plan_create(const smm_moe_desc *desc, const smm_device *device, smm_plan **plan) {
+    if (!plan) {
+        return smm_fail(SMM_ERROR_INVALID, "plan is NULL but must point to where the new plan goes");
+    }
+    *plan = NULL;
+    smm_moe_plan *moe = malloc(sizeof *moe);
+    if (!moe) {
+        return smm_fail(SMM_ERROR_MEMORY, "no memory for a plan of %zu bytes", sizeof *moe);
+    }
+    const smm_status status = fill_plan(desc, device, moe);
+    if (status != SMM_OK) {
+        free(moe);
+        return status;
+    }
+    *plan = &moe->plan;
+    return SMM_OK;
+}

@@ -1,0 +1,29 @@
+// Quantises the hidden values of the rows that exist, from SMM_SOURCE_TYPE to FP8.
+#include "cuda/moe/device/vectors.cuh"
+
+extern "C" __global__ void __launch_bounds__(SMM_MOE_THREADS, 4)
+    SMM_KERNEL_NAME(const __grid_constant__ smm_moe_quantize_params params) {
+    __shared__ uint32_t amaxes[SMM_MOE_THREADS];
+    const smm_moe_quantize &quantize = params.quantize;
+    smm_grid_launch_dependents();
+#pragma unroll 1
+    for (uint32_t first = blockIdx.x * params.block_rows; first < quantize.most_rows;
+         first += gridDim.x * params.block_rows) {
+        RowMover mover(quantize.move, params.row_vectors, quantize.move.k, first,
+                       min(params.block_rows, quantize.most_rows - first));
+        amaxes[threadIdx.x] = 0;
+        __syncthreads();
+        smm_grid_dependency_wait();
+
+        const uint32_t rows = __ldca(quantize.row_count);
+        if (first >= rows) {
+            return;
+        }
+        mover.keep_rows(rows - first);
+        mover.start();
+        mover.find_row_amaxes(amaxes);
+        __syncthreads();
+        mover.move(amaxes, [first](uint32_t row, auto write) { write(first + row); });
+        __syncthreads();
+    }
+}

@@ -1,0 +1,186 @@
+// Reading a row's vectors, and moving them to a product's input as they are or as FP8.
+#pragma once
+
+#include "cuda/convert/device/codec.cuh"
+#include "cuda/device/warp.cuh"
+#include "cuda/moe/device/params.h"
+
+/// SMM_TYPE_NONE stands for bytes that are only copied.
+constexpr smm_type kSourceType = SMM_SOURCE_TYPE;
+constexpr bool kCopies = kSourceType == SMM_TYPE_NONE;
+constexpr int kSourceBits = kCopies ? 8 : smm_width_of(kSourceType);
+
+/// Reads the first `elements` of a vector, which need only be aligned to those, and zeros the rest.
+template <int kElements>
+SMM_DEVICE smm_chunk<kSourceBits, kElements> smm_read_vector(const char *address, int32_t elements) {
+    smm_chunk<kSourceBits, kElements> chunk = {};
+    if (elements >= kElements && reinterpret_cast<uintptr_t>(address) % 16 == 0) {
+        smm_load_vectors(address, chunk.words);
+    } else if (elements > 0) {
+        const auto *units = reinterpret_cast<const typename decltype(chunk)::unit *>(address);
+#pragma unroll 1
+        for (int i = 0; i < kElements; i++) {
+            smm_shift_in(chunk, i < elements ? __ldca(units + i) : 0);
+        }
+    }
+    return chunk;
+}
+
+/// A block's passage over some consecutive rows of a move's source. Every thread of the block makes each call.
+class RowMover {
+  public:
+    /// It reads nothing, but prefetches this thread's first vector, so it may come before the wait.
+    __device__ __forceinline__ RowMover(const smm_moe_move &move, uint32_t row_vectors, uint32_t row_units,
+                                        uint32_t first_row, uint32_t rows)
+        : move_(move), row_vectors_(row_vectors), row_units_(row_units), first_row_(first_row), rows_(rows) {
+        first_ = place_of(threadIdx.x);
+        smm_prefetch_l2_if(elements_at(first_) > 0, address_of(first_));
+    }
+
+    __device__ __forceinline__ void keep_rows(uint32_t rows) {
+        rows_ = min(rows_, rows);
+    }
+
+    /// Starts the first loads.
+    __device__ __forceinline__ void start() {
+        loaded_ = kReadsAhead ? read(first_) : Chunk{};
+        if (!kCopies && move_.rule == SMM_SCALE_GIVEN && move_.source_scales != nullptr) {
+            given_scale_ = __ldca(static_cast<const float *>(move_.source_scales));
+        }
+    }
+
+    /// Where a scale spans several blocks of 128, this raises `amaxes`, which start as zeros, to that of each row.
+    template <smm_type kType = kSourceType>
+    __device__ __forceinline__ void find_row_amaxes(uint32_t *amaxes) const {
+        if constexpr (kType != SMM_TYPE_NONE) {
+            if (has_row_scales()) {
+                for_each_vector([&](Place at, const Chunk &chunk) {
+                    float values[SMM_MOE_MOVED_COLUMNS];
+                    const uint32_t amax = decode<kType>(chunk, values);
+                    if (at.row < rows_ && threadIdx.x % kBlockLanes == 0) {
+                        atomicMax(&amaxes[at.row], amax);
+                    }
+                });
+            }
+        }
+    }
+
+    /// `for_each_target(row, write)` must call `write(target_row)` for each place that a row, counted from the first,
+    /// goes to. A barrier must stand between find_row_amaxes() and this.
+    template <typename ForEachTarget, smm_type kType = kSourceType>
+    __device__ __forceinline__ void move(const uint32_t *amaxes, ForEachTarget for_each_target) const {
+        for_each_vector([&](Place at, const Chunk &chunk) {
+            smm_chunk<8, SMM_MOE_MOVED_COLUMNS> result;
+            uint32_t scale_code = 0;
+            if constexpr (kType == SMM_TYPE_NONE) {
+                memcpy(&result, &chunk, sizeof result);
+            } else {
+                scale_code = quantize<kType>(chunk, amaxes + min(at.row, rows_ - 1), result);
+            }
+            if (elements_at(at) <= 0) {
+                return;
+            }
+            const uint32_t block = at.column / SMM_D_SCALE_BLOCK;
+            const bool has_scale = !kCopies && at.column % SMM_D_SCALE_BLOCK == 0 && block < move_.scale_count;
+            for_each_target(at.row, [&](uint32_t row) {
+                smm_store_vectors(move_.target.data + row * move_.target.row_bytes + at.column, result.words);
+                if (has_scale) {
+                    reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] = scale_code;
+                }
+            });
+        });
+    }
+
+  private:
+    using Chunk = smm_chunk<kSourceBits, SMM_MOE_MOVED_COLUMNS>;
+    static constexpr bool kReadsAhead = kSourceBits < 32;  // Two vectors of f32 would not fit in the registers.
+    static constexpr int kBlockLanes = SMM_D_SCALE_BLOCK / SMM_MOE_MOVED_COLUMNS;
+
+    struct Place {
+        uint32_t row;  ///< Counted from the first.
+        uint32_t column;
+    };
+
+    __device__ __forceinline__ Place place_of(uint32_t vector) const {
+        const uint32_t row = vector / row_vectors_;
+        return {row, (vector - row * row_vectors_) * SMM_MOE_MOVED_COLUMNS};
+    }
+
+    __device__ __forceinline__ int32_t elements_at(Place at) const {
+        return at.row < rows_ ? static_cast<int32_t>(row_units_ - at.column) : 0;
+    }
+
+    __device__ __forceinline__ const char *address_of(Place at) const {
+        return move_.source.data + (first_row_ + at.row) * move_.source.row_bytes + at.column * (kSourceBits / 8);
+    }
+
+    __device__ __forceinline__ Chunk read(Place at) const {
+        return smm_read_vector<SMM_MOE_MOVED_COLUMNS>(address_of(at), elements_at(at));
+    }
+
+    __device__ __forceinline__ bool has_row_scales() const {
+        return move_.scale_count == 1 && move_.k > SMM_D_SCALE_BLOCK;
+    }
+
+    /// Whole warps make each turn, and the next turn's loads are in flight meanwhile.
+    template <typename Visit>
+    __device__ __forceinline__ void for_each_vector(Visit visit) const {
+        const uint32_t vectors = rows_ * row_vectors_;
+        Place at = first_;
+        Chunk chunk = loaded_;
+#pragma unroll 1
+        for (uint32_t warp_first = threadIdx.x / 32 * 32; warp_first < vectors; warp_first += blockDim.x) {
+            const Place this_place = at;
+            const Chunk this_chunk = kReadsAhead ? chunk : read(at);
+            if (warp_first + blockDim.x < vectors) {
+                at = place_of(warp_first + blockDim.x + smm_lane());
+                chunk = kReadsAhead ? read(at) : Chunk{};
+            }
+            visit(this_place, this_chunk);
+        }
+    }
+
+    /// Returns the amax of the block of 128 that the vector is part of.
+    template <smm_type kType>
+    static __device__ __forceinline__ uint32_t decode(const Chunk &chunk, float (&values)[SMM_MOE_MOVED_COLUMNS]) {
+        smm_decode_chunk<kType>(chunk, values);
+        uint32_t amax = 0;
+#pragma unroll
+        for (const float value : values) {
+            amax = smm_amax_with(amax, value, false);
+        }
+#pragma unroll
+        for (int distance = 1; distance < kBlockLanes; distance *= 2) {
+            amax = max(amax, __shfl_xor_sync(kAllLanes, amax, distance));
+        }
+        return amax;
+    }
+
+    /// Returns the bits of the scale.
+    template <smm_type kType>
+    __device__ __forceinline__ uint32_t quantize(const Chunk &chunk, const uint32_t *row_amax,
+                                                 smm_chunk<8, SMM_MOE_MOVED_COLUMNS> &result) const {
+        float values[SMM_MOE_MOVED_COLUMNS];
+        const uint32_t block_amax = decode<kType>(chunk, values);
+        const smm_scaling scaling = smm_moe_scaling(&move_);
+        const smm_block_scale scale = move_.rule == SMM_SCALE_GIVEN
+                                          ? smm_given_scale(&scaling, given_scale_, 1.0F)
+                                          : smm_find_scale(&scaling, has_row_scales() ? *row_amax : block_amax, 1.0F);
+#pragma unroll
+        for (float &value : values) {
+            value = __fmul_rn(value, scale.factor);
+        }
+        smm_with_type<SMM_TYPES_FP8>(move_.target.type,
+                                     [&]<smm_type kResult>() { smm_encode_chunk<kResult>(values, result); });
+        return scale.code;
+    }
+
+    const smm_moe_move &move_;
+    uint32_t row_vectors_;
+    uint32_t row_units_;
+    uint32_t first_row_;
+    uint32_t rows_;
+    Place first_;
+    Chunk loaded_;
+    float given_scale_ = 1.0F;
+};
