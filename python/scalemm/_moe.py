@@ -49,6 +49,11 @@ class _Moe(Form):
     gate_limit_bits: int
 
 
+def takes_counts(tokens: int, top_k: int, experts: int) -> bool:
+    """Whether they are within the limits of scalemm.h."""
+    return 1 <= top_k <= 32 and experts <= 1024 and tokens <= 2**20
+
+
 def _input(name: str, format: str | None, has_scale: bool) -> tuple[Operand, bool]:
     """How a product takes real values, and whether it finds a global scale for them."""
     if format is None:
@@ -166,6 +171,7 @@ def moe(
         input_scales: Calibrated multipliers for `x` and for the hidden values, each one number or None.
         expert_map: int32. An index then names an entry of this, which names an expert held here, or none.
         weights_on_input: Weighs each token as it enters an expert, in place of the result.
+        out: Receives the result. It may be `x` itself.
         out_dtype: By default the dtype of `x`.
         workspace: Scratch memory of `moe_workspace_bytes`. By default each call takes what it needs from the framework.
     """

@@ -46,6 +46,14 @@ static smm_status read_args(const smm_moe_args *given, call *c) {
         name ".bias", given[part].bias, &of[part].footprints.bias                                    \
     }
 
+// A slice's tokens have all been gathered before its rows of D are written.
+static bool works_in_place(const call *c) {
+    const smm_gemm_desc *first = &c->moe->plan.desc;
+    const smm_gemm_desc *down = &c->moe->layer.products[SMM_MOE_DOWN].resolved;
+    return c->products[SMM_MOE_GATE_UP].a.data == c->products[SMM_MOE_DOWN].d && first->a.type == down->d.type &&
+           first->k == down->n && (first->m == 1 || first->a.row_stride == down->d.row_stride);
+}
+
 static smm_status check_args(const call *c) {
     const smm_moe_desc *desc = &c->moe->layer.desc;
     const size_t needed = c->moe->plan.info.workspace_bytes;
@@ -69,7 +77,6 @@ static smm_status check_args(const call *c) {
         {"ids", c->args.ids, &ids},
         {"weights", c->args.weights, &weights},
         {"expert_map", c->args.expert_map, &map},
-        {"gate_up.a.data", tokens->data, &of[SMM_MOE_GATE_UP].footprints.a.data},
         {"gate_up.a.scales", tokens->scales, &of[SMM_MOE_GATE_UP].footprints.a.scales},
         {"gate_up.a.global_scale", tokens->global_scale, &of[SMM_MOE_GATE_UP].footprints.a.global_scale},
         {"down.a.scales", hidden->scales, &of[SMM_MOE_DOWN].footprints.a.scales},
@@ -77,8 +84,10 @@ static smm_status check_args(const call *c) {
         WEIGHTS_OF(SMM_MOE_GATE_UP, "gate_up"),
         WEIGHTS_OF(SMM_MOE_UP, "up"),
         WEIGHTS_OF(SMM_MOE_DOWN, "down"),
+        {"gate_up.a.data", tokens->data, &of[SMM_MOE_GATE_UP].footprints.a.data},  // Last, so that it can be left out.
     };
-    return smm_check_buffers(buffers, (int)(sizeof buffers / sizeof buffers[0]), 2);
+    const int count = (int)(sizeof buffers / sizeof buffers[0]);
+    return smm_check_buffers(buffers, works_in_place(c) ? count - 1 : count, 2);
 }
 
 static smm_moe_rows rows_of(const call *c, const smm_moe_buffer *buffer) {

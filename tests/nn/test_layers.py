@@ -84,6 +84,18 @@ def test_experts_quantise_their_inputs(device, format, input_format):
     assert (out - expected).norm() > EXPERTS_ERROR * expected.norm()
 
 
+@pytest.mark.parametrize("activation", ["swiglu", "geglu", "swiglu:0.5", "swiglu_oss:2"])
+@pytest.mark.parametrize("inner", [128, 96])
+def test_experts_are_one_call_unless_a_part_has_a_hook(device, activation, inner):
+    layer, inputs, seen = experts(device, "fp8_128x128", inner, activation), routed(device, 9), []
+    with scalemm.explain() as plans:
+        fused = layer(*inputs)
+    assert [plan.text.split()[0] for plan in plans] == ["sort"]
+    layer.down.register_forward_hook(lambda *_: seen.append(True))
+    assert_near(layer(*inputs), fused.double(), EXPERTS_ERROR)
+    assert seen
+
+
 def test_experts_take_any_leading_axes(device):
     layer, inputs = experts(device, "nvfp4"), routed(device, 6)
     assert torch.equal(layer(*(part.view(2, 3, -1) for part in inputs)), layer(*inputs).view(2, 3, 128))

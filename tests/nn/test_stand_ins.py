@@ -128,6 +128,7 @@ def test_experts_keep_their_own_gating(device, format, kind, changes):
     old = weakref.ref(model.model.layers[0].mlp.experts.gate_up_proj)
     ours = nn.quantize_model(model, format, progress=False).model.layers[0].mlp.experts
     assert old() is None
+    assert ours.activation == ("swiglu_oss:0.5" if kind == "gpt_oss" else "geglu")
     gate_up = torch.cat([values(part) for part in (ours.gate, ours.up) if part is not None], 1)
     for weight, rounded in ((original.gate_up_proj, gate_up), (original.down_proj, values(ours.down))):
         weight.copy_(rounded.mT if kind == "gpt_oss" else rounded)

@@ -222,6 +222,7 @@ def test_shapes_and_views(device):
     out = layer(x, indices, weights)
     assert_same_bits(layer(x.view(3, 4, 256), indices.view(3, 4, 2), weights.view(3, 4, 2)), out.view(3, 4, 256))
     assert_same_bits(layer(*(each.T.contiguous().T for each in (x, indices, weights))), out)
+    assert_same_bits(layer(copy := x.clone(), indices, weights, out=copy), out)
     padded = x.new_zeros(12, 259)
     assert_same_bits(layer(x, indices, weights, out=padded[:, 1:257]), out)
     assert not padded[:, [0, 257, 258]].any()
@@ -263,7 +264,7 @@ def test_bad_arguments_are_named(device):
         "expert_map has dtype int64": lambda: layer(x, indices, weights, expert_map=indices[0].long()),
         "expert_map has shape .0,.": lambda: layer(x, indices, weights, expert_map=indices[0, :0]),
         "out has shape": lambda: layer(x, indices, weights, out=x[:3].clone()),
-        "out .* must not overlap": lambda: layer(x, indices, weights, out=x),
+        "out .* must not overlap": lambda: layer(x[:3], indices[:3], weights[:3], out=x[1:]),
         "workspace holds 64 bytes": lambda: layer(x, indices, weights, workspace=x.new_empty(32)),
         "input_scales must be a pair": lambda: layer(x, indices, weights, input_format="fp8", input_scales=1.0),
         "with input_scales given": lambda: layer(x, indices, weights, input_scales=(1.0, 1.0)),

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Self
 
 import torch
 from torch import Tensor
 
+import scalemm
 from scalemm import FORMATS
 from scalemm._checks import check_choice, check_rank, choose
-from scalemm.nn._layers import GroupedLinear
+from scalemm._forms import gates_halves
+from scalemm._gradients import activate
+from scalemm._moe import takes_counts
+from scalemm.nn._layers import FLOATS, GroupedLinear
 
-_Activation = Callable[[Tensor], Tensor]
+_Activation = str | Callable[[Tensor], Tensor]
 
 
 class Experts(torch.nn.Module):
     """Sends each token through the MLPs that a router chose for it, and sums their weighted results.
 
-    The host never learns the routing, so a call can be captured in a CUDA graph.
+    A call is one `scalemm.moe`, unless it needs gradients or a step that only PyTorch can take. Either way the host
+    never learns the routing, so a call can be captured in a CUDA graph.
 
     Args:
         gate: The gate and up projections as one, with a gated activation. With `up`, the gate projection alone.
         down: The down projection.
         up: The up projection, where its scales cannot be joined with those of the gate. It costs a third product.
-        activation: A function to use where no fused activation fits, and `gate` has none. It is given the results of
-            `gate` and of any `up` side by side, and gives the input of `down`.
+        activation: Where `gate` has none: any name that `scalemm.moe` takes, or a function. A function is given the
+            results of `gate` and of any `up` side by side, and gives the input of `down`.
     """
 
     # The defaults are also those of layers that were pickled without these.
@@ -47,6 +53,10 @@ class Experts(torch.nn.Module):
         fused = ("swiglu", "swiglu_oss") if up is None else ("silu",)
         check_choice("gate.activation", gate.activation, fused if activation is None else (None,))
         halves = activation is not None and up is None and gate.out_features == 2 * down.in_features
+        if isinstance(activation, str):
+            halves = scalemm.is_gated(activation) and up is None
+            if up is not None and not gates_halves(activation):
+                raise ValueError(f"activation is {activation!r} but must gate one half by the other when up is given")
         self.num_experts = gate.weight.shape[0]
         shapes = {
             "down": (down, (self.num_experts, gate.in_features, gate.out_features // (2 if halves else 1))),
@@ -63,9 +73,16 @@ class Experts(torch.nn.Module):
     @property
     def arrangement(self) -> str:
         """The first rows: gate then up ("swiglu"), the two in turn ("swiglu_oss"), or up alone ("ungated")."""
-        if self.is_interleaved or self.gate.activation == "swiglu_oss":
+        name = self._activation_name()
+        if self.is_interleaved or (scalemm.is_gated(name) and not gates_halves(name)):
             return "swiglu_oss"
         return "ungated" if self.up is None and self.gate.weight.shape[1] == self.down.in_features else "swiglu"
+
+    def _activation_name(self) -> str | None:
+        """As `scalemm.moe` takes it; None for a function."""
+        if self.activation is None:
+            return self.gate.activation if self.up is None else "swiglu"
+        return self.activation if isinstance(self.activation, str) else None
 
     @classmethod
     def from_float(
@@ -77,7 +94,7 @@ class Experts(torch.nn.Module):
         down_bias: Tensor | None = None,
         *,
         input_format: str | None = None,
-        activation: str | _Activation = "swiglu",
+        activation: _Activation = "swiglu",
     ) -> Self:
         """Quantises `gate_up` (E, 2 I, H), with rows in the order that `activation` reads, and `down` (E, H, I)."""
 
@@ -85,19 +102,60 @@ class Experts(torch.nn.Module):
             return GroupedLinear.from_float(weight, format, bias, input_format=input_format, activation=activation)
 
         check_rank("gate_up", gate_up, 3)
-        if callable(activation):
-            return cls(layer(gate_up, gate_up_bias), layer(down, down_bias), activation=activation)
         block_rows = choose("format", format, FORMATS).block_rows or 1
-        if activation != "swiglu" or gate_up.shape[1] // 2 % block_rows == 0:
-            return cls(layer(gate_up, gate_up_bias, activation), layer(down, down_bias))
+        own = None if activation in ("swiglu", "swiglu_oss") else activation
+        if callable(activation) or not gates_halves(activation) or gate_up.shape[1] // 2 % block_rows == 0:
+            first = layer(gate_up, gate_up_bias, None if own else str(activation))
+            return cls(first, layer(down, down_bias), activation=own)
         # Checkpoints keep the two projections apart, so no block of scales may lie across both.
         gate, up = gate_up.chunk(2, 1)
         gate_bias, up_bias = (None, None) if gate_up_bias is None else gate_up_bias.chunk(2, -1)
-        return cls(layer(gate, gate_bias, "silu"), layer(down, down_bias), layer(up, up_bias))
+        first = layer(gate, gate_bias, None if own else "silu")
+        return cls(first, layer(down, down_bias), layer(up, up_bias), activation=own)
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """`x` is (..., H); `indices` and `weights` are (..., top_k). An index that names no expert adds nothing."""
         indices = checked_indices(x, indices, weights)
+        gate, up, down = self.gate, self.up, self.down
+        if not self._is_one_call(x, weights):
+            return self._in_steps(x, indices.long(), weights).to(out_dtype or x.dtype)
+        dtype = out_dtype or x.dtype
+        result: Tensor = scalemm.moe(
+            gate._checked_input(x),
+            gate._quantized(),
+            down._quantized(),
+            indices,
+            weights if weights.dtype in FLOATS else weights.float(),
+            up=None if up is None else up._quantized(),
+            gate_up_bias=gate.bias,
+            up_bias=None if up is None else up.bias,
+            down_bias=down.bias,
+            activation=self._activation_name(),
+            input_format=(gate.input_format, down.input_format),
+            input_scales=(_one_scale(gate), _one_scale(down)),
+            out_dtype=dtype if dtype in FLOATS else torch.float32,
+        )
+        return result.to(dtype)
+
+    def _is_one_call(self, x: Tensor, weights: Tensor) -> bool:
+        gate, up, down = self.gate, self.up, self.down
+        parts = (gate, down) if up is None else (gate, up, down)
+        inputs = (x, weights, *(part.bias for part in parts))
+        if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
+            return False
+        if up is not None and (
+            up.input_format != gate.input_format or not (up._applied_scale() is gate._applied_scale() is None)
+        ):
+            return False
+        return (
+            self.norm is None
+            and not callable(self.activation)
+            and all(map(_can_be_fused, parts))
+            and takes_counts(prod(x.shape[:-1]), weights.shape[-1], self.num_experts)
+        )
+
+    def _in_steps(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        """The layer as grouped products with PyTorch's operations around them. The result is in float32."""
         is_routed = (indices >= 0) & (indices < self.num_experts)
         # Choices of no expert go last, past the rows of every group.
         chosen, order = indices.where(is_routed, self.num_experts).flatten().int().sort(stable=True)
@@ -109,14 +167,29 @@ class Experts(torch.nn.Module):
             by_expert = self.norm(by_expert, chosen.clamp(max=self.num_experts - 1))
         # Unlike a scattered addition, this sums each token's terms in a fixed order.
         by_token = torch.empty_like(by_expert).index_copy_(0, order, by_expert).view(*indices.shape, x.shape[-1])
-        return (by_token * weights.float().where(is_routed, 0).unsqueeze(-1)).sum(-2).to(out_dtype or x.dtype)
+        return (by_token * weights.float().where(is_routed, 0).unsqueeze(-1)).sum(-2)
 
     def _hidden(self, rows: Tensor, m_indptr: Tensor) -> Tensor:
         gate: Tensor = self.gate(rows, m_indptr)
         up = None if self.up is None else self.up(rows, m_indptr)
         if self.activation is None:
             return gate if up is None else gate * up
-        return self.activation(gate if up is None else torch.cat((gate, up), -1))
+        sums = gate if up is None else torch.cat((gate, up), -1)
+        return activate(self.activation, sums) if isinstance(self.activation, str) else self.activation(sums)
+
+
+def _can_be_fused(part: GroupedLinear) -> bool:
+    """False if something expects the part itself to be called, or if each expert has a scale for its own inputs."""
+    if type(part) is not GroupedLinear or part._forward_hooks or part._forward_pre_hooks or hasattr(part, "_hf_hook"):
+        return False
+    scale = part._applied_scale()
+    return scale is None or scale.numel() == 1 or FORMATS[str(part.input_format)].has_global_scale
+
+
+def _one_scale(part: GroupedLinear) -> Tensor | None:
+    """A product has one global scale, and the largest clips no expert's inputs."""
+    scale = part._applied_scale()
+    return scale if scale is None or scale.numel() == 1 else scale.amax()
 
 
 class BatchedExperts(Experts):
@@ -131,11 +204,11 @@ class BatchedExperts(Experts):
 
 
 def checked_indices(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """As int64, since comparisons and differences wrap around in narrow types, and are missing in unsigned ones."""
+    """As int32 or int64, since comparisons wrap around in narrower types, and are missing in unsigned ones."""
     is_integer = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
     if not is_integer or indices.ndim == 0 or indices.shape != weights.shape or indices.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"indices is {indices.dtype} {tuple(indices.shape)} and weights is {tuple(weights.shape)}, but they "
             f"must be an integer and a weight for each choice of each token of x {tuple(x.shape)}"
         )
-    return indices.long()
+    return indices if indices.dtype == torch.int32 else indices.long()

@@ -14,6 +14,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from scalemm._gradients import activate
+
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 """The hooks by which PyTorch computes a weight from its sources before each call."""
 _SOURCE_ENDINGS = ("", "_orig", "_mask", "_g", "_u", "_v")
@@ -120,23 +122,35 @@ def _gate_halves(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Ten
     return activation(gate) * up
 
 
-def own_activation(experts: Any) -> Callable[[Tensor], Tensor] | None:
-    """What the experts do between their projections, or None if that is the fused activation of their arrangement."""
-    arrangement = arrangement_of(experts)
+_FUSED_ACTIVATIONS = {
+    "swiglu": ("swiglu", "geglu", "geglu_tanh"),
+    "swiglu_oss": ("swiglu_oss",),
+    "ungated": ("silu", "gelu", "gelu_tanh", "relu", "relu2"),
+}
+
+
+def own_activation(experts: Any) -> str | Callable[[Tensor], Tensor] | None:
+    """What the experts do between their projections: by name if it can be fused, or None for the usual one."""
+    arrangement, act_fn = arrangement_of(experts), getattr(experts, "act_fn", None)
+    own: Callable[[Tensor], Tensor]
     if arrangement == "ungated":
-        return experts.act_fn  # type: ignore[no-any-return]
-    own = _method(experts, "_apply_gate") if hasattr(experts, "_apply_gate") else partial(_gate_halves, experts.act_fn)
-    if isinstance(getattr(experts, "act_fn", None), Module) and experts.act_fn.state_dict():
+        own = experts.act_fn
+    elif hasattr(experts, "_apply_gate"):
+        own = _method(experts, "_apply_gate")
+    else:
+        own = partial(_gate_halves, experts.act_fn)
+    if isinstance(act_fn, Module) and [*act_fn.parameters(), *act_fn.buffers()]:
         return own
+    names = [*_FUSED_ACTIVATIONS[arrangement]]
+    for limit in (getattr(experts, name, None) for name in ("limit", "swiglu_limit")):
+        if arrangement != "ungated" and isinstance(limit, (int, float)) and 1e-30 < limit < 1e30:
+            names += [f"{name}:{limit}" for name in _FUSED_ACTIVATIONS[arrangement]]
     # Models differ in ways that no flag tells, such as a clamp, so this compares values.
     steps = torch.arange(float_weights(experts)[0].shape[1], dtype=torch.float32, device="cpu")
     probe = steps.sin() * torch.tensor([[1.0], [10.0], [-10.0], [1e5], [-1e5]], dtype=torch.float32, device="cpu")
-    if arrangement == "swiglu":
-        fused = _gate_halves(torch.nn.functional.silu, probe)
-    else:
-        gate, up = probe[:, 0::2].clamp(max=7), probe[:, 1::2].clamp(-7, 7)
-        fused = gate * torch.sigmoid(1.702 * gate) * (up + 1)
-    return None if torch.allclose(own(probe), fused, atol=1e-6) else own
+    values = own(probe.clone())
+    name = next((name for name in names if torch.allclose(values, activate(name, probe), atol=1e-6)), None)
+    return None if name == arrangement else name or own
 
 
 def own_norm(experts: Module) -> Callable[[Tensor, Tensor], Tensor] | None:

@@ -159,6 +159,6 @@ class ParallelExperts(ParallelLayer):
         self.local = Experts(own(whole.gate), own(whole.down), up, activation=whole.activation)
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        own = checked_indices(x, indices, weights) - self.first_expert
+        own = checked_indices(x, indices, weights).long() - self.first_expert
         partial = self.local(self.ranks.shared(x), own, self.ranks.shared(weights), torch.float32)
         return self.ranks.add(partial).to(x.dtype)

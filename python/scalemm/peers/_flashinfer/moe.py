@@ -1,4 +1,4 @@
-"""FlashInfer's whole layer of experts, as two grouped products with PyTorch's operations around them."""
+"""FlashInfer's whole layer of experts, as `scalemm.moe` or as grouped products among PyTorch's operations."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from scalemm._arrays import DType, Tensor, dtype_name, framework_of
 from scalemm._checks import check_choice, check_rank, choose
 from scalemm._forms import F32, FP4, FP8, HALVES, Gemm, Grouping, Operand, ScaleLayout, ScaleRule, Type
+from scalemm._moe import moe, takes_counts
+from scalemm._quantized import Quantized
 from scalemm._scale_notes import check_layout
 from scalemm._tracing import traceable
 from scalemm.peers._flashinfer.blockscaled import MX_SCALES, NV_SCALES, tiled
@@ -82,6 +84,17 @@ _ACTIVATIONS: dict[ActivationType, tuple[Callable[..., Tensor], int, tuple[str, 
     ActivationType.SwigluBias: (_swiglu, 2, _SWIGLU_SETTINGS),
     ActivationType.SwigluStep: (_swiglu_step, 2, ("swiglu_limit",)),
     ActivationType.Situ: (_situ, 2, ("situ_beta", "situ_linear_beta")),
+}
+
+_FUSED_ACTIVATIONS = {
+    ActivationType.Gelu: "gelu",
+    ActivationType.Relu: "relu",
+    ActivationType.Silu: "silu",
+    ActivationType.Relu2: "relu2",
+    ActivationType.Identity: None,
+    ActivationType.Swiglu: "swiglu",
+    ActivationType.Geglu: "geglu",
+    ActivationType.GegluTanh: "geglu_tanh",
 }
 
 _Encoder = Callable[..., tuple[Tensor, Tensor | None]]
@@ -206,6 +219,40 @@ def _run_experts(
     return (terms * (is_routed if weights is None else weights.where(is_routed, 0)).float()[..., None]).sum(1)
 
 
+def _is_one_call(mode: str, first: _Projection, second: _Projection, parts: int) -> bool:
+    if mode == "block-scaled FP8":
+        return parts == 1 or first.weights.shape[1] % (2 * 128) == 0
+    return mode == "16-bit" or (mode == "FP8" and second.factor is not None and second.factor.numel() == 1)
+
+
+def _run_in_one_call(
+    mode: str, x: Tensor, indices: Tensor, weights: Tensor | None, projections: Any, kind: ActivationType, out: Tensor
+) -> Tensor:
+    first, second = projections
+    settings: dict[str, Any] = {"activation": _FUSED_ACTIVATIONS[kind], "down_bias": second.bias, "out": out}
+    first_scales, second_scales, format = first.scales, second.scales, None
+    if mode == "FP8":
+        # The second alpha undoes the factor, which the scale of the hidden values now does.
+        factor = second.factor.reshape(1)
+        first_scales, second_scales, format = first.alpha.reshape(-1), second.alpha.reshape(-1) * factor, "fp8"
+        x = Quantized(format, x, factor.new_ones(1), None, dtype_name(out.dtype))
+        settings |= {"input_format": format, "input_scales": (None, factor.reciprocal())}
+    elif mode == "block-scaled FP8":
+        format, settings["input_format"] = "fp8_128x128", "fp8_1x128"
+
+    def operand(data: Tensor, scales: Tensor) -> Any:
+        return data if format is None else Quantized(format, data, scales)
+
+    gate, settings["gate_up_bias"] = operand(first.weights, first_scales), first.bias
+    if _ACTIVATIONS[kind][1] == 2:  # The up rows come first, so the halves are two products.
+        scales = first_scales.tensor_split(2, 1) if format == "fp8_128x128" else (first_scales, first_scales)
+        settings["up"], gate = map(operand, first.weights.tensor_split(2, 1), scales)
+        if first.bias is not None:
+            settings["up_bias"], settings["gate_up_bias"] = first.bias.tensor_split(2, -1)
+    factors = indices.new_ones(indices.shape, dtype=out.dtype) if weights is None else weights.float()
+    return moe(x, gate, operand(second.weights, second_scales), indices, factors, **settings)
+
+
 def _linear_scales(rows: Operand, input: Tensor, input_sf: Tensor | None, is_swizzled: bool) -> Tensor | None:
     if (input_sf is None) == (input.itemsize == 1 and rows.scale_types.allowed != 0):
         raise ValueError("input_sf must be given for an NVFP4 or MXFP8 input, and for no other")
@@ -314,9 +361,19 @@ def cutlass_fused_moe(
     if spare := settings.keys() - known_settings:
         raise ValueError(f"{min(spare)} is given but {ActivationType(activation_type).name} has no such setting")
 
+    shape, experts = (len(input), fc2_expert_weights.shape[1]), len(fc1_expert_weights)
+    if output is None:
+        output = framework_of(input, "input").empty(input, shape, output_dtype)
+    elif output.shape != shape or dtype_name(output.dtype) != dtype_name(output_dtype):
+        raise ValueError(f"output is {output.dtype} {tuple(output.shape)} but must be {output_dtype} {shape}")
+    scales = _linear_scales(rows, input, input_sf, swizzled_input_sf)
+    indices = token_selected_experts.long() - ep_rank * experts if ep_rank else token_selected_experts
+    is_fused = activation_type in _FUSED_ACTIVATIONS and takes_counts(*routing, experts)
+    if is_fused and _is_one_call(mode, *projections, parts):
+        return [_run_in_one_call(mode, input, indices, token_final_scales, projections, activation_type, output)]
     result = _run_experts(
-        (input, _linear_scales(rows, input, input_sf, swizzled_input_sf)),
-        token_selected_experts.long() - ep_rank * len(fc1_expert_weights),
+        (input, scales),
+        indices.long(),
         token_final_scales,
         projections,
         lambda hidden, **values: function(*hidden.chunk(parts, -1), **values),
@@ -324,10 +381,4 @@ def cutlass_fused_moe(
         encode and partial(encode, recipe=nvfp4_4over6),
         output_dtype,
     )
-    if output is None:
-        return [framework_of(result, "the result").convert(result, output_dtype)]
-    if output.shape != result.shape or dtype_name(output.dtype) != dtype_name(output_dtype):
-        raise ValueError(
-            f"output is {output.dtype} {tuple(output.shape)} but must be {output_dtype} {tuple(result.shape)}"
-        )
     return [output.copy_(result)]
