@@ -205,6 +205,23 @@ def test_an_exported_layer_can_be_saved(make, format):
     assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs), layer(*inputs))
 
 
+@pytest.mark.parametrize("format", ["fp8_row", "mxfp4"])
+def test_rows_that_need_aligning_are_stored_whole(device, format):
+    """PyTorch's exporter and safetensors take only tensors that fill their memory."""
+    safetensors = pytest.importorskip("safetensors.torch")
+    layer, restored, x = linear(device, format), linear(device, format), normal(device, 5, 200)
+    for each in (layer, copy.deepcopy(layer).to("cpu"), through_torch_save(layer)):
+        assert each.weight.data.stride(0) % 16 == 0
+        assert all(buffer.is_contiguous() for buffer in each.buffers())
+    state = layer.state_dict()
+    assert state["data"].shape == layer.weight.data.shape
+    state["scales"] = state["scales"].view(layer.scales.dtype)
+    restored.load_state_dict(safetensors.load(safetensors.save(state)))
+    assert torch.equal(restored(x), layer(x))
+    with pytest.raises(RuntimeError, match="size mismatch for data"):
+        linear(device, format, k=202).load_state_dict(state)
+
+
 @pytest.mark.parametrize("input_format", [None, *FORMATS])
 def test_batch_invariance_is_kept_or_refused(make, input_format):
     layer, (x, *routing) = make("fp8_row", input_format=input_format)

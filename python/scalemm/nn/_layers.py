@@ -10,6 +10,7 @@ from torch import Tensor
 
 import scalemm
 from scalemm import FORMATS, Quantized
+from scalemm._arrays import ROW_PITCH
 from scalemm._checks import check_choice, check_rank
 from scalemm.nn._weight import LayerWeight
 
@@ -33,6 +34,7 @@ class QuantizedLayer(torch.nn.Module):
     buffer_names = (*Quantized.PARTS, "input_scale")
     weight_rank: ClassVar[int]
     data: Tensor
+    """Each row ends in `_gap` zeros that align the next. A view without them is lost by torch.export.save on a GPU."""
     scales: Tensor
     global_scale: Tensor | None
     bias: Any
@@ -78,7 +80,7 @@ class QuantizedLayer(torch.nn.Module):
     @property
     def weight(self) -> LayerWeight:
         dtype: Any = self.weight_dtype
-        return LayerWeight(self.format, self.data, self.scales, self.global_scale, dtype)
+        return LayerWeight(self.format, self._elements(), self.scales, self.global_scale, dtype)
 
     def set_activation(self, activation: str | None) -> None:
         rows, is_gated = self.data.shape[-2], scalemm.is_gated(activation)
@@ -87,11 +89,19 @@ class QuantizedLayer(torch.nn.Module):
         self.activation, self.is_gated, self.out_features = activation, is_gated, rows // 2 if is_gated else rows
 
     def _quantized(self) -> Quantized:
-        return Quantized.from_parts(self.format, self._buffers)
+        return Quantized.from_parts(self.format, {**self._buffers, "data": self._elements()})
+
+    def _elements(self) -> Tensor:
+        return self.data[..., : -self._gap] if self._gap else self.data
+
+    def _with_gap(self, data: Tensor) -> Tensor:
+        return torch.nn.functional.pad(data.view(torch.uint8), (0, self._gap)).view(data.dtype) if self._gap else data
 
     def _hold(self, weight: Quantized) -> None:
         for name, part in weight.parts().items():
             self.register_buffer(name, part)
+        self._gap: int = -weight.data.shape[-1] % ROW_PITCH
+        self.data = self._with_gap(weight.data)
         self.scales = self.scales.view(getattr(torch, FORMATS[self.format].stored_scale_dtype))
         if self.global_scale is not None:
             # One shape, whether it was computed or loaded, so that either state_dict fits the other.
@@ -120,11 +130,12 @@ class QuantizedLayer(torch.nn.Module):
         if (dtype := fn(self.data.new_empty(0, dtype=self.weight_dtype)).dtype).is_floating_point:
             self.weight_dtype = dtype
         super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
-        self._hold(self._quantized().to(self.data.device))  # A move closes the gaps that align rows.
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._gap:
+            destination[f"{prefix}data"] = self._elements().clone(memory_format=torch.contiguous_format)
         if self.scales.dtype != (dtype := getattr(torch, FORMATS[self.format].scale_dtype)):
             destination[f"{prefix}scales"] = self.scales.view(dtype)
 
@@ -135,7 +146,7 @@ class QuantizedLayer(torch.nn.Module):
                 public = getattr(torch, FORMATS[self.format].scale_dtype) if name == "scales" else own.dtype
                 if part.dtype not in (own.dtype, public):
                     raise ValueError(f"{prefix}{name} is {part.dtype} but this {self.format} layer needs {public}")
-                state_dict[prefix + name] = part.view(own.dtype)
+                state_dict[prefix + name] = self._with_gap(part) if name == "data" else part.view(own.dtype)
         super()._load_from_state_dict(state_dict, prefix, *rest, **more)
 
     def __getstate__(self) -> dict[str, Any]:
