@@ -196,6 +196,10 @@ def scaled_mm(
         a_blocks, b_blocks = _scale_blocks(input, scale_a, 0), _scale_blocks(mat2, scale_b, -1)
     except (AttributeError, IndexError):
         raise ValueError("input and mat2 must be matrices, and scale_a and scale_b must be tensors") from None
+    if a_blocks == (128, 0) and dtype_name(scale_a.dtype) == "float32":
+        # Up to 128 rows would have one scale, which is read as a scale for each row. All batches must round alike.
+        ones = framework_of(scale_a, "scale_a").full(scale_a, (scale_a.shape[0], 128), 1, "float32")
+        scale_a, a_blocks = (scale_a * ones).reshape(-1, 1)[: input.shape[0]], (1, 0)
     if out_dtype is None:
         out_dtype = (input if out is None else out).dtype
     divides = scale_result is not None and dtype_name(out_dtype).startswith("float8")
