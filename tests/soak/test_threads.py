@@ -77,7 +77,8 @@ def test_quantising_and_multiplying_from_python(device):
         x_format, w_format = formats[thread]
         # Each thread has options of its own, which must not reach the others.
         with scalemm.options(batch_invariant=thread >= THREADS // 2):
-            x = scalemm.quantize(normal[n : n + 1 + 9 * thread], x_format)
+            scale = 0.01 if x_format in ("fp8", "nvfp4") else None  # That mode refuses one found over several rows.
+            x = scalemm.quantize(normal[n : n + 1 + 9 * thread], x_format, scale=scale)
             return scalemm.linear(x, weights[w_format]).view(torch.int16)
 
     for thread, results in enumerate(at_once(device, step)):
