@@ -110,7 +110,7 @@ def main(device):
         check_format(device, format)
         check_shares_that_cut_blocks(device, format)
     check_format(device, "fp8_128x128", "fp8_1x128")
-    check_compiled("cpu")
+    check_compiled(device)
     check_a_subgroup(device)
     check_refusals(device)
     print(f"rank {dist.get_rank()} of {dist.get_world_size()} agrees")

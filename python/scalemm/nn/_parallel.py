@@ -38,12 +38,16 @@ class _Shared(torch.autograd.Function):
 class _Ranks:
     """A process group, which copies of a layer share."""
 
+    gathers_on_host = False
+    """Gloo goes through the host in any case, and the gather that torch.compile asks of it crashes on a GPU."""
+
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         if not dist.is_initialized():
             raise RuntimeError("a parallel layer needs torch.distributed.init_process_group(), as under torchrun")
         self.group, self.own, self.count = group, dist.get_rank(group), dist.get_world_size(group)
         if self.own < 0:
             raise ValueError(f"group must include this process, which is rank {dist.get_rank()}")
+        self.gathers_on_host = dist.get_backend(group) == "gloo"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -66,8 +70,10 @@ class _Ranks:
         return partial
 
     def gather_columns(self, part: Tensor) -> Tensor:
-        parts = [torch.empty_like(part) for _ in range(self.count)]
-        dist.all_gather(parts, part.detach(), group=self.group)
+        sent = part.detach().cpu() if self.gathers_on_host else part.detach()
+        parts = [torch.empty_like(sent) for _ in range(self.count)]
+        dist.all_gather(parts, sent, group=self.group)
+        parts = [each.to(part.device) for each in parts]
         return torch.cat([*parts[: self.own], part, *parts[self.own + 1 :]], -1)
 
 
