@@ -3,6 +3,9 @@
 import random
 
 import pytest
+import torch
+
+from scalemm import nn
 
 transformers = pytest.importorskip("transformers", minversion="5")
 
@@ -21,7 +24,7 @@ KINDS = {
     "deepseek_v4": {"DeepseekV4GroupedLinear"},
     "gpt_oss": set(),
     "llama4_text": set(),
-    "longcat_flash": {"router"},
+    "longcat_flash": {"router", "LongcatFlashExperts"},
     "nemotron_h": set(),
     "ergo": {"ErgoLinearWithFP32Output"},
 }
@@ -38,3 +41,12 @@ def test_it_quantises_runs_saves_and_reloads(device, model_type):
         pytest.skip(str(error))
     if model_type in KINDS:
         assert all(any(word in reason for word in KINDS[model_type]) for reason in left.values()), left
+
+
+def test_experts_whose_projections_differ_in_number_are_left():
+    model = architectures.build("qwen3_moe")
+    experts = next(module for module in model.modules() if hasattr(module, "gate_up_proj"))
+    experts.gate_up_proj = torch.nn.Parameter(experts.gate_up_proj.repeat(2, 1, 1))
+    with pytest.warns(UserWarning, match="left unquantised, as no quantised layer computes what this Qwen3MoeExperts"):
+        nn.quantize_model(model, "fp8_row", progress=False)
+    assert experts in model.modules()

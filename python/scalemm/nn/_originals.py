@@ -53,7 +53,10 @@ def is_plain_linear(module: Module) -> bool:
 def is_stacked_experts(module: Module) -> bool:
     is_marked = hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
     is_known = is_marked or _name_in_transformers(module) in _UNMARKED_EXPERTS
-    return is_known and all(hasattr(module, name) for name in weight_names(module))
+    if not is_known or any(getattr(module, name, None) is None for name in weight_names(module)):
+        return False
+    # In transformers 5.17, LongCat's stack also has experts with no down projection, which pass their input on.
+    return len({getattr(module, name).shape[0] for name in weight_names(module)}) == 1
 
 
 def takes_batches(experts: Module) -> bool:
