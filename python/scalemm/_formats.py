@@ -8,8 +8,9 @@ from math import inf
 from numbers import Real
 from typing import Any, NamedTuple
 
+from scalemm._arrays import Tensor, half_dtype_of
 from scalemm._checks import ceil_div, choose, round_up
-from scalemm._forms import FP4, FP8, TYPE_NAMES, Operand, ScaleLayout, ScaleRule, Type, Types
+from scalemm._forms import FP4, FP8, TYPE_NAMES, WIDE, Operand, ScaleLayout, ScaleRule, Type, Types
 
 TILE_ROWS, TILE_BLOCKS = 128, 4
 
@@ -47,6 +48,19 @@ class Format(NamedTuple):
         return "uint8" if self.scale == Type.E8M0 else self.scale_dtype
 
     @property
+    def is_integer(self) -> bool:
+        return self.element in (Type.I8, Type.I4)
+
+    @property
+    def keeps_scale_dtype(self) -> bool:
+        """Whether scales may also be float16 or float32, since neither 16-bit type holds the other's values."""
+        return self.scale == Type.BF16
+
+    def scale_dtype_for(self, x: Tensor) -> str:
+        """That in which `quantize` stores the scales of `x`."""
+        return half_dtype_of(x) if self.keeps_scale_dtype else self.stored_scale_dtype
+
+    @property
     def pools_rows(self) -> bool:
         """Whether a scale that is found from the values depends on more than one row."""
         return self.block_rows != 1 or self.has_global_scale
@@ -63,6 +77,8 @@ class Format(NamedTuple):
         return row_blocks, k_blocks
 
 
+INTEGER_GROUPS = (16, 32, 64, 128, 256, 512, 1024)
+
 FORMATS: Mapping[str, Format] = {
     "fp8": Format(Type.E4M3, Type.F32, 0, 0),
     "fp8_row": Format(Type.E4M3, Type.F32, 1, 0),
@@ -72,13 +88,19 @@ FORMATS: Mapping[str, Format] = {
     "mxfp8": Format(Type.E4M3, Type.E8M0, 1, 32, has_tiled_scales=True),
     "mxfp4": Format(Type.E2M1, Type.E8M0, 1, 32, elements_per_byte=2, has_tiled_scales=True),
     "nvfp4": Format(Type.E2M1, Type.E4M3, 1, 16, elements_per_byte=2, has_tiled_scales=True, has_global_scale=True),
+    "int8": Format(Type.I8, Type.F32, 0, 0),
+    "int8_row": Format(Type.I8, Type.F32, 1, 0),
+    **{f"int8_1x{group}": Format(Type.I8, Type.BF16, 1, group) for group in INTEGER_GROUPS},
+    "int4_row": Format(Type.I4, Type.BF16, 1, 0, elements_per_byte=2),
+    **{f"int4_1x{group}": Format(Type.I4, Type.BF16, 1, group, elements_per_byte=2) for group in INTEGER_GROUPS},
 }
 
 
 def format_name(element: int, scale: int, block_rows: int, block_k: int) -> str:
     """What to call an operand of any call, whose elements and scales may be of no named format."""
     for name, spec in FORMATS.items():
-        if spec[:4] == (element, scale, block_rows, block_k):
+        takes_scale = spec.scale == scale or (spec.keeps_scale_dtype and WIDE.allowed >> scale & 1)
+        if takes_scale and (spec.element, spec.block_rows, spec.block_k) == (element, block_rows, block_k):
             return name
     block = f"{block_rows or 'rows'} x {block_k or 'K'}"
     return TYPE_NAMES[Type(element)] + (f" with {TYPE_NAMES[Type(scale)]} scales for each {block}" if scale else "")
@@ -95,16 +117,22 @@ def check_given_scale(name: str, scale: Any, format: str | None) -> Format:
 
 
 # CuPy has no FP8, so its elements may come as bytes too.
-_DATA_TYPES = {Type.E4M3: replace(FP8, bytes=Type.E4M3), Type.E2M1: FP4}
+_DATA_TYPES = {
+    Type.E4M3: replace(FP8, bytes=Type.E4M3),
+    Type.E2M1: FP4,
+    Type.I8: Types.of(Type.I8),
+    Type.I4: Types.of(Type.I4),
+}
 
 
 def operand_in(spec: Format, name: str, scale_name: str) -> Operand:
     """How the library reads or writes the parts of a `Quantized`."""
+    scale_types = WIDE if spec.keeps_scale_dtype else Types.of(spec.scale)
     return Operand(
         name,
         _DATA_TYPES[spec.element],
         scale_name,
-        Types.or_bytes(spec.scale) if spec.has_tiled_scales else Types.of(spec.scale),
+        Types.or_bytes(spec.scale) if spec.has_tiled_scales else scale_types,
         spec.block_rows,
         spec.block_k,
         ScaleLayout.TILED_128X4 if spec.has_tiled_scales else ScaleLayout.STRIDED,

@@ -28,6 +28,8 @@ class Type(IntEnum):
     E5M2 = 5
     E2M1 = 6
     E8M0 = 7
+    I8 = 8
+    I4 = 9
 
 
 class Axes(IntEnum):
@@ -105,6 +107,8 @@ TYPE_NAMES = {
     Type.E5M2: "float8_e5m2",
     Type.E2M1: "float4_e2m1fn",
     Type.E8M0: "float8_e8m0fnu",
+    Type.I8: "int8",
+    Type.I4: "int4",
 }
 
 
@@ -232,7 +236,7 @@ class Gemm(Form):
         """Returns `out`, or a new tensor of `out_dtype`, by default bfloat16.
 
         `rest` is any leading part of: a_scales, b_scales, counts, alpha, bias, c, a_global_scale, b_global_scale,
-        output_scale, expected_rows.
+        output_scale, expected_rows, out_scales, b_zero_points.
         """
         framework = framework_of(a, self.a.name)
         if out is None:
@@ -248,7 +252,7 @@ class Gemm(Form):
 
 @dataclass(frozen=True)
 class Quantize(Form):
-    """A call takes real, data, scales, global_scale and counts."""
+    """A call takes real, data, scales, global_scale, counts and zero_points."""
 
     entry = "quantize"
 

@@ -54,12 +54,12 @@ def takes_counts(tokens: int, top_k: int, experts: int) -> bool:
     return 1 <= top_k <= 32 and experts <= 1024 and tokens <= 2**20
 
 
-def _input(name: str, format: str | None, has_scale: bool) -> tuple[Operand, bool]:
+def _input(name: str, format: str | None, has_scale: bool, is_f16: bool) -> tuple[Operand, bool]:
     """How a product takes real values, and whether it finds a global scale for them."""
     if format is None:
         return Operand(name, HALVES), False
     has_global_scale = choose("input_format", format, FORMATS).has_global_scale
-    cast = replace(cast_operand(format, has_scale), name=name, scale_name="input_scales", global_name="input_scales")
+    cast = replace(cast_operand(format, has_scale, is_f16), name=name, scale_name="input_scales", global_name="input_scales")
     if has_scale and not has_global_scale:
         cast = replace(cast, block_rows=0)
     return cast, has_global_scale and not has_scale
@@ -79,12 +79,13 @@ def _form(
 ) -> _Moe:
     if has_up and not is_gated(activation):
         raise ValueError(f"activation is {activation!r} but must be a gated one, such as 'swiglu', when up is given")
-    x, x_finds = _input("x", input_formats[0], has_scales[0])
+    is_f16 = hidden_dtype == "float16"
+    x, x_finds = _input("x", input_formats[0], has_scales[0], is_f16)
     if x_format is not None:
         if input_formats[0] not in (None, x_format) or has_scales[0]:
             raise ValueError(f"x is already in {x_format}, so its input_format must be that or None, with no scale")
         x, x_finds = replace(stored_operand("x", x_format), has_pooled_scale=has_pooled_scale), False
-    hidden, hidden_finds = _input("hidden", input_formats[1], has_scales[1])
+    hidden, hidden_finds = _input("hidden", input_formats[1], has_scales[1], is_f16)
     hidden_type = type_named("the dtype of x", hidden_dtype, *_WIDE)
     if hidden_type == Type.F32 and input_formats[1] is None:
         hidden_type = Type.BF16
@@ -109,6 +110,12 @@ def _parts(operand: Any) -> tuple[Any, ...]:
     if isinstance(operand, Quantized):
         return operand.data, operand.stored_scales, operand.global_scale
     return operand, None, None
+
+
+def _of_product(weight: Any, bias: Any = None) -> tuple[Any, ...]:
+    if getattr(weight, "k_order", None) is not None:
+        raise ValueError("a weight has a k_order, which moe cannot follow: use scalemm.nn.Experts or grouped_linear")
+    return *_parts(weight), bias, getattr(weight, "zero_points", None)
 
 
 def _format(operand: Any) -> str | None:
@@ -177,6 +184,8 @@ def moe(
     """
     elements, x_scales, x_global = _parts(x)
     framework = framework_of(elements, "x")
+    if isinstance(x, Quantized) and (x.zero_points is not None or x.k_order is not None):
+        raise ValueError("x is quantised, so it must have no zero points and no k_order")
     if out is None and (dtype := framework.autocast_dtype(elements)):
         x, gate_up, up, down = (framework.autocast(operand, dtype) for operand in (x, gate_up, up, down))
         elements, out_dtype = _parts(x)[0], dtype if out_dtype is None else out_dtype
@@ -205,7 +214,7 @@ def moe(
     args = (
         *(_as_rows(elements), x_scales, x_global, *_given_scale(hidden_scale, formats[1], elements)),
         *(_contiguous(indices), _contiguous(weights), expert_map, workspace),
-        *(*_parts(gate_up), gate_up_bias, *_parts(up), up_bias, *_parts(down), down_bias),
+        *(*_of_product(gate_up, gate_up_bias), *_of_product(up, up_bias), *_of_product(down, down_bias)),
     )
     return framework.multiply(form, out, shape, out_dtype, args)
 
@@ -245,6 +254,6 @@ def moe_workspace_bytes(
         None, False, "bfloat16", _formats(input_format), (False, False), formats, up is not None, activation, False
     )
     query, like = _WorkspaceQuery(form), _parts(gate_up)[0]
-    args = max_tokens, top_k, *_parts(gate_up), None, *_parts(up), None, *_parts(down)
+    args = max_tokens, top_k, *_of_product(gate_up), *_of_product(up), *_of_product(down)
     framework_of(like, "gate_up").call(query, like, args)
     return query.bytes

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from scalemm._arrays import DType, New, Tensor, as_tensor, dtype_name, framework_of
+from scalemm._arrays import DType, New, Tensor, as_tensor, dtype_name, framework_of, half_dtype_of
 from scalemm._checks import check_rank, choose
 from scalemm._formats import FORMATS, check_given_scale, operand_in
 from scalemm._forms import (
@@ -23,6 +23,7 @@ from scalemm._forms import (
     activation_settings,
     is_gated,
 )
+from scalemm._k_order import in_stored_order
 from scalemm._quantized import Quantized
 
 _OUT_FORMATS = {
@@ -34,13 +35,14 @@ def stored_operand(name: str, format: str | None) -> Operand:
     return Operand(name, HALVES) if format is None else operand_in(FORMATS[format], name, f"{name}.scales")
 
 
-def cast_operand(format: str, has_scale: bool) -> Operand:
+def cast_operand(format: str, has_scale: bool, is_f16: bool) -> Operand:
     """An `x` that the library quantises inside the product."""
     spec = FORMATS[format]
     cast = Operand("x", WIDE, "input_scale", block_rows=spec.block_rows, block_k=spec.block_k, cast_type=spec.element)
     if has_scale and not spec.has_global_scale:
         return replace(cast, scale_types=F32)
-    return replace(cast, global_name="input_scale", scale_rule=spec.scale_rule, cast_scale_type=spec.scale)
+    scale_type = Type.F16 if spec.keeps_scale_dtype and is_f16 else spec.scale
+    return replace(cast, global_name="input_scale", scale_rule=spec.scale_rule, cast_scale_type=scale_type)
 
 
 @cache
@@ -49,6 +51,7 @@ def _form(
     has_pooled_scale: bool,
     input_format: str | None,
     has_input_scale: bool,
+    casts_f16: bool,
     weight_format: str | None,
     grouped: bool,
     folded: bool,
@@ -57,7 +60,7 @@ def _form(
 ) -> Gemm:
     has_global_scale = input_format is not None and choose("input_format", input_format, FORMATS).has_global_scale
     axes = Axes.FOLDED if folded else Axes.ROWS_FIRST
-    x = stored_operand("x", x_format) if input_format is None else cast_operand(input_format, has_input_scale)
+    x = stored_operand("x", x_format) if input_format is None else cast_operand(input_format, has_input_scale, casts_f16)
     form = Gemm(
         replace(x, axes=axes, has_pooled_scale=has_pooled_scale),
         stored_operand("weight", weight_format),
@@ -105,6 +108,8 @@ def product(
     if isinstance(x, Quantized):
         if input_format not in (None, x.format) or input_scale is not None:
             raise ValueError(f"x is already in {x.format}, so input_format must be that or None, and input_scale None")
+        if x.zero_points is not None or x.k_order is not None or getattr(weight, "k_order", None) is not None:
+            raise ValueError("x is quantised, so it must have no zero points, and neither it nor the weight a k_order")
         if x.data.ndim == 3 and m_indptr is None:
             return _product_of_stack(x, weight, bias, activation, out_dtype, out, out_format)
         x_format, has_pooled_scale, input_format = x.format, x.has_pooled_scale, None
@@ -120,14 +125,18 @@ def product(
         a = _without_rows_of_no_group(a, m_indptr, input_format)
     if isinstance(weight, Quantized):
         weight_format, b, b_scales, b_global = weight.format, weight.data, weight.stored_scales, weight.global_scale
+        zero_points = weight.zero_points
+        if weight.k_order is not None:
+            a = in_stored_order(a, weight.k_order, m_indptr)
     else:
-        weight_format, b, b_scales, b_global = None, weight, None, None
+        weight_format, b, b_scales, b_global, zero_points = None, weight, None, None, None
 
     form = _form(
         x_format,
         has_pooled_scale,
         input_format,
         input_scale is not None,
+        input_format is not None and half_dtype_of(a) == "float16",
         weight_format,
         m_indptr is not None,
         m_indptr is None and getattr(a, "ndim", 2) != 2,
@@ -135,9 +144,11 @@ def product(
         out_format,
     )
     args = a, b, a_scales, b_scales, m_indptr, None, bias, None, a_global, b_global
-    if out_format is None:
+    if out_format is not None:
+        return _quantized_product(form, args, zero_points, out, out_format)
+    if zero_points is None:
         return form.run(out, out_dtype, *args)
-    return _quantized_product(form, args, out, out_format)
+    return form.run(out, out_dtype, *args, None, None, None, zero_points)
 
 
 def _without_rows_of_no_group(x: Tensor, m_indptr: Tensor, input_format: str) -> Tensor:
@@ -158,7 +169,7 @@ def _new_parts(format: str, shape: tuple[int, ...]) -> tuple[New, New]:
     return New(shape, spec.data_dtype, pitched=True), New(scales_shape, spec.scale_dtype)
 
 
-def _quantized_product(form: Gemm, args: tuple[Any, ...], out: Quantized | None, format: str) -> Any:
+def _quantized_product(form: Gemm, args: tuple[Any, ...], zero_points: Any, out: Quantized | None, format: str) -> Any:
     a, b = args[:2]
     framework = framework_of(a, "x")
     framework_of(b, "weight")
@@ -167,8 +178,8 @@ def _quantized_product(form: Gemm, args: tuple[Any, ...], out: Quantized | None,
     data, scales = (
         _new_parts(format, form.out_shape(a.shape, b.shape)) if out is None else (out.data, out.stored_scales)
     )
-    args = (out is None, data, *args, None, None, scales)
-    _, data, *_, scales = framework.call(form, a, args, () if out is None else (1, len(args) - 1))
+    args = (out is None, data, *args, None, None, scales, zero_points)
+    _, data, *_, scales, _ = framework.call(form, a, args, () if out is None else (1, len(args) - 2))
     return data, scales
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from scalemm._arrays import ROW_PITCH, DType, New, Tensor, as_tensor, dtype_name, framework_of, spell_dtype, strides_of
 from scalemm._checks import ceil_div, check_rank, choose
@@ -21,8 +21,10 @@ from scalemm._forms import (
     ScaleLayout,
     ScaleRule,
     Type,
+    Types,
     type_named,
 )
+from scalemm._k_order import in_natural_order
 from scalemm._scale_notes import check_layout
 from scalemm._tracing import Composite, traceable
 
@@ -31,15 +33,15 @@ from scalemm._tracing import Composite, traceable
 class Quantized(Composite):
     """A matrix (rows, K), or a stack of them, as `quantize` and `pack_weight` make it.
 
-    A value is `element * scale * global_scale`. Each matrix of a stack has its own scales.
+    A value is `(element - zero_point) * scale * global_scale`. Each matrix of a stack has its own scales.
     """
 
-    PARTS: ClassVar[tuple[str, ...]] = ("data", "scales", "global_scale")
+    PARTS: ClassVar[tuple[str, ...]] = ("data", "scales", "global_scale", "zero_points", "k_order")
     """The names of its tensors, in the order of their fields."""
 
     format: str
     data: Tensor
-    """FP8 elements, or uint8 with two FP4 elements to a byte. CuPy, which has no FP8, holds its bytes as uint8."""
+    """FP8 or int8 elements, or uint8 with two 4-bit ones to a byte. CuPy, which has no FP8, holds that as uint8."""
     stored_scales: Tensor
     """The memory of `scales`, in the shape and dtype that the `Format` gives for storing them."""
     global_scale: Tensor | None = None
@@ -47,19 +49,25 @@ class Quantized(Composite):
     """The name of the dtype that was quantised, and that `dequantize` gives by default."""
     has_pooled_scale: bool = False
     """Whether `quantize` found a scale from several rows, which batch-invariant mode refuses in activations."""
+    zero_points: Tensor | None = None
+    """Of an integer weight: an int8 for each scale, signed as the elements are."""
+    k_order: Tensor | None = None
+    """Of a weight that was loaded with an activation order: the input feature of each stored column, ([G,] K)."""
 
     def parts(self) -> dict[str, Tensor]:
         """Its tensors as they are stored, by name. One that it lacks is None."""
-        return dict(zip(self.PARTS, (self.data, self.stored_scales, self.global_scale), strict=True))
+        tensors = self.data, self.stored_scales, self.global_scale, self.zero_points, self.k_order
+        return dict(zip(self.PARTS, tensors, strict=True))
 
-    @staticmethod
-    def from_parts(format: str, parts: Mapping[str, Tensor | None], dtype: str = "bfloat16") -> Quantized:
+    @classmethod
+    def from_parts(cls, format: str, parts: Mapping[str, Tensor | None], dtype: str = "bfloat16") -> Self:
         """The inverse of `parts`. It copies nothing, and ignores other names."""
-        return Quantized(format, parts["data"], parts["scales"], parts.get("global_scale"), dtype)
+        rest = parts.get("global_scale"), dtype, False, parts.get("zero_points"), parts.get("k_order")
+        return cls(format, parts["data"], parts["scales"], *rest)
 
     def _map(self, change: Callable[[str, Tensor], Tensor]) -> Quantized:
         parts = {name: change(name, part) for name, part in self.parts().items() if part is not None}
-        return replace(self.from_parts(self.format, parts, self.dtype), has_pooled_scale=self.has_pooled_scale)
+        return replace(Quantized.from_parts(self.format, parts, self.dtype), has_pooled_scale=self.has_pooled_scale)
 
     def matrices(self, which: int | slice) -> Quantized:
         """One matrix of a stack, or a range of them, sharing its memory."""
@@ -73,7 +81,7 @@ class Quantized(Composite):
 
     @property
     def scales(self) -> Tensor:
-        """f32 scales are (row blocks, K blocks). Those in the 128x4 layout have a row for each 128 rows of elements."""
+        """(row blocks, K blocks), but one-byte scales are in the 128x4 layout, a row for each 128 rows of elements."""
         return _tiles(self) if FORMATS[self.format].has_tiled_scales else self.stored_scales
 
     @property
@@ -107,21 +115,23 @@ class Quantized(Composite):
     def __reduce__(self) -> tuple[Any, ...]:
         # PyTorch cannot unpickle its FP8 dtypes, so they travel as bytes.
         framework = framework_of(self.data, "data")
-        data, scales, *rest = self.parts().values()
+        data, scales, global_scale, *rest = self.parts().values()
         typed = [(framework.view(x, "uint8") if x.itemsize == 1 else x, dtype_name(x.dtype)) for x in (data, scales)]
-        return _restore, (self.format, typed, *rest, self.dtype)
+        return _restore, (self.format, typed, global_scale, self.dtype, *rest)
 
     def __repr__(self) -> str:
         return f"Quantized(format={self.format!r}, shape={self.shape}, device={str(self.device)!r})"
 
 
-def _restore(format: str, parts: list[tuple[Tensor, str]], global_scale: Tensor | None, dtype: str) -> Quantized:
+def _restore(
+    format: str, parts: list[tuple[Tensor, str]], global_scale: Tensor | None, dtype: str, *rest: Tensor | None
+) -> Quantized:
     """Stored pickles name this function and its arguments."""
     (data, data_dtype), (scales, _) = parts
     view = framework_of(data, "data").view
-    return Quantized(
-        format, view(data, data_dtype), view(scales, FORMATS[format].stored_scale_dtype), global_scale, dtype
-    )
+    if scales.itemsize == 1:
+        scales = view(scales, FORMATS[format].stored_scale_dtype)
+    return Quantized(format, view(data, data_dtype), scales, global_scale, dtype, False, *rest)
 
 
 def _tiles_shape(spec: Format, rows: int, k: int) -> tuple[int, int]:
@@ -155,8 +165,13 @@ def _given_scale(scale: Tensor | float, x: Tensor, spec: Format) -> Tensor:
     return factors.reshape(stack if spec.has_global_scale else (*stack, 1, 1))
 
 
+def _check_takes_zero_points(format: str) -> None:
+    if not FORMATS[format].is_integer or FORMATS[format].block_rows != 1:
+        raise ValueError(f"zero_points is given, but {format} is no integer format with scales for each row")
+
+
 @traceable
-def _quantize(x: Tensor, format: str, scale: Tensor | float | None) -> list[Tensor]:
+def _quantize(x: Tensor, format: str, scale: Tensor | float | None, has_zero_points: bool) -> list[Tensor]:
     spec = choose("format", format, FORMATS) if scale is None else check_given_scale("scale", scale, format)
     framework = framework_of(x, "x")
     check_rank("x", x, 2, 3)
@@ -164,28 +179,35 @@ def _quantize(x: Tensor, format: str, scale: Tensor | float | None) -> list[Tens
     if k % spec.elements_per_byte:
         raise ValueError(f"x has shape {tuple(x.shape)} but {format} needs an even K")
     data = New((*stack, rows, k // spec.elements_per_byte), spec.data_dtype, True)
-    scales = New((*stack, *spec.stored_scales_shape(rows, k)), spec.stored_scale_dtype)
-    global_scale = None
+    scales = New((*stack, *spec.stored_scales_shape(rows, k)), spec.scale_dtype_for(x))
+    global_scale, more = None, []
+    if has_zero_points:
+        _check_takes_zero_points(format)
+        if scale is not None:
+            raise ValueError("scale is given, so zero_points must be False")
+        more = [None, New(scales.shape, "int8")]
     if spec.has_global_scale:
         global_scale = New(stack, "float32") if scale is None else _given_scale(scale, x, spec)
     elif scale is not None:
         scales = _given_scale(scale, x, spec)
     form = _conversion(format, bool(stack), False, scale is not None)
-    return framework.call(form, x, (x, data, scales, global_scale))[1:]
+    _, data, scales, global_scale, *more = framework.call(form, x, (x, data, scales, global_scale, *more))
+    return [data, scales, global_scale, more[-1] if more else None]
 
 
-def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None) -> Quantized:
+def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None, zero_points: bool = False) -> Quantized:
     """Quantises a matrix (rows, K), or each matrix of a stack (G, rows, K), in blocks that run along K.
 
     Args:
         format: A name in `FORMATS`.
         scale: A multiplier to use in place of the one that would be found from `x`, so larger values saturate: the
-            scale of "fp8" or the global scale of "nvfp4", for all or for each matrix, or those of "fp8_row",
-            ([G,] rows, 1).
+            scale of "fp8" or "int8" or the global scale of "nvfp4", for all or for each matrix, or those of a format
+            that has one for each row, ([G,] rows, 1).
+        zero_points: Gives each block of an integer weight a zero point, so that its codes span its own range.
     """
-    data, scales, global_scale = _quantize(x, format, scale)
+    data, scales, global_scale, zeros = _quantize(x, format, scale, zero_points)
     has_pooled_scale = scale is None and FORMATS[format].pools_rows
-    return Quantized(format, data, scales, global_scale, spell_dtype(x.dtype), has_pooled_scale)
+    return Quantized(format, data, scales, global_scale, spell_dtype(x.dtype), has_pooled_scale, zeros)
 
 
 @traceable
@@ -196,7 +218,9 @@ def dequantize(q: Quantized, dtype: DType | None = None) -> Tensor:
     kind = type_named("dtype", q.dtype if dtype is None else dtype, Type.F32, Type.F16, Type.BF16, Type.E4M3, Type.E5M2)
     framework = framework_of(q.data, "q.data")
     form = _conversion(q.format, q.data.ndim == 3, True)
-    return framework.call(form, q.data, (New(q.shape, TYPE_NAMES[kind]), *q.parts().values()))[0]
+    args = New(q.shape, TYPE_NAMES[kind]), q.data, q.stored_scales, q.global_scale, None, q.zero_points
+    values = framework.call(form, q.data, args)[0]
+    return values if q.k_order is None else in_natural_order(values, q.k_order)
 
 
 @cache
@@ -204,8 +228,35 @@ def _packing(name: str, stacked: bool, from_tiles: bool) -> Repack:
     spec = FORMATS[name]
     packed = operand_in(spec, "data", "scales")
     # In a checkpoint, bytes are FP4.
-    source = packed if spec.elements_per_byte > 1 else replace(packed, types=FP8)
+    source = replace(packed, types=FP8) if spec.element == Type.E4M3 else packed
     return Repack(source if from_tiles else replace(source, scale_layout=ScaleLayout.STRIDED), packed, stacked)
+
+
+@cache
+def _copying_zero_points(stacked: bool) -> Repack:
+    zero_points = Operand("zero_points", Types.of(Type.I8))
+    return Repack(zero_points, zero_points, stacked)
+
+
+def _pack_zero_points(given: Tensor, format: str, scales: Tensor) -> Tensor:
+    _check_takes_zero_points(format)
+    framework, is_int4 = framework_of(given, "zero_points"), FORMATS[format].element == Type.I4
+    lowest_codes = {"int8": -8, "uint8": 0} if is_int4 else {"int8": -128}
+    lowest = choose("the dtype of zero_points", dtype_name(given.dtype), lowest_codes)
+    if scales.shape[-1] == 1 and given.ndim == scales.ndim - 1:
+        given = given[..., None]
+    if given.shape != scales.shape or given.device != scales.device:
+        raise ValueError(
+            f"zero_points has shape {tuple(given.shape)} on {given.device} but must be as the scales are, "
+            f"{tuple(scales.shape)} on {scales.device}"
+        )
+    has_values = type(given).__name__ not in ("FakeTensor", "FunctionalTensor") and not getattr(given, "is_meta", 0)
+    if is_int4 and has_values and ((given < lowest) | (given > lowest + 15)).any():
+        raise ValueError("zero_points is out of range: it must be uint8 codes from 0 to 15, or int8 from -8 to 7")
+    signed = framework.view(given, "int8") - 8 if lowest == 0 else given
+    *stack, rows, blocks = scales.shape
+    args = stack[0] if stack else 1, rows, blocks, signed, None, New(scales.shape, "int8")
+    return framework.call(_copying_zero_points(bool(stack)), signed, args)[-1]
 
 
 def _as_f32(tensor: Tensor, name: str) -> Tensor:
@@ -226,7 +277,9 @@ def _factors(value: Tensor | float, matrices: Tensor, name: str) -> Tensor:
 
 
 @traceable
-def _pack_weight(data: Tensor, scales: Tensor, format: str, global_scale: Tensor | float | None) -> list[Tensor]:
+def _pack_weight(
+    data: Tensor, scales: Tensor, format: str, global_scale: Tensor | float | None, zero_points: Tensor | None
+) -> list[Tensor]:
     spec = choose("format", format, FORMATS)
     framework = framework_of(data, "data")
     if data.ndim == 4 and spec.elements_per_byte > 1:
@@ -234,28 +287,44 @@ def _pack_weight(data: Tensor, scales: Tensor, format: str, global_scale: Tensor
     check_rank("data", data, 2, 3)
     *stack, rows, row_bytes = data.shape
     k = row_bytes * spec.elements_per_byte
-    if spec.scale == Type.F32:
+    scale_dtype = spec.stored_scale_dtype
+    if spec.keeps_scale_dtype:
+        framework_of(scales, "scales")
+        scale_dtype = TYPE_NAMES[type_named("the dtype of scales", scales.dtype, Type.F32, Type.F16, Type.BF16)]
+    elif spec.scale == Type.F32:
         scales = _as_f32(scales, "scales")
-        if (spec.block_rows, spec.block_k) == (1, 0) and scales.ndim == data.ndim - 1:
-            scales = scales[..., None]
+    if (spec.block_rows, spec.block_k) == (1, 0) and scales.ndim == data.ndim - 1:
+        scales = scales[..., None]
     if global_scale is not None:
         global_scale = _factors(global_scale, data, "global_scale")
     from_tiles = spec.has_tiled_scales and getattr(scales, "shape", ()) == (*stack, *_tiles_shape(spec, rows, k))
     check_layout("scales", scales, "128x4" if from_tiles else "linear")
     packed_data = New(data.shape, spec.data_dtype if spec.elements_per_byte > 1 else data.dtype, pitched=True)
-    packed_scales = New((*stack, *spec.stored_scales_shape(rows, k)), spec.stored_scale_dtype)
+    packed_scales = New((*stack, *spec.stored_scales_shape(rows, k)), scale_dtype)
     args = (stack[0] if stack else 1, rows, k, data, scales, packed_data, packed_scales)
-    return [*framework.call(_packing(format, bool(stack), from_tiles), data, args)[-2:], global_scale]
+    data, scales = framework.call(_packing(format, bool(stack), from_tiles), data, args)[-2:]
+    return [data, scales, global_scale, None if zero_points is None else _pack_zero_points(zero_points, format, scales)]
 
 
-def pack_weight(data: Tensor, scales: Tensor, *, format: str, global_scale: Tensor | float | None = None) -> Quantized:
+def pack_weight(
+    data: Tensor,
+    scales: Tensor,
+    *,
+    format: str,
+    global_scale: Tensor | float | None = None,
+    zero_points: Tensor | None = None,
+) -> Quantized:
     """Copies a checkpoint's weight (N, K), or stack of weights (G, N, K), into the layout that kernels read fastest.
 
     Args:
-        data: FP8, or FP4 with two elements to a byte. gpt-oss's (G, N, K/32, 16) is accepted too.
+        data: FP8, int8, or 4-bit elements with the even one in each byte's low half. INT4 is uint8, with codes 0 to 15
+            for -8 to 7. gpt-oss's (G, N, K/32, 16) is accepted too.
         scales: Multipliers in plain order, ([G,] row blocks, K blocks), or the `scales` of a `Quantized`.
         format: As for `quantize`.
         global_scale: A further multiplier, for all or for each matrix, such as ModelOpt's `weight_scale_2`. Pass the
             reciprocal of compressed-tensors' `weight_global_scale`.
+        zero_points: For an integer format, one for each scale, which is subtracted from the elements. They are int8,
+            and signed as the elements are; for INT4 they may also be uint8 codes, as in `data`.
     """
-    return Quantized(format, *_pack_weight(data, scales, format, global_scale))
+    data, scales, global_scale, zero_points = _pack_weight(data, scales, format, global_scale, zero_points)
+    return Quantized(format, data, scales, global_scale, zero_points=zero_points)

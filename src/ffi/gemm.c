@@ -11,6 +11,7 @@
 typedef struct gemm_tensors {
     ffi_operand a;
     ffi_operand b;
+    ffi_tensor zero_points;
     ffi_tensor out;
     ffi_tensor out_scales;
     ffi_tensor counts;
@@ -46,7 +47,7 @@ typedef int (*tensor_check)(const ffi_tensor *input, const ffi_tensor *other);
 static int check_inputs(const gemm_tensors *t, tensor_check check, const ffi_tensor *other) {
     const ffi_tensor *inputs[] = {
         &t->a.data,         &t->b.data, &t->a.scales, &t->b.scales,     &t->counts, &t->a.global_scale,
-        &t->b.global_scale, &t->alpha,  &t->bias,     &t->output_scale, &t->c};
+        &t->b.global_scale, &t->alpha,  &t->bias,     &t->output_scale, &t->c,      &t->zero_points};
     for (size_t i = 0; i < FFI_COUNT(inputs); i++) {
         FFI_TRY(check(inputs[i], other));
     }
@@ -58,6 +59,7 @@ static int read_tensors(const ffi_gemm_form *form, ffi_args args, gemm_tensors *
                              ffi_arg(args, FFI_GEMM_A_GLOBAL_SCALE), &t->a));
     FFI_TRY(ffi_read_operand(&form->b, ffi_arg(args, FFI_GEMM_B), ffi_arg(args, FFI_GEMM_B_SCALES),
                              ffi_arg(args, FFI_GEMM_B_GLOBAL_SCALE), &t->b));
+    FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_B_ZERO_POINTS), "weight.zero_points", &t->zero_points));
     FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_OUT), form->out_name, &t->out));
     FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_OUT_SCALES), "out.scales", &t->out_scales));
     FFI_TRY(ffi_read_tensor(ffi_arg(args, FFI_GEMM_COUNTS), form->counts_name, &t->counts));
@@ -119,7 +121,8 @@ static int describe_operands(const ffi_gemm_form *form, const gemm_tensors *t, s
         FFI_TRY(use_packed_strides(&t->b.data, &desc->b));
     }
     FFI_TRY(describe_scaling(&form->a, &t->a, &a, a_grouped, &desc->a));
-    return describe_scaling(&form->b, &t->b, &b, b_grouped, &desc->b);
+    FFI_TRY(describe_scaling(&form->b, &t->b, &b, b_grouped, &desc->b));
+    return ffi_describe_zero_points(&t->zero_points, &desc->b, b.groups.size, desc->n, desc->k, &desc->b_zero_points);
 }
 
 static int describe_matrix(const ffi_gemm_form *form, const ffi_tensor *tensor, const ffi_types *types,
@@ -265,6 +268,7 @@ static int run(const ffi_plan *plan, const gemm_tensors *t, void *workspace, voi
         .workspace = workspace,
         .workspace_bytes = plan->info.workspace_bytes,
         .d_scales = t->out_scales.data,
+        .b_zero_points = t->zero_points.data,
     };
     const smm_status status = smm_gemm(plan->plan, &buffers, stream);
     if (status == SMM_ERROR_INVALID) {

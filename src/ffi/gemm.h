@@ -22,6 +22,7 @@ enum {
     FFI_GEMM_OUTPUT_SCALE,
     FFI_GEMM_EXPECTED_ROWS,
     FFI_GEMM_OUT_SCALES,
+    FFI_GEMM_B_ZERO_POINTS,
 };
 
 /// Checks the arguments against the form and queues the product.

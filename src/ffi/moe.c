@@ -44,13 +44,14 @@ enum {
 enum { BOUND_TOKENS = ARG_ALLOCATOR + 1, BOUND_TOP_K, BOUND_PRODUCTS };
 
 /// Those of a product.
-enum { OF_DATA, OF_SCALES, OF_GLOBAL_SCALE, OF_BIAS, PRODUCT_ARGS };
+enum { OF_DATA, OF_SCALES, OF_GLOBAL_SCALE, OF_BIAS, OF_ZERO_POINTS, PRODUCT_ARGS };
 
 typedef struct moe_tensors {
     ffi_operand x;
     ffi_operand hidden;
     ffi_operand experts[PRODUCTS];
     ffi_tensor biases[PRODUCTS];
+    ffi_tensor zero_points[PRODUCTS];
     ffi_tensor out;
     ffi_tensor indices;
     ffi_tensor weights;
@@ -78,11 +79,13 @@ static int read_experts(const moe_form *form, ffi_args args, int32_t first, moe_
         FFI_TRY(ffi_read_operand(form_of(form, i), ffi_arg(args, first + OF_DATA), ffi_arg(args, first + OF_SCALES),
                                  ffi_arg(args, first + OF_GLOBAL_SCALE), &t->experts[i]));
         FFI_TRY(ffi_read_tensor(ffi_arg(args, first + OF_BIAS), bias_names[i], &t->biases[i]));
+        FFI_TRY(ffi_read_tensor(ffi_arg(args, first + OF_ZERO_POINTS), "zero_points", &t->zero_points[i]));
         if (i != UP || t->biases[i].present) {
             FFI_TRY(ffi_require(&t->experts[i].data));
         }
         FFI_TRY(check_devices(&t->experts[i], gate_up));
         FFI_TRY(ffi_check_device(&t->biases[i], gate_up));
+        FFI_TRY(ffi_check_device(&t->zero_points[i], gate_up));
     }
     return 0;
 }
@@ -107,6 +110,7 @@ static int describe_product(const moe_form *form, const moe_tensors *t, int prod
     desc->n = b.rows.size;
     desc->k = b.columns.size;
     desc->groups = b.groups.size;
+    FFI_TRY(ffi_describe_zero_points(&t->zero_points[product], &desc->b, desc->groups, desc->n, desc->k, &desc->b_zero_points));
     return t->biases[product].present ? ffi_describe_bias(&t->biases[product], desc) : 0;
 }
 
@@ -271,7 +275,8 @@ static int run(const ffi_plan *plan, const moe_tensors *t, void *workspace) {
         products[i] = (smm_gemm_args){.size = sizeof products[i],
                                       .a = ffi_operand_args(i == DOWN ? &t->hidden : &t->x),
                                       .b = ffi_operand_args(&t->experts[i]),
-                                      .bias = t->biases[i].data};
+                                      .bias = t->biases[i].data,
+.b_zero_points = t->zero_points[i].data};
     }
     products[DOWN].d = t->out.data;
     const smm_moe_args buffers = {.size = sizeof buffers,

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "core/formats.h"
+
 enum { TILE_ROWS = 128, TILE_BLOCKS = 4, TILE_BYTES = TILE_ROWS * TILE_BLOCKS };
 
 /// A block size of 0 spans the axis.
@@ -20,7 +22,7 @@ int ffi_describe_data(const ffi_operand_form *form, const ffi_tensor *data, bool
                       ffi_matrix *extents) {
     FFI_TRY(ffi_read_type(data, &form->types, &desc->type));
     FFI_TRY(ffi_read_matrix(data, (ffi_axes)form->axes, grouped, extents));
-    if (desc->type == SMM_TYPE_E2M1) {
+    if (smm_type_is_4_bit(desc->type)) {
         FFI_TRY(ffi_unpack_nibbles(data, extents));
     }
     // Frameworks give an axis of one element any stride. An aligned one spares the plan a needless copy.
@@ -177,6 +179,25 @@ int ffi_describe_bias(const ffi_tensor *bias, smm_gemm_desc *desc) {
     desc->bias.column_stride = bias->strides[bias->rank - 1];
     desc->bias.group_stride = shared ? 0 : bias->strides[0];
     return 0;
+}
+
+int ffi_describe_zero_points(const ffi_tensor *zero_points, const smm_operand *operand, int64_t groups, int64_t rows,
+                             int64_t k, smm_matrix *desc) {
+    static const ffi_types i8 = {.allowed = FFI_TYPE_BIT(SMM_TYPE_I8)};
+    if (!zero_points->present) {
+        return 0;
+    }
+    const bool grouped = groups != 1 || zero_points->rank == 3;
+    const ffi_matrix wanted = {{groups, 0}, {rows, 0}, {block_count(k, operand->scales.block_k), 0}};
+    ffi_matrix grid;
+    FFI_TRY(ffi_read_type(zero_points, &i8, &desc->type));
+    FFI_TRY(ffi_read_matrix(zero_points, FFI_AXES_ROWS_FIRST, grouped, &grid));
+    if (!same_sizes(&grid, &wanted)) {
+        return FFI_INVALID("%s has shape %s but must have that of the scales, %s", zero_points->name,
+                           ffi_shape_text(zero_points).chars,
+                           ffi_matrix_text(&wanted, FFI_AXES_ROWS_FIRST, grouped).chars);
+    }
+    return ffi_matrix_strides(zero_points, &grid, &desc->row_stride, &desc->column_stride, &desc->group_stride);
 }
 
 size_t ffi_tiled_bytes(const smm_scales *scales, const ffi_matrix *extents) {

@@ -28,6 +28,10 @@ void ffi_describe_cast(const ffi_operand_form *form, smm_operand *desc);
 /// Fills the bias of a product whose `n` and `groups` are set.
 int ffi_describe_bias(const ffi_tensor *bias, smm_gemm_desc *desc);
 
+/// Describes the zero points, if they are present, of an operand that has been described.
+int ffi_describe_zero_points(const ffi_tensor *zero_points, const smm_operand *operand, int64_t groups, int64_t rows,
+                             int64_t k, smm_matrix *desc);
+
 /// Checks that tiled scales, whose shape means nothing, hold the `bytes` that their layout spans.
 int ffi_check_tiled_scales(const ffi_operand *operand, const smm_operand *desc, size_t bytes);
 

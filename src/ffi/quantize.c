@@ -18,12 +18,13 @@ typedef struct quantize_form {
     int64_t amax_floor_bits;  ///< Those of an f32. Non-zero, it takes the place of `floors_amax`.
 } quantize_form;
 
-enum { WORKSPACE, REAL, DATA, SCALES, GLOBAL_SCALE, COUNTS };
+enum { WORKSPACE, REAL, DATA, SCALES, GLOBAL_SCALE, COUNTS, ZERO_POINTS };
 
 typedef struct quantize_tensors {
     ffi_tensor real;
     ffi_operand quantized;
     ffi_tensor counts;
+    ffi_tensor zero_points;
 } quantize_tensors;
 
 static int check_devices(const ffi_operand *operand, const ffi_tensor *first) {
@@ -46,7 +47,9 @@ static int read_tensors(const quantize_form *form, ffi_args args, quantize_tenso
     FFI_TRY(ffi_read_operand(&form->quantized, ffi_arg(args, DATA), ffi_arg(args, SCALES), ffi_arg(args, GLOBAL_SCALE),
                              &t->quantized));
     FFI_TRY(ffi_read_tensor(ffi_arg(args, COUNTS), "mask", &t->counts));
+    FFI_TRY(ffi_read_tensor(ffi_arg(args, ZERO_POINTS), "q.zero_points", &t->zero_points));
     FFI_TRY(ffi_require(&t->real));
+    FFI_TRY(ffi_check_device(&t->zero_points, &t->real));
     FFI_TRY(check_devices(&t->quantized, &t->real));
     return ffi_check_device(&t->counts, &t->real);
 }
@@ -83,7 +86,9 @@ static int describe(const quantize_form *form, const quantize_tensors *t, smm_qu
     if (desc->grouping == SMM_GROUPING_MASKED) {
         FFI_TRY(ffi_check_counts(&t->counts, desc->groups, "the count of rows in each group"));
     }
-    return ffi_describe_scales(&form->quantized, &t->quantized, &extents, grouped, &desc->quantized);
+    FFI_TRY(ffi_describe_scales(&form->quantized, &t->quantized, &extents, grouped, &desc->quantized));
+    return ffi_describe_zero_points(&t->zero_points, &desc->quantized, desc->groups, desc->rows, desc->k,
+                                    &desc->zero_points);
 }
 
 static int call_quantize(void *bound, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
@@ -102,7 +107,8 @@ static int call_quantize(void *bound, const TVMFFIAny *values, int32_t count, TV
     void *stream = ffi_current_stream(t.real.device);
     const int32_t *counts = (const int32_t *)t.counts.data;
     if (form->inverse) {
-        const smm_dequantize_args buffers = {sizeof buffers, ffi_operand_args(&t.quantized), counts, t.real.data, NULL};
+        const smm_dequantize_args buffers = {sizeof buffers, ffi_operand_args(&t.quantized), counts, t.real.data,
+                                             t.zero_points.data};
         return ffi_check(smm_dequantize(&desc, &device, &buffers, stream));
     }
     ffi_workspace workspace;
@@ -117,6 +123,7 @@ static int call_quantize(void *bound, const TVMFFIAny *values, int32_t count, TV
             .global_scale = (float *)t.quantized.global_scale.data,
             .workspace = workspace.data,
             .workspace_bytes = info.workspace_bytes,
+            .zero_points = t.zero_points.data,
         };
         failed = ffi_check(smm_quantize(&desc, &device, &buffers, stream));
     }
@@ -124,7 +131,7 @@ static int call_quantize(void *bound, const TVMFFIAny *values, int32_t count, TV
     return failed;
 }
 
-/// bind_quantize(name, value, ...) -> function(workspace, real, data, scales, global_scale, counts)
+/// bind_quantize(name, value, ...) -> function(workspace, real, data, scales, global_scale, counts, zero_points)
 static int bind_quantize(ffi_args args, TVMFFIAny *result) {
     static const ffi_field fields[] = {
         FFI_STRUCT_FIELD(quantize_form, real, FFI_OPERAND_FIELDS),

@@ -16,6 +16,8 @@ static const dtype_row DTYPES[] = {
     [SMM_TYPE_E5M2] = {"float8_e5m2", {kDLFloat8_e5m2, 8, 1}},
     [SMM_TYPE_E2M1] = {"float4_e2m1fn_x2", {kDLFloat4_e2m1fn, 4, 2}},
     [SMM_TYPE_E8M0] = {"float8_e8m0fnu", {kDLFloat8_e8m0fnu, 8, 1}},
+    [SMM_TYPE_I8] = {"int8", {kDLInt, 8, 1}},
+    [SMM_TYPE_I4] = {"uint8", {kDLUInt, 8, 1}},
 };
 
 static bool same_dtype(DLDataType a, DLDataType b) {

@@ -6,7 +6,7 @@
 
 enum { FFI_MAX_RANK = 8 };
 
-/// An argument. Shape and strides count what DLPack counts, so bytes for E2M1.
+/// An argument. Shape and strides count what DLPack counts, so bytes for 4-bit types.
 typedef struct ffi_tensor {
     const char *name;  ///< As the caller knows it.
     bool present;      ///< False for None.
@@ -65,7 +65,7 @@ int ffi_read_matrix(const ffi_tensor *tensor, ffi_axes axes, bool grouped, ffi_m
 int ffi_matrix_strides(const ffi_tensor *tensor, const ffi_matrix *matrix, int64_t *row_stride, int64_t *column_stride,
                        int64_t *group_stride);
 
-/// Reads E2M1's byte counts as element counts.
+/// Reads a 4-bit type's byte counts as element counts.
 int ffi_unpack_nibbles(const ffi_tensor *tensor, ffi_matrix *matrix);
 
 /// Checks a contiguous int32 vector of `length` entries; `rule` says why that many.

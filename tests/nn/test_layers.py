@@ -295,7 +295,7 @@ def test_bad_input(device):
         (lambda: nn.Linear(x), "weight is a Tensor but must be a Quantized"),
         (lambda: nn.GroupedLinear(weight), "must have 3 axes"),
         (lambda: nn.Linear(weight, x[0]), r"bias has shape \(128,\) but must have shape \(7,\)"),
-        (lambda: nn.Linear(weight, input_format="int8"), "input_format is 'int8'"),
+        (lambda: nn.Linear(weight, input_format="int3"), "input_format is 'int3'"),
         (lambda: nn.Linear(weight, activation="swiglu"), "7 rows but swiglu needs an even number"),
         (lambda: nn.Linear(weight)(x), "x has 128 features but must have 32"),
         (lambda: nn.Linear(weight).double()(x[:, :32].double()), "x is torch.float64 but must be"),

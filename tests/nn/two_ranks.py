@@ -1,6 +1,7 @@
 """Run by torchrun: each rank compares the parallel layers with the whole ones."""
 
 import copy
+import dataclasses
 import pickle
 import sys
 from datetime import timedelta
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import scalemm
 from scalemm import nn
 
 from .models import FORMATS, assert_near, experts, gradients, normal, routed
@@ -70,6 +72,16 @@ def check_shares_that_cut_blocks(device, format):
     check_gradients(pair, torch.nn.Sequential(up, down), x)
 
 
+def check_zero_points_and_an_order(device):
+    x, weight = normal(device, 5, 192), scalemm.quantize(normal(device, 192, 192) / 16, "int4_1x64", zero_points=True)
+    for k_order in (None, torch.randperm(192).int().to(device)):
+        whole = nn.Linear(dataclasses.replace(weight, k_order=k_order), normal(device, 192))
+        pair = torch.nn.Sequential(nn.ColumnParallelLinear(whole), nn.RowParallelLinear(whole))
+        assert_near(pair(x), whole(whole(x)), 2 * ROUNDING)
+        check_gradients(pair, torch.nn.Sequential(whole, whole), x)
+        check_gradients(nn.RowParallelLinear(whole, split_input=True), whole, x)
+
+
 def check_compiled(device):
     up, down = (nn.Linear.from_float(normal(device, n, k) / 16, "nvfp4") for n, k in ((48, 64), (64, 48)))
     pair = torch.nn.Sequential(
@@ -106,7 +118,8 @@ def check_refusals(device):
 def main(device):
     dist.init_process_group("gloo", timeout=timedelta(seconds=100))
     torch.manual_seed(0)
-    for format in FORMATS:
+    check_zero_points_and_an_order(device)
+    for format in [*FORMATS, "int8_row", "int4_row", "int4_1x32"]:
         check_format(device, format)
         check_shares_that_cut_blocks(device, format)
     check_format(device, "fp8_128x128", "fp8_1x128")

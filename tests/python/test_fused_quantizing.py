@@ -6,7 +6,7 @@ from operands import BF16, F16, F32, assert_same_bits, int32, normal, offsets
 
 import scalemm
 
-POOLED = ["fp8", "fp8_128x128", "nvfp4"]
+POOLED = ["fp8", "fp8_128x128", "nvfp4", "int8"]
 every_format = pytest.mark.parametrize("format_", scalemm.FORMATS)
 
 

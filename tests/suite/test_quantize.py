@@ -75,6 +75,25 @@ def test_transposed_input(name, device):
         check(SCHEMES[name], shape, real_type, device, Layout(real="transposed", data="padded"))
 
 
+@pytest.mark.parametrize("name", ["int8_row", "int4_1x128", "int4_1x32"])
+def test_zero_points(name, device):
+    scheme, chooser = SCHEMES[name], random.Random(name)
+    for shape, real_type in [((1, 1, 1), Type.F32), ((2, 33, 400), Type.BF16), ((3, 7, 131), Type.F16)] * 2:
+        layout = dataclasses.replace(random_layout(scheme, 1, chooser), shuffled=False)
+        counts = chooser.choice([None, [chooser.randint(0, shape[1]) for _ in range(shape[0])]])
+        values = decode(random_codes(shape, real_type), real_type).float()
+        values[:, ::3] = values[:, ::3].abs()
+        *parts, restored = quantizing.reference_quantize_with_zero_points(values, scheme)
+        types = scheme.type, scheme.scale_type, Type.I8
+        codes, scales, zeros = (unless_masked(part, type_, counts) for part, type_ in zip(parts, types, strict=True))
+        conversion = Conversion(scheme, encode(values, real_type), real_type, device, layout, counts)
+        conversion.with_zero_points(layout.real)
+        assert_same_memory(conversion.quantize(), Buffers(scheme, layout, shape, "cpu", codes, scales), layout)
+        assert torch.equal(conversion.zero_points.memory.cpu(), storage.store(zeros, Type.I8, layout.real).memory)
+        restored = storage.store(unless_masked(encode(restored, real_type), real_type, counts), real_type, layout.real)
+        assert torch.equal(conversion.dequantize().memory.cpu(), restored.memory), layout
+
+
 def check_repack(scheme, shape, before, after, device):
     values = decode(random_codes(shape, Type.F32), Type.F32).float()
     codes = quantizing.reference_quantize(values, scheme, given_scales(scheme, shape))
@@ -114,11 +133,13 @@ def test_zeros_stay_zeros(scheme, device):
     shape = (1, 4, 64)
     zeros = torch.zeros(shape, dtype=torch.int16)
     conversion = Conversion(scheme, zeros, Type.BF16, device, scale_codes=given_scales(scheme, shape))
-    assert not conversion.quantize().data.codes.any()
+    assert (conversion.quantize().data.codes == (0x88 if scheme.type == Type.I4 else 0)).all()
     assert not conversion.dequantize().codes.any()
 
 
-@pytest.mark.parametrize("name", ["tensor", "row", "1x128", "128x128", "128x1", "mxfp8", "mxfp4", "nvfp4_computed"])
+@pytest.mark.parametrize(
+    "name", ["tensor", "row", "1x128", "128x128", "128x1", "mxfp8", "mxfp4", "nvfp4_computed", "int8_row", "int4_1x32"]
+)
 def test_nan_and_infinity_spoil_their_own_rows_alone(name, device):
     clean = decode(random_codes((1, 8, 256), Type.BF16), Type.BF16).float()
     clean[0, 2, 3] = clean[0, 5, 200] = 0

@@ -13,7 +13,7 @@ from support.binding import (
     ScaleRule,
     Type,
 )
-from support.formats import BITS
+from support.formats import BITS, NIBBLES
 
 STRIDED_LAYOUTS = ("packed", "padded", "odd", "transposed", "transposed_padded", "sliced")
 TILED_LAYOUTS = {
@@ -38,7 +38,7 @@ def round_up(value, step):
 def strides_of(layout, shape, type_):
     """The element strides of a (groups, rows, columns) array. An "odd" array also starts off alignment."""
     _, rows, columns = (max(extent, 1) for extent in shape)
-    step = 2 if type_ == Type.E2M1 else 1
+    step = 2 if type_ in NIBBLES else 1
     if layout.startswith("transposed"):
         column = rows if layout == "transposed" else round_up(rows, 16) + 16
         return columns * column, 1, column
@@ -79,6 +79,7 @@ class Format(_Record):
     cast_type: Type = Type.NONE
     cast_rule: ScaleRule = ScaleRule.GIVEN
     computes_global_scale: bool = False  # For A, where every row is in use.
+    zero_points: str | None = None  # For B: their layout.
 
     @property
     def multiplied_type(self):
@@ -217,6 +218,9 @@ class Case(_Record):
             d_scales=self.d_format.scales_descriptor(self.d_shape) if self.d_rule else binding.Scales(),
             d_rule=self.d_rule or 0,
             a_computes_global_scale=self.a.computes_global_scale,
+            b_zero_points=_matrix_descriptor(
+                Type.I8 if self.b.zero_points else Type.NONE, self.b.zero_points, self.b.scale_shape(self.b_shape)
+            ),
         )
 
     def plan(self, device):

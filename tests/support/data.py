@@ -9,7 +9,9 @@ outliers   normal, with one element in 200 made 64 times larger
 import torch
 
 from support.binding import Type
-from support.formats import CODE_DTYPES, encode
+from support.formats import CODE_DTYPES, INTEGER_RANGES, encode
+
+_SPREADS = {Type.E2M1: 2, Type.I4: 4, Type.I8: 40}
 
 
 class Source:
@@ -23,7 +25,11 @@ class Source:
         values = (torch.rand if self.kind == "same_sign" else torch.randn)(shape, **self._random)
         if self.kind == "outliers":
             values = torch.where(torch.rand(shape, **self._random) < 0.005, values * 64, values)
-        return encode(values * 2 if type_ == Type.E2M1 else values, type_)
+        return encode(values * _SPREADS.get(type_, 1), type_)
+
+    def zero_points(self, shape, element_type):
+        least, most = (-2, 2) if self.kind == "exact" else INTEGER_RANGES[element_type]
+        return encode(torch.randint(least, most + 1, shape, dtype=torch.float32, **self._random), Type.I8)
 
     def scales(self, shape, type_):
         if self.kind == "exact" or type_ == Type.E8M0:

@@ -2,6 +2,7 @@
 
 from support.binding import Activation, GlobalScale, ScaleRule, Type
 from support.case import Case, Format, Spread
+from support.formats import NIBBLES
 
 F16 = Format(Type.F16)
 BF16 = Format(Type.BF16)
@@ -13,6 +14,9 @@ FP8_128X128 = Format(Type.E4M3, Type.F32, 128, 128)
 MXFP8 = Format(Type.E4M3, Type.E8M0, 1, 32, "128x4")
 MXFP4 = Format(Type.E2M1, Type.E8M0, 1, 32, "128x4")
 NVFP4 = Format(Type.E2M1, Type.E4M3, 1, 16, "128x4", global_scale=GlobalScale.DIVIDES)
+INT8_ROW = Format(Type.I8, Type.F32, 1)
+INT4_1X128 = Format(Type.I4, Type.BF16, 1, 128)
+INT4_AWQ = Format(Type.I4, Type.F16, 1, 128, zero_points="packed")
 
 
 # The formats of docs/formats.md, as the Python calls lay them out.
@@ -26,6 +30,8 @@ DOCUMENTED_FORMATS = {
     "mxfp8": MXFP8,
     "mxfp4": MXFP4,
     "nvfp4": NVFP4.but(global_scale=GlobalScale.MULTIPLIES),
+    "int8_row": INT8_ROW,
+    "int4_1x128": INT4_1X128,
 }
 
 
@@ -79,6 +85,20 @@ FAMILIES = {
     "cast_groupwise_by_mxfp8": (cast_to(FP8_1X128), MXFP8),
     "cast_groupwise": (cast_to(FP8_1X128), FP8_128X128),
     "cast_both": (cast_to(FP8_TENSOR, ScaleRule.GIVEN), cast_to(FP8_TENSOR, source=Type.F16).but(layout="transposed")),
+    "bf16_by_int4": (BF16, INT4_1X128),
+    "f16_by_int4_awq": (F16, INT4_AWQ),
+    "bf16_by_int4_1x32_awq": (BF16, INT4_AWQ.but(block_k=32)),
+    "f16_by_int4_1x64_transposed_scales": (F16, INT4_AWQ.but(block_k=64, scale_layout="transposed", zero_points="odd")),
+    "bf16_by_int4_1x16": (BF16, INT4_1X128.but(block_k=16, scale_type=Type.F32)),
+    "bf16_by_int4_1x256": (BF16, INT4_1X128.but(block_k=256, scale_layout="odd")),
+    "f16_by_int4_row": (F16, INT4_AWQ.but(block_k=0)),
+    "bf16_by_int8_row": (BF16, INT8_ROW),
+    "f16_by_int8_1x32_awq": (F16, INT4_AWQ.but(type=Type.I8, block_k=32)),
+    "int8_row": (INT8_ROW, INT8_ROW),
+    "int8_tensor": (INT8_ROW.but(block_rows=0),) * 2,
+    "cast_int8_row": (cast_to(INT8_ROW), INT8_ROW),
+    "cast_int8_row_by_int4": (cast_to(INT8_ROW, source=Type.F16), INT4_1X128),
+    "fp8_row_by_int4": (FP8_ROW, INT4_1X128),
 }
 
 BIAS = Spread(Type.BF16, "n")
@@ -112,5 +132,5 @@ def case_of(family, m, n, k, **options):
     """A case in a family, with n and k raised to the next that the formats allow."""
     a, b = FAMILIES[family]
     n += -n % 32 if b.shuffled else 0
-    k += k % 2 if Type.E2M1 in (a.type, b.type) else 0
+    k += k % 2 if a.type in NIBBLES or b.type in NIBBLES else 0
     return Case(m, n, k, a, b, **options)

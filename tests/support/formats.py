@@ -13,10 +13,17 @@ DTYPES = {
     Type.E4M3: torch.float8_e4m3fn,
     Type.E5M2: torch.float8_e5m2,
 }
-# Integers of each type's width. An E2M1 code takes a byte until it is stored.
+NIBBLES = (Type.E2M1, Type.I4)
+INTEGER_RANGES = {Type.I8: (-128, 127), Type.I4: (-8, 7)}
+# Integers of each type's width. A 4-bit code takes a byte until it is stored.
 CODE_DTYPES = dict.fromkeys(Type, torch.uint8) | {Type.F32: torch.int32, Type.F16: torch.int16, Type.BF16: torch.int16}
-BITS = {type_: 8 * dtype.itemsize for type_, dtype in CODE_DTYPES.items()} | {Type.E2M1: 4}
-LARGEST = {type_: torch.finfo(dtype).max for type_, dtype in DTYPES.items()} | {Type.E2M1: 6.0}
+BITS = {type_: 8 * dtype.itemsize for type_, dtype in CODE_DTYPES.items()} | dict.fromkeys(NIBBLES, 4)
+# What a block's amax is scaled to.
+LARGEST = {type_: torch.finfo(dtype).max for type_, dtype in DTYPES.items()} | {
+    Type.E2M1: 6.0,
+    Type.I8: 127.0,
+    Type.I4: 7.5,
+}
 
 
 @functools.cache
@@ -40,6 +47,9 @@ def encode(values, type_):
     if type_ == Type.E2M1:
         magnitude = torch.bucketize(values.abs().contiguous(), _e2m1_thresholds(values.device))
         return (magnitude + 8 * values.signbit()).to(torch.uint8)
+    if type_ in INTEGER_RANGES:
+        integers = values.nan_to_num(0).round().clamp(*INTEGER_RANGES[type_]).to(torch.int8)
+        return (integers + 8 * (type_ == Type.I4)).view(torch.uint8)
     if BITS[type_] == 8:
         values = values.clamp(-LARGEST[type_], LARGEST[type_])
     return values.to(DTYPES[type_]).view(CODE_DTYPES[type_])
@@ -51,6 +61,8 @@ def decode(codes, type_):
         return torch.where(codes == 255, torch.nan, ((codes.long() + (1023 - 127)) << 52).view(torch.float64))
     if type_ == Type.E2M1:
         return _e2m1_values(codes.device)[codes.long() & 15]
+    if type_ in INTEGER_RANGES:
+        return codes.view(torch.int8).double() if type_ == Type.I8 else (codes & 15).double() - 8
     return codes.view(DTYPES[type_]).double()
 
 

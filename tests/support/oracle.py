@@ -134,9 +134,11 @@ def _cast_factors(scales, global_scale, format_):
     return torch.where(scales == 0, 0, numerator / denominator)
 
 
-def dequantize(codes, scale_codes, global_scale, format_):
+def dequantize(codes, scale_codes, global_scale, format_, zero_points=None):
     """An operand's values after any cast, with block scales applied but not the global one."""
     values = decode(codes, format_.type)
+    if zero_points is not None:
+        values = values - spread_scales(decode(zero_points, Type.I8), format_, codes.shape)
     scales = None if scale_codes is None else decode(scale_codes, format_.scale_type)
     if format_.cast_type != Type.NONE:
         values, global_scale = values.float(), None if global_scale is None else global_scale.float()

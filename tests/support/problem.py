@@ -41,6 +41,9 @@ class Input:
         self.scale_codes = self.global_scale = self.data = self.scales = None
         if format_.passes_scales:
             self.scale_codes = source.scales(format_.scale_shape(shape), format_.scale_type)
+        self.zero_point_codes = self.zero_points = None
+        if format_.zero_points:
+            self.zero_point_codes = source.zero_points(format_.scale_shape(shape), format_.type)
         if format_.computes_global_scale:
             found = oracle.find_global_scale(decode(self.codes, format_.type).float(), format_)
             self.global_scale = store(encode(found, Type.F32), Type.F32)
@@ -62,6 +65,8 @@ class Input:
             parts = [*(segment.k for segment in segments), slice(segments[-1].k.stop if segments else 0, None)]
             codes = torch.cat([codes[:, :, part].flatten() for part in parts]).view(codes.shape)
         self.data = store(codes, format_.type, format_.layout, case.padding)
+        if format_.zero_points:
+            self.zero_points = store(self.zero_point_codes, Type.I8, format_.zero_points, case.padding)
         if scale_codes is not None:
             if format_.shuffled and format_.block_rows == 1:
                 scale_codes = shuffle_rows(scale_codes)
@@ -77,7 +82,9 @@ class Input:
         return None if self.global_scale is None else decode(self.global_scale.codes, Type.F32)
 
     def values(self):
-        return oracle.dequantize(self.codes, self.scale_codes, self._global_values(), self.format)
+        return oracle.dequantize(
+            self.codes, self.scale_codes, self._global_values(), self.format, self.zero_point_codes
+        )
 
     def global_factor(self):
         values = self._global_values()
@@ -163,6 +170,7 @@ class Problem:
         return binding.GemmArgs(
             a=self.a.args(),
             b=self.b.args(),
+            b_zero_points=_address(self.b.zero_points),
             counts=self.counts.data_ptr(),
             workspace=self.workspace.address,
             workspace_bytes=self.workspace.bytes,
@@ -172,7 +180,7 @@ class Problem:
     def inputs(self):
         """Each Array that a run only reads."""
         operands = [array for each in (self.a, self.b) for array in (each.data, each.scales, each.global_scale)]
-        arrays = [*operands, self.alpha, self.bias, self.c, self.output_scale]
+        arrays = [*operands, self.b.zero_points, self.alpha, self.bias, self.c, self.output_scale]
         return [array for array in arrays if array is not None and array is not self.d]
 
     def outputs(self):

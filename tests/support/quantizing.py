@@ -8,9 +8,10 @@ import torch
 from support import binding, gpu, storage
 from support.binding import GlobalScale, Grouping, ScaleRule, Type
 from support.case import TILED_LAYOUTS, ceil_div, strides_of
-from support.formats import CODE_DTYPES, LARGEST, decode, encode
+from support.formats import CODE_DTYPES, INTEGER_RANGES, LARGEST, NIBBLES, decode, encode
 
 F32_LEAST_NORMAL = torch.finfo(torch.float32).smallest_normal
+LEAST_SCALES = {Type.F32: F32_LEAST_NORMAL, Type.BF16: F32_LEAST_NORMAL, Type.F16: 2.0**-24}
 F32_LARGEST = torch.finfo(torch.float32).max
 
 
@@ -64,7 +65,7 @@ class Buffers:
         scale_type = scheme.scale_type or Type.F32
         if codes is None:
             codes = torch.full(shape, 0xFF, dtype=torch.uint8)
-        elif scheme.type == Type.E2M1 and shape[2] % 2:
+        elif scheme.type in NIBBLES and shape[2] % 2:
             # The spare half of a row's last byte is zero, unless the row was never written.
             codes = torch.cat([codes, torch.where(codes[..., -1:] == 0xFF, 0xFF, 0).to(torch.uint8)], dim=2)
         if scale_codes is None:
@@ -108,6 +109,7 @@ class Conversion:
 
     def __init__(self, scheme, codes, real_type, device, layout=None, counts=None, scale_codes=None, sm_limit=0):
         self.device, self.layout, self.shape = device, layout or Layout(), tuple(codes.shape)
+        self.zero_points = None
         self.real = storage.store(codes.to(device), real_type, self.layout.real)
         self.buffers = Buffers(scheme, self.layout, self.shape, device, scale_codes=scale_codes)
         self.global_scale = torch.full(self.shape[:1], scheme.global_value or -1.0, device=device)
@@ -122,6 +124,12 @@ class Conversion:
         self.desc.rule, self.desc.amax_floor = scheme.rule, scheme.amax_floor
         self.desc.compute_global_scale = scheme.global_value is None
 
+    def with_zero_points(self, layout):
+        shape = self.buffers.scales.shape
+        self.zero_points, matrix = storage.Array(shape, Type.I8, layout, self.device), self.desc.zero_points
+        matrix.type, (matrix.group_stride, matrix.row_stride, matrix.column_stride) = Type.I8, self.zero_points.strides
+        return self
+
     def addresses(self):
         buffers = self.buffers
         return {
@@ -135,6 +143,7 @@ class Conversion:
         workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
         args = binding.QuantizeArgs(real=self.real.address, counts=self.counts.data_ptr(), **self.addresses())
         args.workspace, args.workspace_bytes = workspace.data_ptr(), size
+        args.zero_points = self.zero_points and self.zero_points.address
         call("smm_quantize", self.desc, self.device, args)
         return self.buffers
 
@@ -142,6 +151,7 @@ class Conversion:
         real = storage.Array(self.shape, self.real.type, self.layout.real, self.device)
         args = binding.DequantizeArgs(real=real.address, counts=self.counts.data_ptr())
         args.quantized = binding.OperandArgs(**self.addresses())
+        args.zero_points = self.zero_points and self.zero_points.address
         call("smm_dequantize", self.desc, self.device, args)
         return real
 
@@ -190,14 +200,25 @@ def reference_quantize(values, scheme, scale_codes=None):
         return encode(values * scheme.spread(factors, values.shape), scheme.type), encode(1 / factors, Type.F32)
     if scheme.rule != ScaleRule.GIVEN:
         exact = _exact_scales(_block_amax(values, scheme), scheme, global_scale)
-        scale_codes = encode(
-            exact.clamp_min(F32_LEAST_NORMAL) if scheme.scale_type == Type.F32 else exact, scheme.scale_type
-        )
+        scale_codes = encode(exact.clamp_min(LEAST_SCALES.get(scheme.scale_type, 0)), scheme.scale_type)
     scales = _spread_scales(scale_codes, scheme, values.shape)
     if scheme.rule == ScaleRule.POW2_EPSILON:
         return encode(values / (scales + 1e-8), scheme.type), scale_codes
     factors = 1 / (scales * global_scale) if scheme.global_scale == GlobalScale.MULTIPLIES else global_scale / scales
     return encode(values * factors.clamp_max(F32_LARGEST), scheme.type), scale_codes
+
+
+def reference_quantize_with_zero_points(values, scheme):
+    """The codes of the elements, the scales and the zero points, and the values that they stand for."""
+    least, most = INTEGER_RANGES[scheme.type]
+    below, above = (_block_amax(side.clamp_min(0), scheme) for side in (-values, values))
+    exact = ((below + above) / torch.tensor(float(most - least))).clamp_min(LEAST_SCALES[scheme.scale_type])
+    scale_codes = encode(exact, scheme.scale_type)
+    scales = decode(scale_codes, scheme.scale_type).float()
+    zero_points = ((below * (1 / scales)).round() + least).clamp_max(most)
+    scales, zeros = (scheme.spread(each, values.shape) for each in (scales, zero_points))
+    codes = encode((values * (1 / scales)).round() + zeros, scheme.type)
+    return codes, scale_codes, encode(zero_points, Type.I8), (decode(codes, scheme.type).float() - zeros) * scales
 
 
 def reference_dequantize(codes, scale_codes, global_scale, scheme):

@@ -16,10 +16,11 @@ from support.case import (
     round_up,
 )
 from support.families import FAMILIES
+from support.formats import BITS, INTEGER_RANGES, NIBBLES
 from support.groups import grouped
 
 WIDE_TYPES = (Type.F32, Type.F16, Type.BF16)
-NARROW_TYPES = (Type.E4M3, Type.E5M2, Type.E2M1)
+NARROW_TYPES = (Type.E4M3, Type.E5M2, Type.E2M1, Type.I8, Type.I4)
 
 
 def case_count(default, share=1):
@@ -44,14 +45,14 @@ class _Draw(random.Random):
             block_k=self.choice([0, 16, 32, 48, 64, 128, 256]),
             scale_layout=self.choice(STRIDED_LAYOUTS),
         )
-        if scale_type != Type.F32 and format_.block_rows == 1:
+        if BITS[scale_type] == 8 and format_.block_rows == 1:
             return format_.but(scale_layout=self.sometimes(["128x4", "8x4"], format_.scale_layout, 0.5))
         return format_
 
     def format(self):
         format_ = Format(self.choice([Type.F16, Type.BF16, *NARROW_TYPES]))
         if self.random() < (0.8 if format_.type in NARROW_TYPES else 0.2):
-            format_ = self.scaled(format_, self.choice([Type.F32, Type.E4M3, Type.E8M0]))
+            format_ = self.scaled(format_, self.choice([Type.F32, Type.F32, Type.E4M3, Type.E8M0, Type.F16, Type.BF16]))
         if format_.type in NARROW_TYPES and self.random() < 0.2:
             rule = self.choice(CAST_RULES) if format_.scale_type != Type.NONE else ScaleRule.GIVEN
             format_ = format_.but(type=self.choice([Type.F16, Type.BF16]), cast_type=format_.type, cast_rule=rule)
@@ -59,7 +60,7 @@ class _Draw(random.Random):
         return format_.but(global_scale=self.sometimes(list(GlobalScale), GlobalScale.NONE))
 
     def operand(self, format_, grouping):
-        layouts = STRIDED_LAYOUTS[:3] if format_.type == Type.E2M1 else STRIDED_LAYOUTS
+        layouts = STRIDED_LAYOUTS[:3] if format_.type in NIBBLES else STRIDED_LAYOUTS
         format_ = format_.but(layout=self.sometimes(layouts, format_.layout, 0.4))
         if format_.global_scale != GlobalScale.NONE and format_.cast_type == Type.NONE and grouping != Grouping.DENSE:
             format_ = format_.but(global_scale_per_group=self.random() < 0.5)
@@ -102,7 +103,9 @@ def random_case(seed, largest=(300, 400, 1200)):
         a = Format(a.type) if _finds_scales_across(a, grouping) else a
         b = Format(b.type) if _finds_scales_across(b, grouping) else b
     a, b = draw.operand(a, grouping), draw.operand(b, grouping)
-    if b.block_rows <= 1 and b.cast_type == Type.NONE and draw.random() < 0.1:
+    if b.type in INTEGER_RANGES and b.block_rows == 1 and b.scale_layout in STRIDED_LAYOUTS:
+        b = b.but(zero_points=draw.sometimes(STRIDED_LAYOUTS, b.zero_points, 0.4))
+    if b.block_rows <= 1 and b.cast_type == Type.NONE and not b.zero_points and draw.random() < 0.1:
         b = b.but(shuffled=True)
     if grouping == Grouping.OFFSETS and a.scale_layout == "128x4" and a.cast_type == Type.NONE and draw.random() < 0.5:
         a = a.but(scale_layout="128x4_per_group")
@@ -110,7 +113,7 @@ def random_case(seed, largest=(300, 400, 1200)):
     case = Case(
         m,
         round_up(n, 32 if b.shuffled else 2 if epilogue["activation"] in GATED else 1),
-        round_up(k, 2 if Type.E2M1 in (a.multiplied_type, b.multiplied_type) else 1),
+        round_up(k, 2 if a.multiplied_type in NIBBLES or b.multiplied_type in NIBBLES else 1),
         a,
         b,
         batch_invariant=draw.random() < 0.15 and not _finds_scales_across(a, Grouping.DENSE),

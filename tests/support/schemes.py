@@ -6,7 +6,7 @@ import torch
 
 from support.binding import GlobalScale, ScaleRule, Type
 from support.case import STRIDED_LAYOUTS
-from support.formats import BITS, encode
+from support.formats import BITS, NIBBLES, encode
 from support.quantizing import Layout, Scheme
 
 NVFP4 = Scheme(Type.E2M1, Type.E4M3, (1, 16), global_scale=GlobalScale.DIVIDES, global_value=37.3)
@@ -32,6 +32,11 @@ SCHEMES = {
     "nvfp4": NVFP4,
     "nvfp4_computed": dataclasses.replace(NVFP4, global_value=None),
     "nvfp4_multiplier": dataclasses.replace(NVFP4, global_scale=GlobalScale.MULTIPLIES, global_value=None),
+    "int8": Scheme(Type.I8, Type.F32),
+    "int8_row": Scheme(Type.I8, Type.F32, (1, 0)),
+    "int8_given": Scheme(Type.I8, Type.BF16, (1, 64), ScaleRule.GIVEN),
+    "int4_1x128": Scheme(Type.I4, Type.BF16, (1, 128)),
+    "int4_1x32": Scheme(Type.I4, Type.F16, (1, 32)),
 }
 
 
@@ -54,7 +59,7 @@ def given_scales(scheme, shape):
 
 
 def random_layout(scheme, rows, chooser):
-    data = STRIDED_LAYOUTS[:3] if scheme.type == Type.E2M1 else STRIDED_LAYOUTS
+    data = STRIDED_LAYOUTS[:3] if scheme.type in NIBBLES else STRIDED_LAYOUTS
     tiled = ["128x4", "8x4"] * 3 if scheme.block[0] == 1 and BITS[scheme.scale_type] == 8 else []
     shuffled = rows % 32 == 0 and scheme.block[0] != 3 and chooser.random() < 0.3
     return Layout(

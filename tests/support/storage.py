@@ -2,9 +2,8 @@
 
 import torch
 
-from support.binding import Type
 from support.case import TILED_LAYOUTS, ceil_div, round_up, strides_of
-from support.formats import CODE_DTYPES
+from support.formats import CODE_DTYPES, NIBBLES
 
 GUARD_BYTES = 256
 # The header asks for no more than this, so no buffer gets more.
@@ -16,7 +15,7 @@ class Array:
 
     def __init__(self, shape, type_, layout, device, fill=0xFF):
         self.shape, self.strides, self.dtype = shape, strides_of(layout, shape, type_), CODE_DTYPES[type_]
-        if type_ == Type.E2M1:
+        if type_ in NIBBLES:
             self.shape = (*shape[:2], ceil_div(shape[2], 2))
             self.strides = (self.strides[0] // 2, self.strides[1] // 2, 1)
         self.type = type_
@@ -32,7 +31,7 @@ class Array:
         return memory.view(self.dtype).as_strided(self.shape, self.strides, self.start // self.dtype.itemsize)
 
     def write(self, codes):
-        self.codes.copy_(pack_nibbles(codes) if self.type == Type.E2M1 else codes)
+        self.codes.copy_(pack_nibbles(codes) if self.type in NIBBLES else codes)
         return self
 
     def guards(self):

@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
     @property
     def is_fp8(self) -> bool:
         """Whether FP8 tensor cores could take both operands."""
-        return all(name and FORMATS[name].elements_per_byte == 1 for name in self)
+        return all(name and FORMATS[name].element_dtype.startswith("float8") for name in self)
 
 
 class Trial(NamedTuple):

@@ -179,8 +179,10 @@ class Experts(torch.nn.Module):
 
 
 def _can_be_fused(part: GroupedLinear) -> bool:
-    """False if something expects the part itself to be called, or if each expert has a scale for its own inputs."""
+    """False if something expects the part itself to be called, or if each expert scales or orders its own inputs."""
     if type(part) is not GroupedLinear or part._forward_hooks or part._forward_pre_hooks or hasattr(part, "_hf_hook"):
+        return False
+    if part.k_order is not None:
         return False
     scale = part._applied_scale()
     return scale is None or scale.numel() == 1 or FORMATS[str(part.input_format)].has_global_scale

@@ -17,7 +17,7 @@ from scalemm.nn._weight import LayerWeight
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-TENSOR_SCALE_RANGES = {"fp8": 448, "nvfp4": 448 * 6}
+TENSOR_SCALE_RANGES = {"fp8": 448, "nvfp4": 448 * 6, "int8": 127}
 """The formats that have a scale for the whole tensor, and the largest value that each holds under a scale of one."""
 
 
@@ -37,6 +37,8 @@ class QuantizedLayer(torch.nn.Module):
     """Each row ends in `_gap` zeros that align the next. A view without them is lost by torch.export.save on a GPU."""
     scales: Tensor
     global_scale: Tensor | None
+    zero_points: Tensor | None
+    k_order: Tensor | None
     bias: Any
     input_scale: Tensor | None
     """A calibrated multiplier for inputs, or one for each group. It is applied if `input_format` has such a scale."""
@@ -80,7 +82,7 @@ class QuantizedLayer(torch.nn.Module):
     @property
     def weight(self) -> LayerWeight:
         dtype: Any = self.weight_dtype
-        return LayerWeight(self.format, self._elements(), self.scales, self.global_scale, dtype)
+        return LayerWeight.from_parts(self.format, self._quantized().parts(), dtype)
 
     def set_activation(self, activation: str | None) -> None:
         rows, is_gated = self.data.shape[-2], scalemm.is_gated(activation)
@@ -102,10 +104,14 @@ class QuantizedLayer(torch.nn.Module):
             self.register_buffer(name, part)
         self._gap: int = -weight.data.shape[-1] % ROW_PITCH
         self.data = self._with_gap(weight.data)
-        self.scales = self.scales.view(getattr(torch, FORMATS[self.format].stored_scale_dtype))
+        if self.scales.itemsize == 1:
+            self.scales = self.scales.view(getattr(torch, FORMATS[self.format].stored_scale_dtype))
         if self.global_scale is not None:
             # One shape, whether it was computed or loaded, so that either state_dict fits the other.
             self.global_scale = self.global_scale.reshape(-1)
+
+    def _public_scale_dtype(self) -> torch.dtype:
+        return getattr(torch, FORMATS[self.format].scale_dtype) if self.scales.itemsize == 1 else self.scales.dtype
 
     def _applied_scale(self) -> Tensor | None:
         return self.input_scale if self.input_format in TENSOR_SCALE_RANGES else None
@@ -136,14 +142,17 @@ class QuantizedLayer(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._gap:
             destination[f"{prefix}data"] = self._elements().clone(memory_format=torch.contiguous_format)
-        if self.scales.dtype != (dtype := getattr(torch, FORMATS[self.format].scale_dtype)):
+        if self.scales.dtype != (dtype := self._public_scale_dtype()):
             destination[f"{prefix}scales"] = self.scales.view(dtype)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
         """PyTorch would convert a part of another dtype, and so change the weight without a word."""
+        for name in ("zero_points", "k_order") if f"{prefix}data" in state_dict else ():
+            if (prefix + name in state_dict) == (self._buffers[name] is None):
+                raise ValueError(f"{prefix}{name} must be in both the state_dict and the layer, or in neither")
         for name, own in self._quantized().parts().items():
             if own is not None and isinstance(part := state_dict.get(prefix + name), Tensor):
-                public = getattr(torch, FORMATS[self.format].scale_dtype) if name == "scales" else own.dtype
+                public = self._public_scale_dtype() if name == "scales" else own.dtype
                 if part.dtype not in (own.dtype, public):
                     raise ValueError(f"{prefix}{name} is {part.dtype} but this {self.format} layer needs {public}")
                 state_dict[prefix + name] = self._with_gap(part) if name == "data" else part.view(own.dtype)
@@ -202,7 +211,7 @@ class GroupedLinear(QuantizedLayer):
                 scale = scale.amax()  # A product has one global scale, and the largest clips no group's inputs.
             else:
                 rows = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
-                format, scale = "fp8_row", scale[torch.searchsorted(m_indptr[1:-1], rows, right=True), None]
+                format, scale = f"{format}_row", scale[torch.searchsorted(m_indptr[1:-1], rows, right=True), None]
         result: Tensor = scalemm.grouped_linear(
             self._checked_input(x),
             self._quantized(),

@@ -131,17 +131,22 @@ class RowParallelLinear(ParallelLayer):
         super().__init__(whole, Linear, group)
         check_choice("the activation of a row-parallel layer", whole.activation, (None,))
         start, stop = self.ranks.share("in_features", whole.in_features)
-        block = FORMATS[whole.format].block_k or 1
+        block = FORMATS[whole.format].block_k or FORMATS[whole.format].elements_per_byte
         first, last = start - start % block, min(round_up(stop, block), whole.in_features)
         own = Plain.of(whole).columns(first, last)
         self.local = (own._replace(bias=None) if self.ranks.own else own).pack(Linear, whole.input_format)
         self.split_input, self.padding = split_input, (start - first, last - stop)
+        # Under an activation order, the stored columns of a share meet inputs from every rank.
+        self.register_buffer("features", None if whole.k_order is None else whole.k_order[start:stop].clone())
 
     def forward(self, x: Tensor) -> Tensor:
         width = (self.local.in_features - sum(self.padding)) * (self.ranks.count if self.split_input else 1)
         if x.shape[-1] != width:
             raise ValueError(f"x has {x.shape[-1]} features but must have {width}")
-        if self.split_input:
+        if (features := self._buffers.get("features")) is not None:
+            x = x if self.split_input else self.ranks.gather_columns(x.contiguous())
+            x = self.ranks.shared(x).index_select(-1, features)
+        elif self.split_input:
             x = self.ranks.shared(x).tensor_split(self.ranks.count, -1)[self.ranks.own]
         if any(self.padding):
             x = torch.nn.functional.pad(x, self.padding)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,11 +23,13 @@ class Plain(NamedTuple):
     format: str
     data: Tensor
     scales: Tensor
-    """(row blocks, K blocks): f32, or uint8 for one-byte scales."""
+    """(row blocks, K blocks): floats, or uint8 for one-byte scales."""
     global_scale: Tensor | None = None
     input_scale: Tensor | None = None
     """A calibrated multiplier for the layer's input."""
     bias: Tensor | None = None
+    zero_points: Tensor | None = None
+    k_order: Tensor | None = None
 
     @staticmethod
     def of(source: QuantizedLayer | Quantized) -> Plain:
@@ -38,7 +41,8 @@ class Plain(NamedTuple):
             scales = scalemm.block_scale_deinterleave(scales.view(torch.uint8), (*stack, *spec.scale_grid(rows, k)))
         factors = (weight.global_scale, getattr(source, "input_scale", None))
         global_scale, input_scale = (None if factor is None else factor.squeeze().expand(stack) for factor in factors)
-        return Plain(weight.format, weight.data, scales, global_scale, input_scale, getattr(source, "bias", None))
+        rest = getattr(source, "bias", None), weight.zero_points, weight.k_order
+        return Plain(weight.format, weight.data, scales, global_scale, input_scale, *rest)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +52,10 @@ class Plain(NamedTuple):
     def weight(self) -> Quantized:
         """A copy of the weight, as products take it."""
         global_scale = None if self.global_scale is None else self.global_scale.clone()
-        return scalemm.pack_weight(self.data, self.scales, format=self.format, global_scale=global_scale)
+        weight = scalemm.pack_weight(
+            self.data, self.scales, format=self.format, global_scale=global_scale, zero_points=self.zero_points
+        )
+        return weight if self.k_order is None else replace(weight, k_order=self.k_order.clone())
 
     def pack(self, kind: type[Layer], input_format: str | None = None, activation: str | None = None) -> Layer:
         """A layer that owns a copy of these tensors."""
@@ -69,24 +76,30 @@ class Plain(NamedTuple):
     def rows(self, start: int, stop: int) -> Plain:
         blocks = self._blocks("rows", start, stop, self.shape[-2], FORMATS[self.format].block_rows)
         bias = None if self.bias is None else self.bias[..., start:stop]
-        return self._replace(data=self.data[..., start:stop, :], scales=self.scales[..., blocks, :], bias=bias)
+        return self._with_blocks(blocks, slice(None))._replace(data=self.data[..., start:stop, :], bias=bias)
 
     def columns(self, start: int, stop: int) -> Plain:
+        """These count stored columns, and the result has no `k_order`."""
         spec = FORMATS[self.format]
         packed = spec.elements_per_byte
         blocks = self._blocks("columns", start, stop, self.shape[-1], spec.block_k)
-        return self._replace(data=self.data[..., start // packed : stop // packed], scales=self.scales[..., blocks])
+        data = self.data[..., start // packed : stop // packed]
+        return self._with_blocks(slice(None), blocks)._replace(data=data, k_order=None)
 
     def take_rows(self, rows: Tensor) -> Plain | None:
         """The rows with these numbers, in this order, or None if a block of them would need two scales."""
-        rows, scales = rows.to(self.data.device), self.scales
+        rows, taken = rows.to(self.data.device), self
         if block := FORMATS[self.format].block_rows:
             blocks = rows // block
             if not torch.equal(blocks, blocks[::block].repeat_interleave(block)[: len(rows)]):
                 return None
-            scales = scales[..., blocks[::block], :]
+            taken = self._with_blocks(blocks[::block], slice(None))
         data = self.data.view(torch.uint8)[..., rows, :].view(self.data.dtype)
-        return self._replace(data=data, scales=scales, bias=None if self.bias is None else self.bias[..., rows])
+        return taken._replace(data=data, bias=None if self.bias is None else self.bias[..., rows])
+
+    def _with_blocks(self, rows: slice | Tensor, columns: slice) -> Plain:
+        zero_points = None if self.zero_points is None else self.zero_points[..., rows, columns]
+        return self._replace(scales=self.scales[..., rows, columns], zero_points=zero_points)
 
     def _blocks(self, axis: str, start: int, stop: int, size: int, block: int) -> slice:
         if not block:
@@ -103,12 +116,29 @@ def _combine(join: Callable[[list[Tensor]], Tensor], parts: Sequence[Any]) -> An
     return join([part.view(torch.uint8) if part.itemsize == 1 else part for part in parts]).view(parts[0].dtype)
 
 
+def _made_alike(matrices: Sequence[Plain]) -> list[Plain]:
+    """The same values, with scales of one dtype, and with zero points and an order in all if any has them."""
+    differ = len({each.scales.dtype for each in matrices}) > 1
+    has_zero_points = any(each.zero_points is not None for each in matrices)
+    has_order = any(each.k_order is not None for each in matrices)
+
+    def completed(plain: Plain) -> Plain:
+        if has_zero_points and plain.zero_points is None:
+            plain = plain._replace(zero_points=torch.zeros_like(plain.scales, dtype=torch.int8))
+        if has_order and plain.k_order is None:
+            natural = torch.arange(plain.shape[-1], dtype=torch.int32, device=plain.data.device)
+            plain = plain._replace(k_order=natural.expand(*plain.shape[:-2], -1))
+        return plain._replace(scales=plain.scales.float()) if differ else plain
+
+    return [completed(matrix) for matrix in matrices]
+
+
 def stack_matrices(matrices: Sequence[Plain]) -> Plain:
     """Calibration misses the experts that no token reached, so a matrix with no input scale gets the largest."""
     if known := [matrix.input_scale for matrix in matrices if matrix.input_scale is not None]:
         largest = torch.stack(known).max()
         matrices = [each._replace(input_scale=largest) if each.input_scale is None else each for each in matrices]
-    formats, *parts = zip(*matrices, strict=True)
+    formats, *parts = zip(*_made_alike(matrices), strict=True)
     return Plain(formats[0], *(_combine(torch.stack, each) for each in parts))
 
 
@@ -120,13 +150,17 @@ def join_rows(top: Plain, *below: Plain) -> Plain | None:
     for other in below:
         if other.format != top.format or (other.bias is None) != (top.bias is None):
             return None
-        for name in ("global_scale", "input_scale", *(() if block_rows else ("scales",))):
+        for name in ("global_scale", "input_scale", "k_order", *(() if block_rows else ("scales",))):
             first, second = getattr(top, name), getattr(other, name)
             if first is not second and (first is None or second is None or not torch.equal(first, second)):
                 return None
 
+    alike = _made_alike(every)
+
     def joined(name: str, axis: int) -> Any:
-        return _combine(lambda parts: torch.cat(parts, axis), [getattr(each, name) for each in every])
+        return _combine(lambda parts: torch.cat(parts, axis), [getattr(each, name) for each in alike])
 
     scales = joined("scales", -2) if block_rows else top.scales
-    return top._replace(data=joined("data", -2), scales=scales, bias=joined("bias", -1))
+    return top._replace(
+        data=joined("data", -2), scales=scales, bias=joined("bias", -1), zero_points=joined("zero_points", -2)
+    )
