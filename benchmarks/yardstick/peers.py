@@ -25,7 +25,7 @@ HUMMING_WEIGHTS = {
 HUMMING_INPUTS = {None: {}, "fp8_row": {"dtype": "float8e4m3"}, "fp8_1x128": {"dtype": "float8e4m3", "group_size": 128}}
 
 
-def _humming(w: Weight, input_format: str | None, kind: str, rows: int) -> tuple[Any, dict[str, str]]:
+def humming_layer(w: Weight, input_format: str | None, kind: str, rows: int) -> tuple[Any, dict[str, str]]:
     """A layer, and the settings that name its default kernel for this many rows, so that it compiles no other."""
     from humming.config import GemmType
     from humming.layer import HummingLayer
@@ -43,12 +43,12 @@ def _humming(w: Weight, input_format: str | None, kind: str, rows: int) -> tuple
 
 
 def humming_linear(w: Weight, input_format: str | None, rows: int) -> Prepared:
-    layer, settings = _humming(w, input_format, "dense", rows)
+    layer, settings = humming_layer(w, input_format, "dense", rows)
     return lambda x, layer: layer(x, **settings), (layer,)
 
 
 def humming_grouped(w: Weight, m_indptr: torch.Tensor, rows: int) -> Prepared:
-    (layer, settings), offsets = _humming(w, None, "grouped_contiguous", rows), m_indptr.long()
+    (layer, settings), offsets = humming_layer(w, None, "grouped_contiguous", rows), m_indptr.long()
     return lambda x, layer: layer(x, expert_layout=offsets, valid_shape_m=rows, **settings), (layer,)
 
 

@@ -25,6 +25,7 @@ BASELINES = {
 }
 # By the start of a contestant's name. Any other peer is made of PyTorch's calls.
 LIBRARIES = {f"peer:{name.lower()}": name for name in ("cuBLASLt", "CUTLASS", "DeepGEMM", "Humming", "Marlin")}
+LIBRARIES |= {"peer:vllm": "vLLM's Triton", "peer:triton": "triton_kernels"}
 
 
 def draw(device: str, bars: dict[str, Ratios]) -> Figure:

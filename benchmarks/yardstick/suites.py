@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from . import corners, fp8, layers, microscaled, sixteen_bit
+from . import corners, fp8, layers, microscaled, mixtures, sixteen_bit
 from .problem import Problem
 
 Case = tuple[int | str, ...]
@@ -62,6 +62,14 @@ class Suite(NamedTuple):
 
 TALL_MNK = cross((1024, 2048, 4096, 8192), (64, 128, 192, 256), (512, 1024, 2048))
 
+
+def _experts(work: str, formats: tuple[str, str | None], activation: str, shapes: list[Case], *others: str) -> Suite:
+    """A shape is the experts, the choices of a token, its length and an expert's width."""
+    peers = ("humming", "humming-grouped", *others)
+    build = partial(mixtures.layer, formats, activation, peers)
+    return Suite(f"{work}, 1 to 8192 tokens", build, cross(shapes, [1, 16, 128, 1024, 8192]), peers)
+
+
 SUITES = {
     "layer-fp8-block": Suite(
         "a layer in block FP8 that quantises its input, M = 1 to 2048",
@@ -92,6 +100,19 @@ SUITES = {
         layers.experts,
         cross([32], [4, 32, 256], [5760, 2880], [2880]),
         ("humming",),
+    ),
+    "moe-fp8": _experts(
+        "a layer of block FP8 experts",
+        ("fp8_128x128", "fp8_1x128"),
+        "swiglu",
+        [(128, 8, 2048, 768), (256, 8, 7168, 256)],
+        "vllm-triton",
+    ),
+    "moe-mxfp4": _experts(
+        "gpt-oss's layer of MXFP4 experts", ("mxfp4", None), "swiglu_oss", [(32, 4, 2880, 2880)], "triton-kernels"
+    ),
+    "moe-w4a8": _experts(
+        "a layer of MXFP4 experts with FP8 inputs", ("mxfp4", "fp8_row"), "swiglu", [(256, 6, 4096, 512)]
     ),
     "w4a8": Suite(
         "FP8 inputs x MXFP4 weights, M = 16 to 4096",

@@ -22,6 +22,9 @@ TARGETS = {
     "weight-only-prefill": Target(BEST_PEER, 1.20, 1.00, 1.30),
     "experts-4bit": Target(BEST_PEER, 1.60, 1.15, 2.00),
     "w4a8": Target(BEST_PEER, 1.15, 0.90, 1.45),
+    "moe-fp8": Target(BEST_PEER, 1.18, 1.00, 1.45),
+    "moe-mxfp4": Target(BEST_PEER, 1.25, 1.00, 1.70),
+    "moe-w4a8": Target(BEST_PEER, 1.25, 1.00, 1.80),
     # No slow corners.
     "any-pair": Target(PREDECODED, 1.20, 0.80, 1.50),
     "epilogue": Target(PLAIN, 0.92, 0.75, 0.99),

@@ -61,6 +61,19 @@ def test_rates_count_the_whole_problem(tmp_path, flags, flops, size):
     assert float(row["tb_per_sec"]) * per_rate == pytest.approx(size, rel=1e-5)
 
 
+def test_a_layer_of_experts_runs_beside_its_baseline(tmp_path, device):
+    formats = ["nvfp4", "mxfp4 --input_dtype fp8_e4m3", "fp8_128x128 --input_dtype fp8_e4m3", "fp8_row --skew 900"]
+    lines = "\n".join(f"-R moe --weight_format {each}" for each in formats)
+    run, rows = run_list(tmp_path, lines, "--m 40 --n 128 --k 256 --group_size 6 --top_k 2 --refcheck", device=device)
+    assert run.status == 0, run.text
+    assert run.text.count("refcheck passed") == len(rows) == 8
+    assert [(row["backend"], row["top_k"]) for row in rows[:2]] == [("scalemm", "2"), ("scalemm-bf16", "2")]
+    assert float(rows[0]["tflops"]) * 1e9 * float(rows[0]["median_time"]) == pytest.approx(6 * 80 * 128 * 256, rel=1e-5)
+    busiest = [int(count) for count in re.findall(r"and at most (\d+)", run.text)]
+    assert busiest[0] < busiest[-1]
+    assert "--top_k is 2 but must be at most --group_size (1)" in bench("-R moe --m 1 --n 8 --k 32 --top_k 2").text
+
+
 def faulty(flags, index, bits):
     return bench(
         flags, program="scalemm-bench-faulty", environment={"FAULT_INDEX": str(index), "FAULT_BITS": hex(bits)}

@@ -1,4 +1,4 @@
-add_custom_target(c_tests DEPENDS example-gemm)
+add_custom_target(c_tests DEPENDS example-gemm example-moe)
 
 file(GLOB sources CONFIGURE_DEPENDS test_*.c)
 foreach(source IN LISTS sources)

@@ -13,10 +13,11 @@ from support.case import K_GROUPINGS
 from support.families import EPILOGUES, FAMILIES, case_of
 from support.groups import grouped
 from support.kernels import KERNELS
+from support.layers import LayerCase
 from support.quantizing import Layout
 from support.schemes import SCHEMES, random_layout
 
-from sanitizer.recording import Product, repacking, round_trip
+from sanitizer.recording import Experts, Product, repacking, round_trip
 
 # More steps along K than any kernel has stages, over the tiles that one block takes in turn.
 STEPS = 7
@@ -79,13 +80,26 @@ def of_layouts(device):
     return calls
 
 
+def of_experts(device):
+    cases = [
+        LayerCase(2, block=(1, 128)),
+        LayerCase(40, block=(1, 0), has_map=True, weights_on_input=True),
+        LayerCase(9, hidden=131, width=75, has_up=True),
+        LayerCase(70, top_k=31, experts=40, hidden=144, width=32, block=(1, 0), sm_limit=1),
+        LayerCase(20, block=(0, 0), slice_tokens=8),
+        LayerCase(5, hidden=133, type=Type.F16, block=(1, 128), has_up=True),
+        LayerCase(5, type=Type.F32, block=(1, 0), has_up=True),
+    ]
+    return [Experts(case, device) for case in cases]
+
+
 def for_every_tool(device, prefix=""):
     """With a `prefix`, only the lists of the product kernels whose names start so."""
     lists = [of_kernel(kernel) for kernel in KERNELS if kernel.device == device and kernel.name.startswith(prefix)]
     if not prefix:
         lists += [of_groupings(device, kernel) for kernel in ([None, "portable"] if device == "cuda" else [None])]
         lists += [of_quantisers(device, real_type) for real_type in (Type.BF16, Type.F16, Type.F32)]
-        lists += [of_prepasses(device), of_layouts(device)]
+        lists += [of_prepasses(device), of_layouts(device), of_experts(device)]
     return [calls for calls in lists if calls]
 
 

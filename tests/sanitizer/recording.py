@@ -6,6 +6,7 @@ import torch
 from support import binding, quantizing
 from support.binding import OperandArgs, Type
 from support.formats import decode
+from support.layers import Layer
 from support.problem import Problem
 from support.schemes import given_scales, random_codes
 
@@ -37,6 +38,23 @@ class Product:
                 ctypes.memmove(array.address, contents, array.bytes)
             self._problem.check()
             self._passed = outputs
+
+
+class Experts:
+    """Checked against the result that the CPU gives."""
+
+    kernel = None
+
+    def __init__(self, case, device):
+        self._layer = layer = Layer(case, "cpu")
+        self._workspace = workspace = layer.workspace_for(device)  # Kept, so that no other buffer gets its address.
+        buffers = [_buffer(layer.d, is_output=True), *map(_buffer, layer.inputs)]
+        buffers.append(Buffer(workspace.data_ptr(), workspace.nbytes, None))
+        self.call = Call(f"smm_moe {case}", "smm_moe", layer.desc, None, layer.args(workspace), buffers)
+        self._expected = layer.run()
+
+    def check(self, outputs):
+        self._layer.assert_near(*outputs, self._expected)
 
 
 class _Conversion:

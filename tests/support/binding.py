@@ -4,6 +4,7 @@ The library is taken from $SCALEMM_LIBRARY_DIR, or else from build/. The structs
 take a tensor's address as a plain number and keep a string alive.
 """
 
+import contextlib
 import ctypes
 import enum
 import functools
@@ -87,6 +88,8 @@ Broadcast = _struct("smm_broadcast")
 GemmDesc = _struct("smm_gemm_desc")
 OperandArgs = _struct("smm_operand_args")
 GemmArgs = _struct("smm_gemm_args")
+MoeDesc = _struct("smm_moe_desc")
+MoeArgs = _struct("smm_moe_args")
 PlanInfo = _struct("smm_plan_info")
 KernelInfo = _struct("smm_kernel_info")
 QuantizeDesc = _struct("smm_quantize_desc")
@@ -167,3 +170,27 @@ class Plan:
     @property
     def kernel_info(self):
         return next(info for info in kernel_table() if info.name == self.info.kernel)
+
+
+def _linked(contents, layer_struct, product_struct):
+    """The bytes of a layer's struct, then those of gate_up, down and any up, as one block whose pointers join them."""
+    block = ctypes.create_string_buffer(contents, len(contents))
+    starts = range(ctypes.sizeof(layer_struct), len(contents), ctypes.sizeof(product_struct))
+    for name, start in zip(("gate_up", "down", "up"), starts, strict=False):
+        setattr(layer_struct.from_buffer(block), name, ctypes.addressof(block) + start)
+    return block
+
+
+@contextlib.contextmanager
+def layer_plan(desc, device):
+    plan = c_void_p()
+    raise_for(library().smm_moe_plan_create(_linked(desc, MoeDesc, GemmDesc), byref(device), byref(plan)))
+    try:
+        yield plan
+    finally:
+        library().smm_plan_destroy(plan)
+
+
+def run_layer(desc, device, args):
+    with layer_plan(desc, device) as plan:
+        raise_for(library().smm_moe(plan, _linked(args, MoeArgs, GemmArgs), None))

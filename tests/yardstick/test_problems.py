@@ -28,6 +28,7 @@ SMALL_CASES = {
     "weight-only-prefill": ("mxfp4", 130, 128, 256),
     "experts-4bit": (4, 8, 128, 288),
     **{f"masked-{name}": (2, 128, 16, 128, 256) for name in ("nvfp4", "mxfp4", "mxfp8")},
+    **{f"moe-{name}": (4, 2, 256, 128, 5) for name in ("fp8", "mxfp4", "w4a8")},
     "gelu": (64, 128, 512),
     "unaligned-bf16": (65, 253, 128),
     "unaligned-fp8": (65, 253, 128),

@@ -1,6 +1,6 @@
 add_library(bench_objects OBJECT
-    backend.c case.c info.c inputs.c main.c messages.c numbers.c options.c output_file.c place.c problem.c
-    refcheck.c results.c suites.c testlist.c timing.c)
+    backend.c case.c info.c inputs.c main.c messages.c moe.c numbers.c options.c output_file.c place.c
+    problem.c refcheck.c results.c suites.c testlist.c timing.c)
 if(SKBUILD)
     # Shared with the Python binding, so that a wheel holds the kernels once.
     target_link_libraries(bench_objects PUBLIC scalemm::scalemm m)

@@ -27,6 +27,17 @@ static bool explain(const contestant *self) {
     return true;
 }
 
+bool adopt_plan(contestant *self, smm_plan *plan, const options *given) {
+    smm_plan_info info = {.size = sizeof info};
+    bool good = library_ok(smm_plan_query(plan, &info));
+    self->state = plan;
+    self->workspace_bytes = info.workspace_bytes;
+    if (good && given->verbose) {
+        say("INFO", "%s runs kernel %s", self->label, info.kernel);
+    }
+    return good && (!given->explain || explain(self));
+}
+
 static bool library_plan(contestant *self, const options *given) {
     smm_gemm_desc desc = gemm_desc(&self->task);
     if (self->id == BACKEND_SCALEMM) {
@@ -39,15 +50,8 @@ static bool library_plan(contestant *self, const options *given) {
         return FAIL("it needs a GPU");
     }
     smm_plan *plan = NULL;
-    smm_plan_info info = {.size = sizeof info};
-    bool good = self->where && library_ok(smm_plan_create(&desc, &self->where->device, &plan)) &&
-                library_ok(smm_plan_query(plan, &info));
-    self->state = plan;
-    self->workspace_bytes = info.workspace_bytes;
-    if (good && given->verbose) {
-        say("INFO", "%s runs kernel %s", self->label, info.kernel);
-    }
-    return good && (!given->explain || explain(self));
+    return self->where && library_ok(smm_plan_create(&desc, &self->where->device, &plan)) &&
+           adopt_plan(self, plan, given);
 }
 
 static smm_operand_args operand_args(const operand *which, const operand_layout *layout, const char *inputs) {

@@ -42,6 +42,9 @@ extern const backend library_backend;
 extern const backend cublas_backend;
 extern const backend cudnn_backend;
 
+/// Makes a plan of the library's the contestant's `state`, and says as much of it as was asked.
+bool adopt_plan(contestant *self, smm_plan *plan, const options *given);
+
 /// NULL, with a failure(), for one that this build lacks.
 const backend *find_backend(enum backend_id id);
 

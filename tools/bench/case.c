@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "messages.h"
+#include "moe.h"
 #include "numbers.h"
 #include "refcheck.h"
 
@@ -95,6 +96,17 @@ static size_t contestant_bytes(const contestant *self) {
     return (size_t)self->copies * self->layout.bytes + output_bytes(&self->task) + self->workspace_bytes;
 }
 
+bool fits_in_memory(const place *where, double bytes) {
+    double available = where->free_bytes();
+    return bytes <= available || FAIL("the problem needs %.1f GiB of %s memory, but %.1f GiB is free", bytes / 0x1p30,
+                                      is_gpu(where) ? "GPU" : "host", available / 0x1p30);
+}
+
+bool may_be_timed(const options *given, const outcome *out) {
+    return !out->mismatched || given->allow_output_mismatch ||
+           FAIL("a result is wrong, and was not timed; --allow_output_mismatch times it anyway");
+}
+
 static bool check_memory(const contest *all, const place *where) {
     double held = 0;
     double scratch = 0;
@@ -104,10 +116,7 @@ static bool check_memory(const contest *all, const place *where) {
             scratch = (double)each->layout.scratch_bytes > scratch ? (double)each->layout.scratch_bytes : scratch;
         }
     }
-    double available = where->free_bytes();
-    return held + scratch <= available ||
-           FAIL("the problem needs %.1f GiB of %s memory, but %.1f GiB is free", (held + scratch) / 0x1p30,
-                is_gpu(where) ? "GPU" : "host", available / 0x1p30);
+    return fits_in_memory(where, held + scratch);
 }
 
 static bool make_buffers(contestant *self, const sources *values) {
@@ -179,8 +188,7 @@ static bool compete(contest *all, output_file *results, outcome *out) {
         out->median_ms[field[i]->id] = times[i].median_ms;
         good = report(results, all->given, &out->task, field[i]->label, times[i]);
     }
-    return good && (!out->mismatched || all->given->allow_output_mismatch ||
-                    FAIL("a result is wrong, and was not timed; --allow_output_mismatch times it anyway"));
+    return good && may_be_timed(all->given, out);
 }
 
 bool run_case(const options *given, output_file *results, outcome *out) {
@@ -193,6 +201,9 @@ bool run_case(const options *given, output_file *results, outcome *out) {
         return false;
     }
     announce(given, &out->task);
+    if (out->task.top_k) {
+        return run_moe(given, results, out);
+    }
     contest all = {.given = given};
     bool good = enter(&all, out->where, &out->task) && prepare(&all) && compete(&all, results, out);
     for (contestant *each = all.entries; each < all.entries + all.count; each++) {

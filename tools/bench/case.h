@@ -14,6 +14,10 @@ typedef struct outcome {
 /// Fails if scalemm cannot do the case, or any back end that took it on breaks or, unless that is allowed, is wrong.
 bool run_case(const options *given, output_file *results, outcome *out);
 
+/// Each of these fails with the reason if its answer is no.
+bool fits_in_memory(const place *where, double bytes);
+bool may_be_timed(const options *given, const outcome *out);
+
 /// Prints failure() for a case, after the words that name it.
 void say_case_failed(const char *name);
 

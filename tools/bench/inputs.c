@@ -8,18 +8,11 @@
 
 // ---- Values ----
 
-static double random_fraction(uint64_t *state) {
-    return (double)(next_random(state) >> 11) * 0x1p-53;
-}
-
 static void draw_cycle(const operand *which, cycle *out) {
     uint64_t state = which->seed;
     double amax = 0;
     for (int i = 0; i < CYCLE_LENGTH; i++) {
-        double value = random_fraction(&state);
-        if (which->deviation > 0) {  // Box and Muller's transform.
-            value = which->deviation * sqrt(-2 * log(1 - value)) * cos(2 * M_PI * random_fraction(&state));
-        }
+        double value = which->deviation > 0 ? which->deviation * random_normal(&state) : random_fraction(&state);
         out->codes[i] = encode_16_bits(which->source.type, value);
         amax = fmax(amax, fabs(value));
     }
@@ -45,7 +38,7 @@ int64_t cycle_position(const operand *which, int64_t group, int64_t row) {
 
 // ---- Layout ----
 
-static size_t reserve(size_t *end, size_t bytes) {
+size_t reserve_bytes(size_t *end, size_t bytes) {
     size_t start = *end;
     *end += (size_t)round_up((int64_t)bytes, BUFFER_ALIGNMENT);
     return start;
@@ -58,9 +51,9 @@ typedef struct scratch_layout {
 
 static scratch_layout lay_out_scratch(const problem *task, const operand *which) {
     scratch_layout layout = {.source_bytes = type_bytes(which->source.type, which->rows * task->k + CYCLE_LENGTH)};
-    reserve(&layout.bytes, layout.source_bytes);
+    reserve_bytes(&layout.bytes, layout.source_bytes);
     layout.elements =
-        reserve(&layout.bytes, which->expanded ? type_bytes(which->format.type, which->format.group_stride) : 0);
+        reserve_bytes(&layout.bytes, which->expanded ? type_bytes(which->format.type, which->format.group_stride) : 0);
     return layout;
 }
 
@@ -68,9 +61,9 @@ static operand_layout lay_out_operand(const problem *task, const operand *which,
     operand_layout layout = {.group_bytes = which->expanded
                                                 ? type_bytes(SMM_TYPE_BF16, which->rows * task->k)
                                                 : type_bytes(which->format.type, which->format.group_stride)};
-    layout.data = reserve(&all->bytes, (size_t)task->groups * layout.group_bytes);
-    layout.scales = reserve(&all->bytes, type_bytes(which->format.scales.type, which->scale_count));
-    layout.global_scale = reserve(&all->bytes, sizeof(float));
+    layout.data = reserve_bytes(&all->bytes, (size_t)task->groups * layout.group_bytes);
+    layout.scales = reserve_bytes(&all->bytes, type_bytes(which->format.scales.type, which->scale_count));
+    layout.global_scale = reserve_bytes(&all->bytes, sizeof(float));
     size_t scratch = lay_out_scratch(task, which).bytes;
     all->scratch_bytes = scratch > all->scratch_bytes ? scratch : all->scratch_bytes;
     return layout;
@@ -80,9 +73,9 @@ input_layout lay_out_inputs(const problem *task) {
     input_layout layout = {0};
     layout.a = lay_out_operand(task, &task->a, &layout);
     layout.b = lay_out_operand(task, &task->b, &layout);
-    layout.counts = reserve(&layout.bytes, (size_t)(task->groups + 1) * sizeof(int32_t));
-    layout.alpha = reserve(&layout.bytes, sizeof(float));
-    layout.bias = reserve(&layout.bytes, type_bytes(SMM_TYPE_BF16, task->has_bias ? task->n : 0));
+    layout.counts = reserve_bytes(&layout.bytes, (size_t)(task->groups + 1) * sizeof(int32_t));
+    layout.alpha = reserve_bytes(&layout.bytes, sizeof(float));
+    layout.bias = reserve_bytes(&layout.bytes, type_bytes(SMM_TYPE_BF16, task->has_bias ? task->n : 0));
     return layout;
 }
 

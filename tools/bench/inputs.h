@@ -39,6 +39,9 @@ typedef struct input_layout {
     size_t scratch_bytes;  ///< What make_inputs() needs besides, while it runs.
 } input_layout;
 
+/// Takes `bytes` at the `end` of a block, which stays aligned, and returns their offset.
+size_t reserve_bytes(size_t *end, size_t bytes);
+
 input_layout lay_out_inputs(const problem *task);
 
 bool make_inputs(const place *where, const problem *task, const sources *values, char *inputs);

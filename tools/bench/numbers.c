@@ -86,3 +86,13 @@ uint64_t next_random(uint64_t *state) {
     mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EBU;
     return mixed ^ (mixed >> 31);
 }
+
+double random_fraction(uint64_t *state) {
+    return (double)(next_random(state) >> 11) * 0x1p-53;
+}
+
+// Box and Muller's transform.
+double random_normal(uint64_t *state) {
+    double radius = sqrt(-2 * log(1 - random_fraction(state)));
+    return radius * cos(2 * M_PI * random_fraction(state));
+}

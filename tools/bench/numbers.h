@@ -27,6 +27,10 @@ uint16_t encode_16_bits(smm_type type, double value);
 /// The next value of the SplitMix64 sequence.
 uint64_t next_random(uint64_t *state);
 
+/// Uniform in [0, 1).
+double random_fraction(uint64_t *state);
+double random_normal(uint64_t *state);
+
 static inline int64_t divide_up(int64_t value, int64_t step) {
     return (value + step - 1) / step;
 }

@@ -8,11 +8,12 @@
 #include <string.h>
 
 #include "messages.h"
+#include "scalemm.h"
 
 // clang-format off
 const char *const routine_names[] = {
     "", "gemm_fp8_nt_groupwise", "group_gemm_fp8_nt_groupwise", "bmm_fp8", "mm_fp4", "grouped_gemm_nt_masked",
-    "mm_mxfp8", "mm_bf16", "matmul_gelu", "matmul_fp8", "weight_only", NULL};
+    "mm_mxfp8", "mm_bf16", "matmul_gelu", "matmul_fp8", "weight_only", "moe", NULL};
 const char *const backend_names[] = {
     "", "scalemm", "portable", "cpu", "cublas", "cudnn", "cublaslt", "cutlass", "trtllm", "trtllm_low_latency", "tgv",
     "cute-dsl", "cutile", "b12x", "tinygemm", "auto", NULL};
@@ -31,8 +32,9 @@ typedef enum flag_kind { SWITCH, COUNTED, NUMBER, CHOICE, CHOICES, TEXT } flag_k
 #define WHOLE_RUN BIT(16)
 #define GROUPWISE (BIT(ROUTINE_GROUPWISE) | BIT(ROUTINE_GROUP_GROUPWISE))
 #define FOUR_BIT (BIT(ROUTINE_MM_FP4) | BIT(ROUTINE_MASKED))
+#define QUANTIZED_B (BIT(ROUTINE_WEIGHT_ONLY) | BIT(ROUTINE_MOE))
 #define TYPED_A (ANY_ROUTINE & ~BIT(ROUTINE_MM_FP4))
-#define TYPED_B (TYPED_A & ~BIT(ROUTINE_WEIGHT_ONLY))
+#define TYPED_B (TYPED_A & ~QUANTIZED_B)
 
 typedef struct flag {
     const char *name;
@@ -57,13 +59,17 @@ static const flag flags[] = {
     FLAG(n, NUMBER, ANY_ROUTINE, "columns of the result", SIZE),
     FLAG(k, NUMBER, ANY_ROUTINE, "length of each sum", SIZE),
     FLAG(batch_size, NUMBER, BIT(ROUTINE_BMM_FP8), "matrices in a batch (1)", SIZE),
-    FLAG(group_size, NUMBER, BIT(ROUTINE_GROUP_GROUPWISE) | BIT(ROUTINE_MASKED), "number of groups (1)", SIZE),
+    FLAG(group_size, NUMBER, BIT(ROUTINE_GROUP_GROUPWISE) | BIT(ROUTINE_MASKED) | BIT(ROUTINE_MOE),
+         "number of groups or experts (1)", SIZE),
     FLAG(masked_m, NUMBER, BIT(ROUTINE_MASKED), "rows in use in each masked group (all)", SIZE),
+    FLAG(top_k, NUMBER, BIT(ROUTINE_MOE), "experts that each token takes (1)", .least = 1, .most = SMM_MOE_MAX_TOP_K),
+    FLAG(skew, NUMBER, BIT(ROUTINE_MOE), "how much the router favours some experts, in percent (30)", .most = 1000,
+         VARIANT),
     FLAG(tile_size, NUMBER, GROUPWISE, "side of a scale block, a multiple of 16 (128)", SIZE),
     FLAG(input_dtype, CHOICE, TYPED_A, "type of A (the routine's own)", .choices = dtype_names),
     FLAG(mat2_dtype, CHOICE, TYPED_B, "type of B (the routine's own)", .choices = dtype_names),
     FLAG(out_dtype, CHOICE, ANY_ROUTINE, "type of the result (bfloat16, or a 16-bit A's)", .choices = dtype_names),
-    FLAG(weight_format, CHOICE, BIT(ROUTINE_WEIGHT_ONLY), "format of B in weight_only (nvfp4)", .choices = weight_names,
+    FLAG(weight_format, CHOICE, QUANTIZED_B, "format of B in weight_only and moe (nvfp4)", .choices = weight_names,
          VARIANT),
     FLAG(scale_major_mode, CHOICE, GROUPWISE, "the scales' contiguous axis (MN)", .choices = scale_major_names),
     FLAG(use_128x4_sf_layout, SWITCH, FOUR_BIT | BIT(ROUTINE_MM_MXFP8), "tile A's scales 128x4 in mm_fp4, not 8x4"),
@@ -106,6 +112,8 @@ options default_options(void) {
     return (options){.batch_size = 1,
                      .group_size = 1,
                      .tile_size = 128,
+                     .top_k = 1,
+                     .skew = 30,
                      .weight_format = WEIGHT_NVFP4,
                      .scale_major_mode = MAJOR_MN,
                      .device = DEVICE_AUTO,

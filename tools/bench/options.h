@@ -17,6 +17,7 @@ enum routine {
     ROUTINE_MATMUL_GELU,
     ROUTINE_MATMUL_FP8,
     ROUTINE_WEIGHT_ONLY,
+    ROUTINE_MOE,
 };
 /// Those after cuDNN are FlashInfer's own. They are accepted, and never run.
 enum backend_id { BACKEND_SCALEMM = 1, BACKEND_PORTABLE, BACKEND_CPU, BACKEND_CUBLAS, BACKEND_CUDNN, BACKEND_CUBLASLT };
@@ -33,7 +34,7 @@ extern const char *const routine_names[], *const backend_names[], *const dtype_n
 
 /// A field for each flag. Switches are 0 or 1; a choice or size that has no default is 0 until it is given.
 typedef struct options {
-    int64_t routine, m, n, k, batch_size, group_size, masked_m, tile_size;
+    int64_t routine, m, n, k, batch_size, group_size, masked_m, tile_size, top_k, skew;
     int64_t input_dtype, mat2_dtype, out_dtype, weight_format, scale_major_mode;
     int64_t use_128x4_sf_layout, use_nvfp4, use_mxfp4, bias, row_major_b, uniform;
     int64_t backends;  ///< BIT(backend_id) for each.

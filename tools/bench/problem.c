@@ -121,6 +121,18 @@ static void store_weight_only(const options *given, problem *task, operand *whic
     }
 }
 
+static void store_for_experts(const options *given, problem *task, operand *which, smm_type type) {
+    store_weight_only(given, task, which, SMM_TYPE_BF16);
+    if (which == &task->b) {
+        which->deviation /= sqrt((double)task->k);
+    } else if (type == SMM_TYPE_E4M3) {
+        which->format.cast_type = type;
+        which->format.cast_rule = SMM_SCALE_AMAX;
+        which->format.scales = (smm_scales){SMM_TYPE_F32, .block_rows = 1,
+                                            .block_k = given->weight_format == WEIGHT_FP8_128X128 ? 128 : 0};
+    }
+}
+
 static const routine_traits routines[] = {
     [ROUTINE_GROUPWISE] = {SMM_GROUPING_DENSE, DTYPE_E4M3, FP8_TYPES, store_groupwise},
     [ROUTINE_GROUP_GROUPWISE] = {SMM_GROUPING_OFFSETS, DTYPE_E4M3, FP8_TYPES, store_groupwise},
@@ -132,6 +144,7 @@ static const routine_traits routines[] = {
     [ROUTINE_MATMUL_GELU] = {SMM_GROUPING_DENSE, DTYPE_F16, HALF_TYPES, store_16_bits},
     [ROUTINE_MATMUL_FP8] = {SMM_GROUPING_DENSE, DTYPE_BF16, HALF_TYPES, store_for_cast},
     [ROUTINE_WEIGHT_ONLY] = {SMM_GROUPING_DENSE, DTYPE_BF16, HALF_TYPES, store_weight_only},
+    [ROUTINE_MOE] = {SMM_GROUPING_OFFSETS, DTYPE_BF16, BIT(DTYPE_BF16) | BIT(DTYPE_E4M3), store_for_experts},
 };
 
 static bool choose_type(const options *given, const char *flag, int64_t dtype, int64_t allowed, smm_type *type) {
@@ -163,6 +176,9 @@ static bool check_rules(const options *given, const problem *task) {
     if (routines[given->routine].store == store_groupwise && given->tile_size % 16) {
         return FAIL("--tile_size is %" PRId64 " but must be a multiple of 16", given->tile_size);
     }
+    if (task->top_k > task->groups) {
+        return FAIL("--top_k is %" PRId64 " but must be at most --group_size (%" PRId64 ")", task->top_k, task->groups);
+    }
     if (task->used_rows > task->m) {
         return FAIL("--masked_m is %" PRId64 " but must be at most --m (%" PRId64 ")", task->used_rows, task->m);
     }
@@ -190,6 +206,7 @@ bool describe_problem(const options *given, problem *out) {
                   .n = given->n,
                   .k = given->k,
                   .groups = traits->grouping == SMM_GROUPING_DENSE ? 1 : groups,
+                  .top_k = given->routine == ROUTINE_MOE ? given->top_k : 0,
                   .grouping = traits->grouping,
                   .a = drawn_operand(given, given->m, 0),
                   .b = drawn_operand(given, given->n, 1),
@@ -198,9 +215,9 @@ bool describe_problem(const options *given, problem *out) {
 
     // In the 16-bit routines, A's type is the default for B and the result.
     int64_t a_dtype = given->input_dtype ? given->input_dtype : traits->usual_input;
-    bool follows_a = (BIT(traits->usual_input) & HALF_TYPES) != 0;
+    bool follows_a = !out->top_k && (BIT(traits->usual_input) & HALF_TYPES) != 0;
     int64_t b_dtype = follows_a ? a_dtype : traits->usual_input;
-    b_dtype = given->mat2_dtype && given->routine != ROUTINE_WEIGHT_ONLY ? given->mat2_dtype : b_dtype;
+    b_dtype = given->mat2_dtype && given->routine != ROUTINE_WEIGHT_ONLY && !out->top_k ? given->mat2_dtype : b_dtype;
     int64_t out_dtype = follows_a ? a_dtype : DTYPE_BF16;
     smm_type a_type = SMM_TYPE_NONE;
     smm_type b_type = SMM_TYPE_NONE;
@@ -251,10 +268,19 @@ smm_type multiplied_type(const operand *which) {
 }
 
 double problem_flops(const problem *task) {
+    if (task->top_k) {
+        return 6 * (double)(task->m * task->top_k) * (double)task->n * (double)task->k;
+    }
     return 2 * (double)task->groups * (double)task->used_rows * (double)task->n * (double)task->k;
 }
 
 double problem_bytes(const problem *task) {
+    if (task->top_k) {
+        size_t tokens =
+            type_bytes(task->a.format.type, task->m * task->k) + type_bytes(task->out_type, task->m * task->k);
+        return (double)tokens +
+               3 * (double)task->used_experts * (double)type_bytes(task->b.format.type, task->n * task->k);
+    }
     int64_t rows = task->used_rows;
     size_t bytes = type_bytes(task->a.format.type, rows * task->k) +
                    type_bytes(task->b.format.type, task->n * task->k) + type_bytes(task->out_type, rows * task->n);

@@ -23,6 +23,9 @@ typedef struct problem {
     int64_t m;  ///< Rows of each group.
     int64_t used_rows;
     int64_t n, k, groups;
+    /// Not 0 for a layer of `groups` experts of width n, which takes m tokens of length k.
+    int64_t top_k;
+    int64_t used_experts;  ///< Those that get a token, once the routes are drawn.
     smm_grouping grouping;
     operand a, b;
     smm_type out_type;

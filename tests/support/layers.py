@@ -1,0 +1,103 @@
+"""A small layer of experts for smm_moe, with routes that name no expert among the others."""
+
+import ctypes
+from dataclasses import dataclass
+
+import torch
+
+from support import binding
+from support.binding import Activation, ScaleRule, Type
+
+_DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class LayerCase:
+    tokens: int
+    top_k: int = 3
+    experts: int = 5
+    hidden: int = 272
+    width: int = 144
+    type: Type = Type.BF16
+    block: tuple[int, int] | None = None
+    """The rows and K of a scale, where the layer casts its inputs to FP8."""
+    has_up: bool = False
+    has_map: bool = False
+    weights_on_input: bool = False
+    slice_tokens: int = 0
+    sm_limit: int = 0
+
+
+class Layer:
+    """Its weights are FP8 where its inputs are cast, and otherwise 16-bit."""
+
+    def __init__(self, case, device):
+        self.case, self.inputs, self._device = case, [], device
+        self._generator = torch.Generator().manual_seed(case.tokens)
+        a = binding.Operand(type=case.type)
+        if case.block:
+            a.cast_type, a.cast_rule = Type.E4M3, ScaleRule.AMAX
+            a.scales = binding.Scales(type=Type.F32, block_rows=case.block[0], block_k=case.block[1])
+        rows = case.width if case.has_up else 2 * case.width
+        first, up, down = (self._product(*nk) for nk in ((rows, case.hidden),) * 2 + ((case.hidden, case.width),))
+        first[0].a, first[0].activation, down[0].a, down[0].d.type = a, Activation.SWIGLU, a, case.type
+        first[1].a.data = self._hold(self._normal(case.tokens, case.hidden).to(_DTYPES[case.type]))
+        self.d = torch.zeros(case.tokens, case.hidden, dtype=_DTYPES[case.type], device=device)
+        down[1].d = self.d.data_ptr()
+
+        named = 2 * case.experts if case.has_map else case.experts
+        desc = binding.MoeDesc(
+            top_k=case.top_k,
+            mapped_experts=named * case.has_map,
+            ids_are_64_bit=case.has_map,
+            weights_on_input=case.weights_on_input,
+            slice_tokens=case.slice_tokens,
+        )
+        ids = torch.randint(-1, named + 1, (case.tokens, case.top_k), generator=self._generator)
+        args = binding.MoeArgs(
+            ids=self._hold(ids if case.has_map else ids.int()),
+            weights=self._hold(self._normal(case.tokens, case.top_k).sigmoid()),
+            expert_map=self._hold(torch.arange(named - 2, -2, -1, dtype=torch.int32)),
+        )
+        products = [first, down, up] if case.has_up else [first, down]
+        self.desc = b"".join(map(bytes, [desc, *(each[0] for each in products)]))
+        self._args = [args, *(each[1] for each in products)]
+
+    def _normal(self, *shape):
+        return torch.randn(shape, generator=self._generator)
+
+    def _hold(self, tensor):
+        self.inputs.append(tensor.to(self._device))
+        return self.inputs[-1].data_ptr()
+
+    def _product(self, n, k):
+        case, values = self.case, self._normal(self.case.experts, n, k) * k**-0.5
+        b, dtype = (Type.E4M3, torch.float8_e4m3fn) if case.block else (case.type, _DTYPES[case.type])
+        desc = binding.GemmDesc(m=case.tokens, n=n, k=k, groups=case.experts, sm_limit=case.sm_limit)
+        desc.b.type = b
+        return desc, binding.GemmArgs(b=binding.OperandArgs(data=self._hold(values.to(dtype))))
+
+    def workspace_for(self, device):
+        """An uninitialised workspace, beside the other buffers, of the size that a plan for `device` needs."""
+        with binding.layer_plan(self.desc, binding.query_device(device)) as plan:
+            size = binding.library().smm_plan_workspace_bytes(plan)
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def args(self, workspace):
+        self._args[0].workspace, self._args[0].workspace_bytes = workspace.data_ptr(), workspace.nbytes
+        return b"".join(map(bytes, self._args))
+
+    def run(self):
+        workspace = self.workspace_for(self._device).fill_(0xFF)
+        binding.run_layer(self.desc, binding.query_device(self._device), self.args(workspace))
+        return self.d.cpu().clone()
+
+    def assert_near(self, contents, expected):
+        """Devices differ in their last bits, and so now and then by a step of FP8 in a hidden value."""
+        found = torch.frombuffer(bytearray(contents), dtype=expected.dtype).view_as(expected).double()
+        step = 2**-3 if self.case.block else 2**-6
+        assert ((found - expected).norm(dim=-1) <= step * expected.double().norm(dim=-1)).all(), self.case
+
+
+def contents_of(tensor):
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
