@@ -3,7 +3,7 @@
 import pytest
 from support.binding import Grouping, ScaleRule, Type
 from support.case import Case
-from support.families import BF16, F16, FP8_ROW, FP8_TENSOR, MXFP4, MXFP8, NVFP4, cast_to
+from support.families import BF16, F16, FP8_ROW, FP8_TENSOR, INT4_AWQ, INT8_ROW, MXFP4, MXFP8, NVFP4, cast_to
 from support.groups import grouped
 from support.problem import check_all
 
@@ -19,6 +19,10 @@ PAIRS = {
     "cast_mxfp4": (cast_to(MXFP4, ScaleRule.POW2), MXFP4),
     "cast_nvfp4": (cast_to(NVFP4), NVFP4),
     "cast_mxfp8_by_bf16": (cast_to(MXFP8), BF16),
+    "int8_row_by_f16": (INT8_ROW, F16),
+    "int8_row_by_int4_awq": (INT8_ROW, INT4_AWQ.but(block_k=32)),
+    "int8_row_by_int8_with_zero_points": (INT8_ROW, INT8_ROW.but(zero_points="packed")),
+    "mxfp8_by_odd_int4": (MXFP8, INT4_AWQ.but(layout="odd")),
 }
 
 
