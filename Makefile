@@ -3,6 +3,7 @@
 #   make        the libraries, scalemm-bench and the Python binding, in build/
 #   make run    a checked, timed FP8 GEMM, on the GPU if there is one; it builds only what this machine can run
 #   make test   the C and Python tests
+#   make test-engines  the tests in real releases of vLLM, which it installs; ENGINE_TESTS=all runs every case in each
 #   make lint   formatting, static analysis and types; `make format` rewrites the formatting
 #
 # CMAKE_ARGS and PYTEST_ARGS are passed on, as in `make test CMAKE_ARGS=-DSCALEMM_CUDA=OFF PYTEST_ARGS="-k nvfp4"`.
@@ -37,7 +38,7 @@ RUN_BUILD := $(BUILD)/sm_$(CARD)
 RUN_ARGS := -DSCALEMM_PORTABLE_ARCHS=$(CARD) $(if $(filter 90,$(CARD)),,-DSCALEMM_KERNELS='^(device|convert|portable|stream)/')
 endif
 
-.PHONY: all run test lint format clean
+.PHONY: all run test test-engines lint format clean
 
 all: $(TOOLS) $(VENV)/build.installed
 	$(CONFIGURE) -B $(BUILD) $(CMAKE_ARGS)
@@ -51,6 +52,19 @@ run: $(TOOLS)
 test: all $(VENV)/test.installed
 	$(TOOL_PATH) ctest --test-dir $(BUILD) --output-on-failure
 	SCALEMM_LIBRARY_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Each release of vLLM pins its own PyTorch, and so has its own environment. The two run side by side.
+test-engines: all $(BIN)/uv
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-vllm-oldest test-vllm-latest
+
+test-vllm-%: $(VENV)/vllm-%/installed
+	SCALEMM_LIBRARY_DIR=$(abspath $(BUILD)) tests/engines/run $(abspath $(<D))/bin/python tests/engines
+
+.PRECIOUS: $(VENV)/vllm-%/installed
+$(VENV)/vllm-%/installed: requirements/vllm-%.txt requirements/vllm-common.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --native-tls --quiet --python $(@D)/bin/python --no-deps --requirement $<
+	@touch $@
 
 lint: all $(VENV)/test.installed
 	clang-format --dry-run --Werror $(C_FILES)

@@ -1,0 +1,1 @@
+"""A module for each engine, on scalemm's public names alone. Importing this package imports no engine."""

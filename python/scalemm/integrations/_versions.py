@@ -1,0 +1,15 @@
+"""The releases of the engines that the modules of this package work with."""
+
+from __future__ import annotations
+
+import re
+
+SUPPORTED = {"vLLM": ((0, 26), (0, 36)), "transformers": ((5, 17), (5, 27))}
+"""The first and the last. The tests run both."""
+
+
+def check_version(engine: str, version: str) -> None:
+    first, last = SUPPORTED[engine]
+    if not first <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= last:
+        supported = " to ".join(".".join(map(str, each)) for each in (first, last))
+        raise ValueError(f"{engine} is version {version}, but scalemm supports {supported}")

@@ -1,0 +1,165 @@
+"""Whole models in a real vLLM, against transformers on the weights' values. `make test-engines` runs these."""
+
+import copy
+import json
+import os
+import pickle
+
+import pytest
+
+if "SCALEMM_ENGINE_TESTS" not in os.environ:
+    pytest.skip("vLLM needs the environment of tests/engines/run", allow_module_level=True)
+
+import transformers
+import vllm
+from huggingface_hub import snapshot_download
+
+from scalemm import nn
+
+from .models import PROMPT, distance, logits, plain_model, saved, with_the_values_of
+from .serving import ON_A_CPU, EngineError, serve
+
+IS_OLDEST = vllm.__version__.startswith("0.26")
+IS_FULL = os.environ["SCALEMM_ENGINE_TESTS"] == "all"
+in_the_oldest = pytest.mark.skipif(not (IS_OLDEST or IS_FULL), reason="needs ENGINE_TESTS=all in this release")
+only_in_full = pytest.mark.skipif(not IS_FULL, reason="needs ENGINE_TESTS=all")
+
+BF16_INPUTS, FP8_INPUTS = 0.02, 0.08
+"""The limits on `distance`. A wrong scale or shard gives 0.3 or more."""
+
+# The formats of a layer's weights and inputs in the checkpoint, and of the inputs in vLLM.
+EVERY_FORMAT = [
+    ("fp8", "fp8", "fp8_row"),
+    ("fp8_row", "fp8_row", "fp8_row"),
+    ("fp8_128x128", "fp8_1x128", "fp8_1x128"),
+    ("mxfp8", "mxfp8", "bfloat16"),
+    ("mxfp4", None, "bfloat16"),
+    ("nvfp4", None, "bfloat16"),
+]
+
+
+def check(served, reference, limit):
+    found = distance(served.logprobs, logits(reference, served.tokens[:-1]))
+    print("distance", found)
+    assert found < limit
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    return folder, saved(folder, "qwen3_moe", EVERY_FORMAT)
+
+
+def survives_pickling(llm):
+    """As it must on its way to the workers."""
+    config = pickle.loads(pickle.dumps(llm.llm_engine.vllm_config.quant_config))
+    assert config.get_quant_method.__self__.stock is config
+
+
+def test_linear_layers_and_experts_in_every_format(mixed):
+    folder, reference = mixed
+    served = serve(folder, PROMPT, inspect=survives_pickling)
+    check(served, reference, FP8_INPUTS)
+    assert served.formats >= {(inputs, weights) for weights, _, inputs in EVERY_FORMAT}
+    (line,) = served.log
+    assert all(f"2 linear in {format}, 1 experts in {format}" in line for format, *_ in EVERY_FORMAT)
+    assert line.endswith("on vLLM's: 0.")
+
+
+@pytest.mark.skipif(not ON_A_CPU, reason="needs two GPUs")
+@pytest.mark.parametrize("by_expert", [False, pytest.param(True, marks=in_the_oldest)])
+def test_two_ranks_whose_shares_start_inside_blocks(tmp_path, by_expert):
+    reference = saved(tmp_path, "qwen2_moe", [("fp8_128x128", None), ("nvfp4", None)])
+    served = serve(tmp_path, PROMPT, ranks=2, enable_expert_parallel=by_expert)
+    check(served, reference, BF16_INPUTS)
+    assert {weights for _, weights in served.formats} == {"fp8_1x128", "fp8_128x128", "nvfp4"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "format", "calibrated", "inputs"),
+    [
+        pytest.param("qwen3_moe", "deepseek", "fp8_128x128", False, "fp8_1x128", marks=in_the_oldest),
+        pytest.param("qwen3_moe", "modelopt", "fp8", True, "fp8", marks=in_the_oldest),
+        pytest.param("qwen2", "modelopt", "nvfp4", True, "bfloat16", marks=in_the_oldest),
+        pytest.param("gpt_oss", "gpt-oss", "mxfp4", False, "bfloat16", marks=in_the_oldest),
+        pytest.param("phi3", "compressed-tensors", "mxfp8", False, "bfloat16", marks=only_in_full),
+    ],
+)
+def test_each_family_of_checkpoints(tmp_path, kind, family, format, calibrated, inputs):
+    reference = saved(tmp_path, kind, [(format, None)], family, calibrated)
+    served = serve(tmp_path, PROMPT)
+    check(served, reference, BF16_INPUTS if inputs == "bfloat16" else FP8_INPUTS)
+    assert (inputs, format) in served.formats
+
+
+@in_the_oldest
+def test_a_real_model(tmp_path):
+    source = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
+    )
+    tokenizer, plain = (
+        transformers.AutoTokenizer.from_pretrained(source),
+        transformers.AutoModelForCausalLM.from_pretrained(source),
+    )
+    model = nn.quantize_model(copy.deepcopy(plain), "fp8_row", progress=False)
+    nn.save_checkpoint(model, tmp_path)
+    served = serve(tmp_path, tokenizer("one, two, three,").input_ids)
+    check(served, with_the_values_of(model, plain), 2 * BF16_INPUTS)
+    assert tokenizer.decode(served.tokens[-2:]) == " four,"
+    assert served.products == 2 * 4 * plain.config.num_hidden_layers
+
+
+@pytest.mark.parametrize(
+    "is_invariant", [pytest.param(False, marks=in_the_oldest), pytest.param(True, marks=only_in_full)]
+)
+def test_under_compilation(tmp_path, is_invariant):
+    reference = saved(tmp_path, "llama" if is_invariant else "qwen2_moe", EVERY_FORMAT[2::3])
+    environment = {"VLLM_BATCH_INVARIANT": str(int(is_invariant))}
+    served = serve(tmp_path, PROMPT, enforce_eager=False, environment=environment)
+    check(served, reference, FP8_INPUTS)
+    assert ("fp8_1x128", "fp8_128x128") in served.formats
+
+
+@in_the_oldest
+def test_dummy_weights(mixed, tmp_path):
+    (tmp_path / "config.json").write_text((mixed[0] / "config.json").read_text())
+    served = serve(tmp_path, PROMPT, load_format="dummy")
+    assert served.logprobs.isfinite().all()
+    assert served.formats >= {(inputs, weights) for weights, _, inputs in EVERY_FORMAT}
+
+
+@only_in_full
+def test_nothing_changes_without_the_flag(tmp_path):
+    model = plain_model("llama")
+    model.save_pretrained(tmp_path)
+    served = serve(tmp_path, PROMPT, quantization=None)
+    check(served, model, BF16_INPUTS)
+    assert (served.products, served.log) == (0, [])
+
+
+def test_only_the_flag_claims_a_checkpoint(mixed):
+    config = vllm.config.ModelConfig(str(mixed[0]), skip_tokenizer_init=True)
+    assert config.quantization == "compressed-tensors"
+    assert (
+        config.hf_config.quantization_config
+        == json.loads((mixed[0] / "config.json").read_text())["quantization_config"]
+    )
+
+
+def test_another_release_is_refused(mixed, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.25.1")
+    with pytest.raises(ValueError, match=r"vLLM is version 0\.25\.1, but scalemm supports 0\.26 to 0\.36"):
+        vllm.config.ModelConfig(str(mixed[0]), quantization="scalemm", skip_tokenizer_init=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [(None, "needs a quantised checkpoint"), ({"quant_method": "fp_quant"}, "cannot read this checkpoint.*modelopt")],
+)
+def test_a_checkpoint_that_we_cannot_read_is_refused(mixed, tmp_path, settings, message):
+    config = json.loads((mixed[0] / "config.json").read_text()) | {"quantization_config": settings}
+    (tmp_path / "config.json").write_text(
+        json.dumps({key: value for key, value in config.items() if value is not None})
+    )
+    with pytest.raises(EngineError, match=message):
+        serve(tmp_path, PROMPT)
