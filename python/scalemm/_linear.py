@@ -66,8 +66,8 @@ def linear(
 
     Args:
         activation: As for `matmul`.
-        input_format: Quantises the rows of `x`, which may then be float32 too, inside the call. The result has the
-            bits that `quantize(x, input_format, scale=input_scale)` would lead to.
+        input_format: Quantises the rows of `x`, which may then be float32 too, inside the call. They get the
+            values that `quantize(x, input_format, scale=input_scale)` would give them.
         input_scale: A calibrated f32 multiplier, in place of one found from `x`. See `quantize`.
         out: Receives the result. A `Quantized` implies its format as `out_format`.
         out_dtype: By default the dtype of `x`.

@@ -224,12 +224,12 @@ def dequantize(q: Quantized, dtype: DType | None = None) -> Tensor:
 
 
 @cache
-def _packing(name: str, stacked: bool, from_tiles: bool) -> Repack:
+def _packing(name: str, stacked: bool) -> Repack:
     spec = FORMATS[name]
     packed = operand_in(spec, "data", "scales")
     # In a checkpoint, bytes are FP4.
     source = replace(packed, types=FP8) if spec.element == Type.E4M3 else packed
-    return Repack(source if from_tiles else replace(source, scale_layout=ScaleLayout.STRIDED), packed, stacked)
+    return Repack(replace(source, scale_layout=ScaleLayout.STRIDED), packed, stacked)
 
 
 @cache
@@ -297,12 +297,13 @@ def _pack_weight(
         scales = scales[..., None]
     if global_scale is not None:
         global_scale = _factors(global_scale, data, "global_scale")
-    from_tiles = spec.has_tiled_scales and getattr(scales, "shape", ()) == (*stack, *_tiles_shape(spec, rows, k))
-    check_layout("scales", scales, "128x4" if from_tiles else "linear")
+    if spec.has_tiled_scales and getattr(scales, "shape", ()) == (*stack, *_tiles_shape(spec, rows, k)):
+        raise ValueError("scales are tiled, as those of a Quantized are, but must be in plain order: see from_parts()")
+    check_layout("scales", scales, "linear")
     packed_data = New(data.shape, spec.data_dtype if spec.elements_per_byte > 1 else data.dtype, pitched=True)
     packed_scales = New((*stack, *spec.stored_scales_shape(rows, k)), scale_dtype)
     args = (stack[0] if stack else 1, rows, k, data, scales, packed_data, packed_scales)
-    data, scales = framework.call(_packing(format, bool(stack), from_tiles), data, args)[-2:]
+    data, scales = framework.call(_packing(format, bool(stack)), data, args)[-2:]
     return [data, scales, global_scale, None if zero_points is None else _pack_zero_points(zero_points, format, scales)]
 
 
@@ -319,7 +320,7 @@ def pack_weight(
     Args:
         data: FP8, int8, or 4-bit elements with the even one in each byte's low half. INT4 is uint8, with codes 0 to 15
             for -8 to 7. gpt-oss's (G, N, K/32, 16) is accepted too.
-        scales: Multipliers in plain order, ([G,] row blocks, K blocks), or the `scales` of a `Quantized`.
+        scales: Multipliers in plain order, ([G,] row blocks, K blocks).
         format: As for `quantize`.
         global_scale: A further multiplier, for all or for each matrix, such as ModelOpt's `weight_scale_2`. Pass the
             reciprocal of compressed-tensors' `weight_global_scale`.

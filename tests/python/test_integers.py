@@ -92,7 +92,9 @@ def test_eight_bit_inputs(device, format_, input_format):
 
 @pytest.mark.parametrize("ordered", [False, True])
 def test_experts(device, ordered):
-    (gate_up, first), (down, second) = (weight(device, (3, n, 128), "int4_1x32", True, F16, ordered) for n in (256, 128))
+    (gate_up, first), (down, second) = (
+        weight(device, (3, n, 128), "int4_1x32", True, F16, ordered) for n in (256, 128)
+    )
     layer = nn.Experts(nn.GroupedLinear(gate_up, activation="swiglu"), nn.GroupedLinear(down))
     x, indices = normal(device, 6, 128) / 8, torch.arange(6, device=device)[:, None] % 3
     gate, up = (first[indices[:, 0]] @ x.double()[..., None]).chunk(2, 1)

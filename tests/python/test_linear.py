@@ -3,6 +3,8 @@
 import copy
 import pickle
 
+from functools import partial
+
 import pytest
 import torch
 from operands import BF16, F16, F32, FORMATS, assert_same_bits, check, check_groups, normal, offsets, scaled
@@ -47,10 +49,16 @@ def test_packing_keeps_the_values_and_aligns_rows(device, format_):
 
 
 @pytest.mark.parametrize("shape", [(1, 64), (130, 200), (256, 256), (128, 8192), (2, 128, 512)])
-def test_packing_its_own_parts_rebuilds_a_quantized(device, format_, shape):
+def test_packing_its_own_parts_rebuilds_a_quantized_or_refuses(device, format_, shape):
     """At the last three sizes, tiled scales are as many as plain ones."""
     q = scalemm.quantize(normal(device, *shape) * normal(device, *shape[:-1], 1), format_)
-    again = scalemm.pack_weight(q.data, q.scales.clone(), format=format_, global_scale=q.global_scale)
+    pack = partial(scalemm.pack_weight, q.data, q.scales.clone(), format=format_, global_scale=q.global_scale)
+    if scalemm.FORMATS[format_].has_tiled_scales:
+        with pytest.raises(ValueError, match="scales are tiled"):
+            pack()
+        again = scalemm.Quantized.from_parts(format_, q.parts())
+    else:
+        again = pack()
     assert_same_bits(scalemm.dequantize(again), scalemm.dequantize(q))
 
 
