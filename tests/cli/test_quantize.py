@@ -122,6 +122,7 @@ def edit_weight(change):
         (edit_config(model_type="nothing"), [], "knows no model_type 'nothing'"),
         (edit_config(architectures=["Nothing\nForCausalLM"]), [], "no architecture"),
         (edit_config(hidden_size="wide"), [], "cannot build the model"),
+        (edit_config(num_hidden_layers=10**9), [], "num_hidden_layers is 1000000000 but may be at most"),
         (edit_config(quantization_config={"quant_method": "awq"}), [], "quantised already (awq)"),
         (edit_weight(lambda x: x.to(torch.float8_e4m3fn)), [], "quantised already"),
         (edit_weight(None), [], "model.layers.0.mlp.up_proj is missing"),
@@ -139,6 +140,13 @@ def test_bad_input_is_one_line_and_leaves_nothing(edit, options, message, tmp_pa
     status, text = quantize("--format", "nvfp4", *options)
     assert (status, text.count("\n")) == (1, 1) and message in text, text
     assert not (tmp_path / "dest").exists()
+
+
+def test_kernels_that_the_config_names_are_not_needed(tmp_path, quantize):
+    publish(tmp_path)
+    edit_config(attn_implementation="flash_attention_2")(tmp_path / "source")
+    status, text = quantize("--format", "nvfp4")
+    assert status == 0 and config_in(tmp_path / "dest")["attn_implementation"] == "flash_attention_2", text
 
 
 def test_nothing_is_overwritten(tmp_path, quantize):

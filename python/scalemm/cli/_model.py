@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 CONFIG = "config.json"
+OWN_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
+"""For building a model. Its config may name kernels that are not installed, or that would be fetched and imported."""
+MOST_MODULES = 4096
+"""Of layers, and of experts. Even on the meta device, building a model takes time and memory for each."""
+_COUNT_OF_MODULES = re.compile(r"n(um)?_(\w+_)?(layers?|experts|blocks)|(en|de)coder_layers|moe_num_experts")
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
@@ -62,3 +68,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return config
+
+
+def check_counts(config: dict[str, Any]) -> None:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            check_counts(value)
+        elif isinstance(value, (int, float)) and value > MOST_MODULES and _COUNT_OF_MODULES.fullmatch(name):
+            raise ValueError(f"the config's {name} is {value} but may be at most {MOST_MODULES}")

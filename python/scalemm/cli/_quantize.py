@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from scalemm import FORMATS
-from scalemm.cli._model import CONFIG, add_model_argument, find_model
+from scalemm.cli._model import CONFIG, OWN_KERNELS, add_model_argument, check_counts, find_model
 
 _OTHER_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.gguf", "*.tflite"]
 _NOT_FETCHED = [*_OTHER_WEIGHTS, "consolidated*.safetensors", "*/*.safetensors"]
@@ -74,6 +74,7 @@ def _empty_model(folder: Path, config: dict[str, Any], dtype: Any) -> Any:
     transformers.logging.set_verbosity(transformers.logging.ERROR)
     if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers {transformers.__version__} knows no model_type {config.get('model_type')!r}")
+    check_counts(config)
     try:
         with tempfile.TemporaryDirectory() as clean:  # transformers reads no JSON with a byte order mark.
             Path(clean, CONFIG).write_text(json.dumps(config))
@@ -83,7 +84,7 @@ def _empty_model(folder: Path, config: dict[str, Any], dtype: Any) -> Any:
             raise ValueError(f"it has no architecture {name!r}")
         with torch.device("meta"):
             build = getattr(kind, "_from_config", None) or kind.from_config  # type: ignore[attr-defined]
-            model = build(settings, dtype=settings.dtype or dtype)
+            model = build(settings, dtype=settings.dtype or dtype, **OWN_KERNELS)
     except Exception as error:  # A config's values can fail anywhere in a model's constructor.
         raise ValueError(f"transformers cannot build the model of {folder / CONFIG}: {error}") from error
     architecture = Architecture(model, saving=False)

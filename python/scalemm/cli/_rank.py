@@ -15,14 +15,12 @@ import transformers
 from torch.nn import Module
 
 from scalemm._checks import ceil_div
+from scalemm.cli._model import OWN_KERNELS, check_counts
 from scalemm.nn._choosing import OUTPUT_HEAD
 from scalemm.nn._originals import float_weights
 from scalemm.nn._quantizing import choose_sites
 from scalemm.nn._sites import Site, find_sites
 
-MOST_MODULES = 4096
-"""Of layers, and of experts. Even on the meta device, building a model takes time and memory for each."""
-_COUNT_OF_MODULES = re.compile(r"n(um)?_(\w+_)?(layers?|experts|blocks)|(en|de)coder_layers|moe_num_experts")
 _TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _NUMBERED_EXPERT = re.compile(r"(.*\bexperts)\.(?:expert_)?(\d+)(\..+)")
 N, K = -2, -1  # The axes of a weight.
@@ -55,20 +53,12 @@ class Rank(NamedTuple):
     """Those of embeddings, norms, routers and the like. It lacks what an output head shares with an embedding."""
 
 
-def _check_counts(config: dict[str, Any]) -> None:
-    for name, value in config.items():
-        if isinstance(value, dict):
-            _check_counts(value)
-        elif isinstance(value, (int, float)) and value > MOST_MODULES and _COUNT_OF_MODULES.fullmatch(name):
-            raise ValueError(f"the config's {name} is {value} but may be at most {MOST_MODULES}")
-
-
 def empty_model(config: dict[str, Any]) -> Any:
     """transformers' model on the meta device. Of one that also takes images or sound, it is the language model."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"the config's model_type is {kind!r}, which transformers {transformers.__version__} lacks")
-    _check_counts(config)
+    check_counts(config)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(logging.CRITICAL)
     try:
@@ -77,9 +67,7 @@ def empty_model(config: dict[str, Any]) -> Any:
             parsed = parsed if parsed.is_encoder_decoder else parsed.get_text_config()
             is_causal = type(parsed) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not parsed.is_encoder_decoder
             auto: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-            # A config may name kernels on the hub, which would be fetched and imported.
-            own_code = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
-            return auto.from_config(parsed, dtype=torch.bfloat16, **own_code)
+            return auto.from_config(parsed, dtype=torch.bfloat16, trust_remote_code=False, **OWN_KERNELS)
     except Exception as error:  # A bad value may fail anywhere in an architecture's code.
         reason = f"{type(error).__name__}: {error}"[:300]
         raise ValueError(f"transformers cannot build a {kind} from this config: {reason}") from None
