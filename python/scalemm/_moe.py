@@ -59,7 +59,9 @@ def _input(name: str, format: str | None, has_scale: bool, is_f16: bool) -> tupl
     if format is None:
         return Operand(name, HALVES), False
     has_global_scale = choose("input_format", format, FORMATS).has_global_scale
-    cast = replace(cast_operand(format, has_scale, is_f16), name=name, scale_name="input_scales", global_name="input_scales")
+    cast = replace(
+        cast_operand(format, has_scale, is_f16), name=name, scale_name="input_scales", global_name="input_scales"
+    )
     if has_scale and not has_global_scale:
         cast = replace(cast, block_rows=0)
     return cast, has_global_scale and not has_scale

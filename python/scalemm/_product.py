@@ -60,7 +60,11 @@ def _form(
 ) -> Gemm:
     has_global_scale = input_format is not None and choose("input_format", input_format, FORMATS).has_global_scale
     axes = Axes.FOLDED if folded else Axes.ROWS_FIRST
-    x = stored_operand("x", x_format) if input_format is None else cast_operand(input_format, has_input_scale, casts_f16)
+    x = (
+        stored_operand("x", x_format)
+        if input_format is None
+        else cast_operand(input_format, has_input_scale, casts_f16)
+    )
     form = Gemm(
         replace(x, axes=axes, has_pooled_scale=has_pooled_scale),
         stored_operand("weight", weight_format),

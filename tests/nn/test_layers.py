@@ -215,6 +215,7 @@ def test_rows_that_need_aligning_are_stored_whole(device, format):
         assert all(buffer.is_contiguous() for buffer in each.buffers())
     state = layer.state_dict()
     assert state["data"].shape == layer.weight.data.shape
+    assert torch.equal(torch.func.functional_call(restored, state, x), layer(x))
     state["scales"] = state["scales"].view(layer.scales.dtype)
     restored.load_state_dict(safetensors.load(safetensors.save(state)))
     assert torch.equal(restored(x), layer(x))

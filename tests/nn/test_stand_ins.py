@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
+import scalemm
 from scalemm import nn
 
 from .models import BF16, F32, assert_near, language_model, normal, routed, values
@@ -162,6 +163,34 @@ def test_lora_trains_on_a_quantised_model(device, adapter_first):
             losses.append(loss.item())
     assert len(trained) == 14 and all(parameter.grad.any() for parameter in trained)
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_row", "int8_row"])
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_merging_an_adapter_is_refused(format, safe_merge):
+    peft = pytest.importorskip("peft")
+    model = nn.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 32)), format, progress=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
+    expected = model(x := torch.randn(3, 64))
+    with pytest.raises(ValueError, match="merge the adapter into the unquantised model"):
+        model.merge_and_unload(safe_merge=safe_merge)
+    assert torch.equal(model(x), expected)
+
+
+def test_a_layers_weight_serves_in_a_compiled_call_and_in_another_layer():
+    layer, x = nn.Linear.from_float(torch.randn(32, 64), "nvfp4"), torch.randn(3, 64).bfloat16()
+    weight = layer.weight
+    for call in (lambda x: scalemm.linear(x, weight), lambda x: scalemm.linear(x, layer.weight), nn.Linear(weight)):
+        assert torch.equal(torch.compile(call, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
+def test_layers_under_dora_are_left():
+    peft = pytest.importorskip("peft")
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 32))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], use_dora=True))
+    expected = model(x := torch.randn(3, 64))
+    assert (nn.quantize_model(model, "fp8_row", progress=False)(x) - expected).norm() < 0.1 * expected.norm()
+    assert sum(isinstance(module, nn.Linear) for module in model.modules()) == 1
 
 
 def test_experts_that_peft_adapts_are_left():

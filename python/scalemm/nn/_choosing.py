@@ -102,7 +102,10 @@ def _is_used_as_a_tensor(modules: Modules, name: str) -> bool:
         called, read, changed = _uses_of_weights(ancestor.__class__)
         if path in read and (path not in called or is_conv1d(modules[name])):
             return True
-        if path == "base_layer" and hasattr(ancestor, "parameter_name"):  # PEFT adds an adapter to the tensor itself.
+        # PEFT may add an adapter to the tensor itself, and DoRA takes its norm.
+        if path == "base_layer" and (
+            hasattr(ancestor, "parameter_name") or any(getattr(ancestor, "use_dora", {}).values())
+        ):
             return True
         if any(f".{path}".endswith(f".{layer}") for layer in changed):
             return True

@@ -12,7 +12,7 @@ import scalemm
 from scalemm import FORMATS, Quantized
 from scalemm._arrays import ROW_PITCH
 from scalemm._checks import check_choice, check_rank
-from scalemm.nn._weight import LayerWeight
+from scalemm.nn._weight import LayerWeight, refuse_merging
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -81,6 +81,7 @@ class QuantizedLayer(torch.nn.Module):
 
     @property
     def weight(self) -> LayerWeight:
+        refuse_merging()
         dtype: Any = self.weight_dtype
         return LayerWeight.from_parts(self.format, self._quantized().parts(), dtype)
 
@@ -94,7 +95,7 @@ class QuantizedLayer(torch.nn.Module):
         return Quantized.from_parts(self.format, {**self._buffers, "data": self._elements()})
 
     def _elements(self) -> Tensor:
-        return self.data[..., : -self._gap] if self._gap else self.data
+        return self.data[..., : self.in_features // FORMATS[self.format].elements_per_byte] if self._gap else self.data
 
     def _with_gap(self, data: Tensor) -> Tensor:
         return torch.nn.functional.pad(data.view(torch.uint8), (0, self._gap)).view(data.dtype) if self._gap else data

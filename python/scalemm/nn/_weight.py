@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,19 @@ _OPERATORS = ("matmul", "mul", "add", "sub", "truediv", "pow")
 def writes_in_place(name: str) -> bool:
     """By PyTorch's rule for the names of functions."""
     return name.endswith("_") and not name.endswith("__")
+
+
+def refuse_merging() -> None:
+    """For a layer's `weight` to call. PEFT would add an adapter to the encoded elements, which in INT8 adds nothing.
+
+    It asks a layer nothing else before it merges, so only the caller's name tells.
+    """
+    if not torch.compiler.is_compiling():
+        caller = sys._getframe(2)
+        if caller.f_code.co_name == "merge" and caller.f_globals["__name__"].startswith("peft."):
+            raise ValueError(
+                "a quantised weight is read-only: merge the adapter into the unquantised model, and quantise that"
+            )
 
 
 def _on_values(name: str) -> Callable[..., Any]:
