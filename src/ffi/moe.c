@@ -110,7 +110,8 @@ static int describe_product(const moe_form *form, const moe_tensors *t, int prod
     desc->n = b.rows.size;
     desc->k = b.columns.size;
     desc->groups = b.groups.size;
-    FFI_TRY(ffi_describe_zero_points(&t->zero_points[product], &desc->b, desc->groups, desc->n, desc->k, &desc->b_zero_points));
+    FFI_TRY(ffi_describe_zero_points(&t->zero_points[product], &desc->b, desc->groups, desc->n, desc->k,
+                                     &desc->b_zero_points));
     return t->biases[product].present ? ffi_describe_bias(&t->biases[product], desc) : 0;
 }
 
@@ -276,7 +277,7 @@ static int run(const ffi_plan *plan, const moe_tensors *t, void *workspace) {
                                       .a = ffi_operand_args(i == DOWN ? &t->hidden : &t->x),
                                       .b = ffi_operand_args(&t->experts[i]),
                                       .bias = t->biases[i].data,
-.b_zero_points = t->zero_points[i].data};
+                                      .b_zero_points = t->zero_points[i].data};
     }
     products[DOWN].d = t->out.data;
     const smm_moe_args buffers = {.size = sizeof buffers,

@@ -193,6 +193,14 @@ def test_fp8_inputs_with_scales_over_all_of_k_take_no_general_kernel_on_ampere(a
 
 
 @pytest.mark.parametrize("name", ["H200", "A100"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if "int" in family])
+def test_no_integer_format_takes_the_general_kernel(name, family):
+    for m in ROWS:
+        plan = case_of(family, m, 2880, 4096).plan(card(name, *CARDS[name]))
+        assert "general" not in plan.kernel, str(plan)
+
+
+@pytest.mark.parametrize("name", ["H200", "A100"])
 @pytest.mark.parametrize("a", QUANTIZED)
 def test_a_cast_gets_the_kernel_of_an_operand_that_was_quantized_before(name, a):
     device = card(name, *CARDS[name])

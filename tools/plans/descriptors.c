@@ -11,7 +11,7 @@ typedef struct format {
     int block_k;
 } format;
 
-enum { BF16, F16, FP8, TENSOR, ROW, FP8_1X128, FP8_128X128, MXFP8, MXFP4, NVFP4 };
+enum { BF16, F16, FP8, TENSOR, ROW, FP8_1X128, FP8_128X128, MXFP8, MXFP4, NVFP4, INT8, INT4 };
 
 static const format formats[] = {
     [BF16] = {SMM_TYPE_BF16, SMM_TYPE_NONE, 0, 0},
@@ -24,6 +24,8 @@ static const format formats[] = {
     [MXFP8] = {SMM_TYPE_E4M3, SMM_TYPE_E8M0, 1, 32},
     [MXFP4] = {SMM_TYPE_E2M1, SMM_TYPE_E8M0, 1, 32},
     [NVFP4] = {SMM_TYPE_E2M1, SMM_TYPE_E4M3, 1, 16},
+    [INT8] = {SMM_TYPE_I8, SMM_TYPE_F32, 1, 0},
+    [INT4] = {SMM_TYPE_I4, SMM_TYPE_BF16, 1, 128},
 };
 
 // SplitMix64.
@@ -36,6 +38,10 @@ int64_t draw_below(uint64_t *state, int64_t count) {
 
 static bool one_in(uint64_t *state, int64_t count) {
     return draw_below(state, count) == 0;
+}
+
+static bool is_4_bit(smm_type type) {
+    return type == SMM_TYPE_E2M1 || type == SMM_TYPE_I4;
 }
 
 static int64_t round_up(int64_t value, int64_t step) {
@@ -75,10 +81,11 @@ static void draw_strides(uint64_t *state, int64_t rows, int64_t columns, int64_t
 
 static void draw_scale_layout(uint64_t *state, int64_t rows, int64_t k, smm_operand *operand) {
     smm_scales *scales = &operand->scales;
-    if (scales->type != SMM_TYPE_F32) {
+    const bool is_bytes = scales->type == SMM_TYPE_E4M3 || scales->type == SMM_TYPE_E8M0;
+    if (is_bytes) {
         operand->scales_alignment = ONE_OF(state, 0, 0, 0, 16, 16, 16, 1);
     }
-    if (scales->type != SMM_TYPE_F32 && scales->block_rows == 1 && one_in(state, 2)) {
+    if (is_bytes && scales->block_rows == 1 && one_in(state, 2)) {
         scales->layout = one_in(state, 5) ? SMM_SCALES_TILED_8X4 : SMM_SCALES_TILED_128X4;
         return;
     }
@@ -99,7 +106,7 @@ static smm_operand draw_operand(uint64_t *state, format kind, int64_t rows, int6
         operand.cast_rule = kind.scale_type == SMM_TYPE_NONE ? SMM_SCALE_GIVEN : draw_below(state, SMM_SCALE_POW2 + 1);
     }
     draw_strides(state, rows, k, &operand.row_stride, &operand.k_stride, &operand.group_stride);
-    if (operand.type == SMM_TYPE_E2M1 && operand.k_stride > 1) {
+    if (is_4_bit(operand.type) && operand.k_stride > 1) {
         operand.row_stride = operand.k_stride = operand.group_stride = 0;
     }
     operand.alignment = one_in(state, 12) ? 2 : 0;
@@ -117,17 +124,20 @@ static void draw_operands(uint64_t *state, smm_gemm_desc *desc) {
     static const int pairs[][2] = {{BF16, BF16},   {F16, F16},     {FP8, FP8},     {TENSOR, TENSOR},
                                    {ROW, ROW},     {MXFP8, MXFP8}, {MXFP4, MXFP4}, {NVFP4, NVFP4},
                                    {MXFP8, MXFP4}, {BF16, NVFP4},  {BF16, MXFP4},  {FP8_1X128, FP8_128X128},
-                                   {F16, NVFP4},   {BF16, MXFP8},  {BF16, ROW},    {BF16, FP8_128X128}};
+                                   {F16, NVFP4},   {BF16, MXFP8},  {BF16, ROW},    {BF16, FP8_128X128},
+                                   {INT8, INT8},   {BF16, INT4},   {F16, INT8}};
     const int *pair = pairs[draw_below(state, COUNT(pairs))];
     const int64_t a = one_in(state, 6) ? draw_below(state, COUNT(formats)) : pair[0];
     const int64_t b = one_in(state, 6) ? draw_below(state, COUNT(formats)) : pair[1];
     desc->a = draw_operand(state, formats[a], desc->m, desc->k, 6);
     desc->b = draw_operand(state, formats[b], desc->n, desc->k, 20);
-    if (desc->a.type == SMM_TYPE_E2M1 || desc->b.type == SMM_TYPE_E2M1) {
+    if (is_4_bit(desc->a.type) || is_4_bit(desc->b.type)) {
         desc->k -= desc->k % 2;
     }
     if (desc->n % 32 == 0 && one_in(state, 10)) {
         desc->b.row_order = SMM_ROWS_SHUFFLED;
+    } else if (desc->b.type == SMM_TYPE_I4 && one_in(state, 2)) {
+        desc->b_zero_points.type = SMM_TYPE_I8;
     }
     if (desc->grouping == SMM_GROUPING_OFFSETS && desc->a.scales.layout == SMM_SCALES_TILED_128X4 && one_in(state, 2)) {
         desc->a.scales.layout = SMM_SCALES_TILED_128X4_PER_GROUP;

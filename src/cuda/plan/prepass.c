@@ -39,11 +39,15 @@ static void describe_reordering(const smm_gemm_desc *desc, smm_rewrite *rewrite)
     rewrite->result.type = desc->a.type;
 }
 
-// Its result lies as a copy of an A of B's type would.
+static smm_type dequantized_type(const smm_gemm_desc *desc) {
+    return smm_type_is_in(desc->b.type, SMM_TYPES_INTEGER) ? SMM_TYPE_BF16 : desc->b.type;
+}
+
+// Its result lies as a copy of an A of that type would.
 static void describe_dequantizing(const smm_gemm_desc *desc, smm_rewrite *rewrite) {
     const smm_scales none = {.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS};
     smm_gemm_desc widened = *desc;
-    widened.a.type = desc->b.type;
+    widened.a.type = dequantized_type(desc);
     smm_rewrite_describe(&widened, &widened.a, SMM_CONVERSION_COPY, rewrite);
     smm_conversion *elements = &rewrite->elements;
     elements->kind = SMM_CONVERSION_DEQUANTIZE;
@@ -85,10 +89,13 @@ static void place_rewrite(const smm_rewrite *rewrite, smm_prepass *prepass, size
 
 bool smm_prepass_can_dequantize(const smm_gemm_desc *desc) {
     const smm_operand *a = &desc->a;
+    const bool is_exact =
+        smm_type_is_in(a->type, SMM_TYPES_QUANTIZED) ||
+        (smm_type_is_in(a->type, SMM_TYPES_INTEGER) && !smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES));
     const bool fits_f16 = !smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES) ||
                           (a->type == SMM_TYPE_E2M1 && a->scales.type == SMM_TYPE_E4M3);
-    return smm_type_is_in(a->type, SMM_TYPES_QUANTIZED) && !smm_groups_along_k(desc->grouping) &&
-           (desc->b.type == SMM_TYPE_BF16 || (desc->b.type == SMM_TYPE_F16 && fits_f16));
+    return is_exact && !smm_groups_along_k(desc->grouping) &&
+           (dequantized_type(desc) == SMM_TYPE_BF16 || (desc->b.type == SMM_TYPE_F16 && fits_f16));
 }
 
 bool smm_prepass_can_fold(const smm_gemm_desc *desc) {

@@ -82,3 +82,12 @@ static __device__ __forceinline__ void smm_mma(float (&sums)[4], const uint32_t 
               : kType == SMM_TYPE_BF16 ? +kBf16
                                        : +kTf32));
 }
+
+/// The same over 32 of K, for i8. Each register has four elements where it had two.
+static __device__ __forceinline__ void smm_mma_i8(int32_t (&sums)[4], const uint32_t (&wide)[4], uint32_t lower,
+                                                  uint32_t upper) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(wide[0]), "r"(wide[1]), "r"(wide[2]), "r"(wide[3]), "r"(lower), "r"(upper));
+}

@@ -8,17 +8,22 @@
 #include "cuda/portable/device/tiles.cuh"
 
 constexpr bool kDecodesB = kKind == SMM_PORTABLE_DECODE_FP4 || kKind == SMM_PORTABLE_DECODE_FP8;
+constexpr bool kWidensIntegers = smm_portable_widens_integers(kKind);
 constexpr int kABytes = kGeometry.a_bytes;
 constexpr int kBBytes = kGeometry.b_bytes;
 constexpr int kBScaleBytes = kGeometry.b_scale_bytes;
 
 /// The offset in a stage of a row's 16-byte chunk. Chunks trade places so that the rows read together use all banks.
 static __device__ __forceinline__ uint32_t smm_a_chunk(uint32_t row, uint32_t chunk) {
-    return kStageA + row * kABytes + (chunk ^ row % 8) * 16;
+    return kStageA + row * kABytes + (chunk ^ (kWidensIntegers ? row % 2 * 4 : row % 8)) * 16;
 }
 
 static __device__ __forceinline__ uint32_t smm_b_chunk(uint32_t row, uint32_t chunk) {
-    const uint32_t swizzle = !kDecodesB ? row % 8 : kKind == SMM_PORTABLE_DECODE_FP4 ? row & 2 : row % 2 * 4;
+    const uint32_t swizzle = kKind == SMM_PORTABLE_DECODE_FP4    ? row & 2
+                             : kKind == SMM_PORTABLE_DECODE_FP8  ? row % 2 * 4
+                             : kKind == SMM_PORTABLE_DECODE_INT4 ? row / 2 % 4
+                             : kKind == SMM_PORTABLE_DECODE_INT8 ? row % 4 * 2
+                                                                 : row % 8;
     return kStageB + row * kBBytes + (chunk ^ swizzle) * 16;
 }
 

@@ -13,17 +13,21 @@
 
 /// The operands that a kernel takes.
 typedef enum smm_portable_kind {
-    SMM_PORTABLE_FP8,         ///< Both FP8, with an f32 scale for each 128 of K, or fewer.
-    SMM_PORTABLE_FP8_STRIPS,  ///< The same, where the rows of B in a tile are neighbours and share their scales.
-    SMM_PORTABLE_16_BIT,      ///< Both f16 or both bf16, with no block scales.
-    SMM_PORTABLE_DECODE_FP4,  ///< A from SMM_PREPASS_EXPAND; B e2m1 with one-byte scales.
-    SMM_PORTABLE_DECODE_FP8,  ///< The same A; B FP8 with e8m0 scales, or scales as for SMM_PORTABLE_FP8.
-    SMM_PORTABLE_GENERAL,     ///< Any, at any strides.
+    SMM_PORTABLE_FP8,          ///< Both FP8, with an f32 scale for each 128 of K, or fewer.
+    SMM_PORTABLE_FP8_STRIPS,   ///< The same, where the rows of B in a tile are neighbours and share their scales.
+    SMM_PORTABLE_16_BIT,       ///< Both f16 or both bf16, with no block scales.
+    SMM_PORTABLE_DECODE_FP4,   ///< A from SMM_PREPASS_EXPAND; B e2m1 with one-byte scales.
+    SMM_PORTABLE_DECODE_FP8,   ///< The same A; B FP8 with e8m0 scales, or scales as for SMM_PORTABLE_FP8.
+    SMM_PORTABLE_INT8,         ///< Both i8, with no block scales.
+    SMM_PORTABLE_DECODE_INT4,  ///< A f16 or bf16; B i4, with wide scales for each row and any zero points.
+    SMM_PORTABLE_DECODE_INT8,  ///< The same for i8.
+    SMM_PORTABLE_GENERAL,      ///< Any, at any strides.
 } smm_portable_kind;
 
 enum {
     SMM_PORTABLE_TILE_N = 128,
-    SMM_PORTABLE_SHARED_LIMIT = 99 * 1024,  ///< The most that a block gets on the smallest cards.
+    SMM_PORTABLE_SHARED_LIMIT = 99 * 1024,   ///< The most that a block gets on the smallest cards.
+    SMM_PORTABLE_SHARED_BY_TWO = 80 * 1024,  ///< The most with which two blocks share an A100's SM.
     /// Floats in a row of the sums, on their way through shared memory. The padding spreads a fragment over all banks.
     SMM_PORTABLE_SUMS_PITCH = SMM_PORTABLE_TILE_N + 4,
     SMM_PORTABLE_REDUCE_THREADS = 128,
@@ -48,16 +52,22 @@ SMM_CONSTANT_FUNCTION bool smm_portable_has_strips(smm_portable_kind kind) {
     return kind == SMM_PORTABLE_FP8_STRIPS;
 }
 
+SMM_CONSTANT_FUNCTION bool smm_portable_widens_integers(smm_portable_kind kind) {
+    return kind == SMM_PORTABLE_DECODE_INT4 || kind == SMM_PORTABLE_DECODE_INT8;
+}
+
 SMM_CONSTANT_FUNCTION smm_portable_geometry smm_portable_geometry_of(smm_portable_kind kind, int32_t tile_m) {
     // Eight one-byte scales can straddle three words. The general kernel's rows are 16 floats and padding.
     const int32_t steps[][5] = {{128, 128, 128, 4, 4}, {128, 128, 128, 4, 0},  {64, 128, 128, 0, 0},
-                                {128, 256, 64, 0, 12}, {128, 256, 128, 0, 12}, {16, 80, 80, 4, 4}};
+                                {128, 256, 64, 0, 12}, {128, 256, 128, 0, 12}, {128, 128, 128, 0, 0},
+                                {128, 256, 64, 0, 0},  {128, 256, 128, 0, 0},  {16, 80, 80, 4, 4}};
     const int32_t *step = steps[kind];
     const bool strips = smm_portable_has_strips(kind);
     const int32_t row_bytes = tile_m * (step[1] + step[3]) + SMM_PORTABLE_TILE_N * (step[2] + step[4]);
     // With strips, B has one scale to a stage. Padding follows it, so that the next stage starts on the first bank.
     const int32_t stage_bytes = strips ? (row_bytes / 128 + 1) * 128 : row_bytes;
-    const int32_t fitting = SMM_PORTABLE_SHARED_LIMIT / stage_bytes;
+    const int32_t room = smm_portable_widens_integers(kind) ? SMM_PORTABLE_SHARED_BY_TWO : SMM_PORTABLE_SHARED_LIMIT;
+    const int32_t fitting = room / stage_bytes;
     const int32_t stages = kind == SMM_PORTABLE_GENERAL ? 1 : strips ? 2 : fitting < 4 ? fitting : 4;
     const int32_t ring_bytes = stages * stage_bytes + (strips ? SMM_PORTABLE_WALK_BYTES : 0);
     const int32_t sums_bytes = tile_m * SMM_PORTABLE_SUMS_PITCH * 4;

@@ -1,15 +1,13 @@
 // The portable GEMM for 16-bit A: cp.async brings packed bytes into a ring of stages, and each warp decodes its own
 // fragments of B to 16 bits for mma.sync. The build sets SMM_KIND and SMM_TILE_M.
 //
-//   each turn:  wait for the oldest stage -> barrier -> refill the stage read last turn, and multiply this one
-//
 // Numerics: tensor cores truncate, so each step starts from zero and joins the total in ordinary registers, times its
 //   f32 scales. The order of a row's sums does not depend on the tile's height.
 // Assumes (checked by the plan): A and B are K-major, with rows aligned to 16 bytes.
 
 #include "cuda/portable/device/fragments.cuh"
+#include "cuda/portable/device/ring.cuh"
 
-/// `refill` is called once the tensor cores have work to be getting on with.
 template <typename Reader, typename Refill>
 static __device__ __forceinline__ void multiply_step(const Reader &reader, uint32_t stage, int rows, Sums &sums,
                                                      Refill refill) {
@@ -61,41 +59,9 @@ static __device__ __forceinline__ void multiply_with(const smm_portable_params &
         loader.prefetch_b(work);
     }
     smm_grid_dependency_wait();
-
-    const uint32_t ring = smm_shared_address(smm_shared);
-    const uint32_t first = work.first_step << loader.remainders();
-    const uint32_t end = work.end_step << loader.remainders();
-    const uint32_t whole_end = min(loader.whole_steps() << loader.remainders(), end);
-#pragma unroll 1
-    for (uint32_t i = 0; i < kStages - 1; i++) {
-        loader.template copy<false>(ring + i * kStageBytes, first + i, first + i < end);
-        smm_cp_async_commit_group();
-    }
-    uint32_t stage = 0;
-    uint32_t free_stage = (kStages - 1) * kStageBytes;
-#pragma unroll 1
-    for (uint32_t turn = first; turn < end; turn++) {
-        smm_cp_async_wait_group<kStages - 2>();
-        __syncthreads();
-        const uint32_t ahead = turn + kStages - 1;
-        if (ahead >= whole_end && ahead < end) {
-            loader.template copy<false>(ring + free_stage, ahead, true);
-        }
-        const auto refill = [&] {
-            loader.template copy<true>(ring + free_stage, ahead, ahead < whole_end);
-            smm_cp_async_commit_group();
-        };
-        // With few rows the copies set the pace, and with two stages they have only this turn: either way they go
-        // first.
-        if constexpr (kFragmentsM == 2 || kStages == 2) {
-            refill();
-            multiply_step(reader, stage, work.tile.rows, sums, [] {});
-        } else {
-            multiply_step(reader, stage, work.tile.rows, sums, refill);
-        }
-        free_stage = stage;
-        stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
-    }
+    smm_for_each_turn(loader, work, [&](uint32_t stage, uint32_t, auto refill) {
+        multiply_step(reader, stage, work.tile.rows, sums, refill);
+    });
 }
 
 template <smm_portable_kind kOperands>
