@@ -16,10 +16,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from scalemm.testing import bench_gpu_time_with_cudagraph
 
 import scalemm
 from scalemm.nn import Linear
+from scalemm.testing import bench_gpu_time_with_cudagraph
 
 PROJECTIONS = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 # The format of the weights, and that of the activations.

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from types import ModuleType
 
-import scalemm.deep_gemm
 import torch
 
 import scalemm
+import scalemm.deep_gemm
 
 from .cublaslt import CublasLtBmm
 from .operands import (

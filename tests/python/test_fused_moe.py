@@ -3,10 +3,10 @@
 import pytest
 import torch
 from operands import BF16, F16, normal, scaled, tile
-from scalemm.fused_moe import ActivationType, cutlass_fused_moe
 from torch.nn.functional import gelu, silu
 
 import scalemm
+from scalemm.fused_moe import ActivationType, cutlass_fused_moe
 
 TOKENS, EXPERTS, HIDDEN, WIDTH = 9, 3, 128, 128
 

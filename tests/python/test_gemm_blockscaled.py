@@ -21,10 +21,10 @@ from operands import (
     store,
     tile,
 )
-from scalemm.cute_dsl.blockscaled_gemm import Sm100BlockScaledPersistentDenseGemmKernel, create_scale_factor_tensor
-from scalemm.cute_dsl.utils import get_cutlass_dtype, is_cute_dsl_available
 
 import scalemm
+from scalemm.cute_dsl.blockscaled_gemm import Sm100BlockScaledPersistentDenseGemmKernel, create_scale_factor_tensor
+from scalemm.cute_dsl.utils import get_cutlass_dtype, is_cute_dsl_available
 
 ELEMENTS = {"float4_e2m1fn": Type.E2M1, "float8_e4m3fn": Type.E4M3, "float8_e5m2": Type.E5M2}
 MASKED_FORMATS = [

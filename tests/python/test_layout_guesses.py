@@ -6,10 +6,10 @@ import random
 import pytest
 import torch
 from operands import BF16, F32, int32, normal, offsets, scaled, tile, values_of
-from scalemm.testing import dequantize_fp8, quantize_fp8
 
 import scalemm
 from scalemm import SfLayout, deep_gemm
+from scalemm.testing import dequantize_fp8, quantize_fp8
 
 
 def outcome(call, expected):

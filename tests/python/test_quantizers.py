@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 from operands import BF16, E4M3, F16, F32, assert_same_bits, int32, normal, shuffle, tile, values_of
-from scalemm.testing.utils import bench_gpu_time, bench_gpu_time_with_cudagraph, dequantize_fp8, quantize_fp8
 
 import scalemm
 from scalemm import SfLayout
+from scalemm.testing.utils import bench_gpu_time, bench_gpu_time_with_cudagraph, dequantize_fp8, quantize_fp8
 
 LINEAR = SfLayout.layout_linear
 E8M0 = torch.float8_e8m0fnu
