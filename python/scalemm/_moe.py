@@ -207,10 +207,11 @@ def moe(
         bool(weights_on_input),
     )
     shape: tuple[int, ...] = ()
+    new_dtype = ""
     if out is None:
         # If the shapes are wrong, the library will say how.
         shape = (*elements.shape[:-1], *getattr(_parts(down)[0], "shape", ())[1:2])
-        out_dtype = _result_name(result_dtype(x.dtype) if out_dtype is None else out_dtype)
+        new_dtype = _result_name(result_dtype(x.dtype) if out_dtype is None else out_dtype)
     elif out_dtype is not None and dtype_name(getattr(out, "dtype", out_dtype)) != dtype_name(out_dtype):
         raise ValueError(f"out has dtype {out.dtype} but must have the dtype asked for, {out_dtype}")
     args = (
@@ -218,7 +219,7 @@ def moe(
         *(_contiguous(indices), _contiguous(weights), expert_map, workspace),
         *(*_of_product(gate_up, gate_up_bias), *_of_product(up, up_bias), *_of_product(down, down_bias)),
     )
-    return framework.multiply(form, out, shape, out_dtype, args)
+    return framework.multiply(form, out, shape, new_dtype, args)
 
 
 @cache
@@ -233,7 +234,7 @@ class _WorkspaceQuery(Form):
         self._ask: Callable[..., Any] = bind("moe_workspace", form.text)
         self.bytes = 0
 
-    def function(self, *args: Any) -> None:  # type: ignore[override]
+    def function(self, *args: Any) -> None:
         self.bytes = int(self._ask(*args))
 
 

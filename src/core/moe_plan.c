@@ -238,7 +238,7 @@ static int64_t longest_slice(const smm_moe_layer *layer) {
     if (layer->desc.slice_tokens > 0) {
         return smm_min(layer->desc.slice_tokens, MOST_SLICE_ELEMENTS / elements);
     }
-    return smm_max(DEFAULT_SLICE_BYTES / smm_type_bytes(down->a.type, elements), 1);
+    return smm_max(DEFAULT_SLICE_BYTES / (elements * (down->a.type == SMM_TYPE_F32 ? 4 : 2)), 1);
 }
 
 smm_status smm_moe_workspace_bound(const smm_moe_desc *desc, const smm_device *device, size_t *bytes) {
@@ -320,8 +320,10 @@ static void fill_info(smm_moe_plan *moe) {
     const smm_moe_schedule *schedule = &moe->schedule;
     const smm_gemm_footprints *first = &moe->layer.products[SMM_MOE_GATE_UP].footprints;
     smm_plan_info *info = &moe->plan.info;
+    smm_plan_info of_first = {.size = sizeof of_first};
+    (void)smm_plan_query(schedule->plans[SMM_MOE_GATE_UP], &of_first);
     *info = (smm_plan_info){.size = sizeof *info,
-                            .kernel = schedule->plans[SMM_MOE_GATE_UP]->info.kernel,
+                            .kernel = of_first.kernel,
                             .a_bytes = first->a.data.bytes,
                             .a_scales_bytes = first->a.scales.bytes,
                             .b_bytes = first->b.data.bytes,

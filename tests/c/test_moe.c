@@ -10,7 +10,8 @@ static const smm_device h200 = {.size = sizeof h200,
 static const smm_operand bf16 = {.type = SMM_TYPE_BF16};
 static const smm_operand fp8_blocks = {.type = SMM_TYPE_E4M3,
                                        .scales = {SMM_TYPE_F32, .block_rows = 128, .block_k = 128}};
-static const smm_operand mxfp4 = {.type = SMM_TYPE_E2M1, .scales = {SMM_TYPE_E8M0, SMM_SCALES_TILED_128X4, 1, 32}};
+static const smm_operand mxfp4 = {.type = SMM_TYPE_E2M1,
+                                  .scales = {SMM_TYPE_E8M0, SMM_SCALES_TILED_128X4, .block_rows = 1, .block_k = 32}};
 static const smm_operand cast_1x128 = {.type = SMM_TYPE_BF16,
                                        .scales = {SMM_TYPE_F32, .block_rows = 1, .block_k = 128},
                                        .cast_type = SMM_TYPE_E4M3,

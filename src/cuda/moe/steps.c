@@ -3,15 +3,18 @@
 #include "cuda/driver.h"
 #include "cuda/moe/device/params.h"
 
+// Declares a step's kernel for each type of source, and a function that chooses among them.
 #define IMAGES_OF(step)                                                                                        \
     extern smm_cuda_image smm_image_moe_##step##_f32, smm_image_moe_##step##_f16, smm_image_moe_##step##_bf16; \
-    static smm_cuda_image *const step##_images[] = {[SMM_TYPE_F32] = &smm_image_moe_##step##_f32,              \
-                                                    [SMM_TYPE_F16] = &smm_image_moe_##step##_f16,              \
-                                                    [SMM_TYPE_BF16] = &smm_image_moe_##step##_bf16}
-IMAGES_OF(gather);
-IMAGES_OF(gate);
-IMAGES_OF(quantize);
-IMAGES_OF(sum);
+    static smm_cuda_image *step##_image(smm_type type) {                                                       \
+        return type == SMM_TYPE_F32   ? &smm_image_moe_##step##_f32                                            \
+               : type == SMM_TYPE_F16 ? &smm_image_moe_##step##_f16                                            \
+                                      : &smm_image_moe_##step##_bf16;                                          \
+    }
+IMAGES_OF(gather)
+IMAGES_OF(gate)
+IMAGES_OF(quantize)
+IMAGES_OF(sum)
 extern smm_cuda_image smm_image_moe_gather_bytes;
 
 enum { WARP = 32, FEWEST_THREADS = 128, BLOCKS_ON_SM = 24, MOST_TURNS = 4 };
@@ -55,14 +58,14 @@ static smm_status gather_tokens(const smm_moe_gather *gather, const smm_moe_plac
         .block_routes = (uint32_t)routes};
     const int64_t vectors = smm_ceil_div(routes, gather->top_k) * params.row_vectors;
     const int64_t wanted = smm_max(smm_max(vectors, gather->route_count / 4), smm_max(gather->experts, FEWEST_THREADS));
-    return run(place, copies ? &smm_image_moe_gather_bytes : gather_images[move->source.type],
+    return run(place, copies ? &smm_image_moe_gather_bytes : gather_image(move->source.type),
                (uint32_t)smm_ceil_div(gather->route_count, routes),
                smm_min(smm_round_up(wanted, WARP), SMM_MOE_GATHER_THREADS), &params);
 }
 
 static smm_status apply_gate(const smm_moe_gate *gate, const smm_moe_place *place) {
     const smm_moe_gate_params params = {*gate, (uint32_t)smm_ceil_div(gate->columns, SMM_MOE_SUMMED_COLUMNS)};
-    return run_on_vectors(place, gate_images[gate->gates.type], (int64_t)gate->most_rows * params.row_vectors, &params);
+    return run_on_vectors(place, gate_image(gate->gates.type), (int64_t)gate->most_rows * params.row_vectors, &params);
 }
 
 // A block makes several turns only once there are enough blocks to fill the card.
@@ -72,7 +75,7 @@ static smm_status quantize_hidden(const smm_moe_quantize *quantize, const smm_mo
     const int64_t turns = smm_min(smm_ceil_div(quantize->most_rows * row_vectors, filling), MOST_TURNS);
     const int64_t rows = smm_min(smm_max(turns * SMM_MOE_THREADS / row_vectors, 1), SMM_MOE_THREADS);
     const smm_moe_quantize_params params = {*quantize, (uint32_t)row_vectors, (uint32_t)rows};
-    return run(place, quantize_images[quantize->move.source.type],
+    return run(place, quantize_image(quantize->move.source.type),
                blocks_for(place, smm_ceil_div(quantize->most_rows, rows)), SMM_MOE_THREADS, &params);
 }
 
@@ -82,7 +85,7 @@ static smm_status sum_results(const smm_moe_sum *sum, const smm_moe_place *place
         .sum = *sum,
         .row_vectors = (uint32_t)smm_ceil_div(sum->columns, SMM_MOE_SUMMED_COLUMNS),
         .whole_vectors = row_starts % 16 == 0 ? (uint32_t)sum->columns / SMM_MOE_SUMMED_COLUMNS : 0};
-    return run_on_vectors(place, sum_images[sum->source.type], (int64_t)sum->tokens * params.row_vectors, &params);
+    return run_on_vectors(place, sum_image(sum->source.type), (int64_t)sum->tokens * params.row_vectors, &params);
 }
 
 const smm_moe_steps smm_cuda_moe_steps = {gather_tokens, apply_gate, quantize_hidden, sum_results};
