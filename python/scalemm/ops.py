@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry
 
-from scalemm._arrays import New, Tensor, dtype_name
+from scalemm._arrays import ROW_PITCH, New, Tensor, dtype_name
 from scalemm._flops import gemm_flops, moe_flops
 from scalemm._library import Form, bind
 from scalemm._torch import Torch, refuse_gradient, refuse_tangent
@@ -59,6 +59,18 @@ def _view(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
+def _saveable(tensor: Tensor) -> Tensor:
+    """torch.export.save loses a GPU constant that has gaps between its rows, so this makes the gaps a part of it."""
+    if not (torch.compiler.is_exporting() and type(tensor) is torch.Tensor and tensor.ndim > 1):
+        return tensor
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        width, gap = tensor.shape[-1], tensor.stride(-2) - tensor.shape[-1]
+        if tensor.itemsize > 1 or tensor.stride(-1) != 1 or not 0 < gap < ROW_PITCH:
+            return tensor
+        whole = torch.nn.functional.pad(tensor.view(torch.uint8), (0, gap))
+    return whole[..., :width]
+
+
 def _write(operator: Any, encoded: tuple[Any, ...], outs: list[Tensor]) -> None:
     """Inductor cannot write through a view of another dtype, and takes a view's symbolic offset for zero."""
     targets = [out if statically_known_true(out.storage_offset() == 0) else out.clone() for out in outs]
@@ -88,7 +100,7 @@ def dispatch(form: Form, args: Sequence[Any], written: Sequence[int]) -> list[An
         elif isinstance(arg, torch.Tensor):
             slots.append(f"in:{dtype_name(arg.dtype)}")
             is_recorded = arg.requires_grad and torch.is_grad_enabled()  # A parameter that is being converted.
-            tensors.append(_view(arg.detach() if is_recorded else arg, _carrier(arg.dtype)))
+            tensors.append(_view(arg.detach() if is_recorded else _saveable(arg), _carrier(arg.dtype)))
         elif isinstance(arg, (Integral, torch.SymInt)):
             slots.append("number")
             numbers.append(int(arg) if isinstance(arg, Integral) else arg)

@@ -299,15 +299,17 @@ def test_the_library_checks_a_compiled_call(device):
 
 @pytest.mark.parametrize("format_", ["fp8_128x128", "mxfp8", "mxfp4", "nvfp4"])
 def test_an_exported_program_is_saved_and_loaded(device, format_):
-    held = scalemm.quantize(normal(device, N, 192), format_)
+    held = scalemm.quantize(normal(device, N, 200), format_)  # Its rows have gaps between them.
 
     class Layer(torch.nn.Module):
         def forward(self, x, w):
             made = scalemm.linear(scalemm.quantize(x, format_), scalemm.quantize(w, format_))
-            return made + scalemm.linear(x[:, :192], held, input_format=format_)
+            return made + scalemm.linear(x[:, :200], held, input_format=format_)
 
     x, w, file = normal(device, 200, K), normal(device, N, K), io.BytesIO()
-    torch.export.save(torch.export.export(Layer(), (x, w), dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None)), file)
+    program = torch.export.export(Layer(), (x, w), dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None))
+    assert all(constant.is_contiguous() for constant in program.constants.values())  # Or a GPU's would be lost.
+    torch.export.save(program, file)
     file.seek(0)
     x = normal(device, 300, K)
     assert_same_bits(torch.export.load(file).module()(x, w), Layer()(x, w))
