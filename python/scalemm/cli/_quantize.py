@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import shutil
 import sys
 import tempfile
@@ -71,7 +72,7 @@ def _empty_model(folder: Path, config: dict[str, Any], dtype: Any) -> Any:
 
     from scalemm.nn._checkpoints.architecture import Architecture
 
-    transformers.logging.set_verbosity(transformers.logging.ERROR)
+    transformers.logging.set_verbosity(logging.ERROR)
     if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers {transformers.__version__} knows no model_type {config.get('model_type')!r}")
     check_counts(config)
