@@ -206,10 +206,15 @@ class Architecture:
         followers = getattr(self.twin, "all_tied_weights_keys", None) or {}
         return [name for name in names if name not in followers] or [names[0]]
 
-    def needs_weight_attributes(self, layers: Iterable[str]) -> bool:
-        """Whether from_pretrained, which initialises each module, fails if these layers have no `weight`."""
+    def fails_with_packed(self, layers: Iterable[str]) -> bool:
+        """Whether transformers fails if these layers stay packed until their first call.
+
+        They have no `weight` while it initialises each module, and then get one in bfloat16.
+        """
         if not self.is_known or (twin := float_twin(self.model)) is None:
             return False
+        if main_dtype(self.model) != torch.bfloat16:
+            return True
         modules = dict(twin.named_modules(remove_duplicate=False))
         for module in modules.values():
             module._is_hf_initialized = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -22,21 +23,24 @@ def _is_interleaved(outline: Outline) -> bool:
     return outline.is_experts and outline.activation == "swiglu_oss"
 
 
-def default_family(layers: Collection[tuple[Outline, str, str | None]], *, for_readers: bool = False) -> str:
-    """Given each layer's outline, format and input format.
+class Layer(NamedTuple):
+    outline: Outline
+    formats: frozenset[tuple[str, str | None]]
+    """The format and input format of each of its parts."""
 
-    `for_readers` prefers the family from which transformers and vLLM read experts with blocks of 128 x 128.
-    """
-    block = FORMATS["mxfp4"].block_k
-    fits = [
-        (format, input_format) == ("mxfp4", None) and not any(size % block for size in outline.shape[1:])
-        for outline, format, input_format in layers
-        if _is_interleaved(outline)
-    ]
-    if fits and all(fits):
+    def is_ragged(self) -> bool:
+        """Whether a row ends in part of a block that is its own."""
+        specs = [FORMATS[format] for format, _ in self.formats]
+        return any(k % (spec.block_k or 1) for spec in specs if spec.block_rows == 1 for k in self.outline.shape[1:])
+
+
+def default_family(layers: Collection[Layer], *, for_readers: bool = False) -> str:
+    """`for_readers` prefers the family from which transformers reads experts with blocks of 128 x 128."""
+    interleaved = [layer for layer in layers if _is_interleaved(layer.outline)]
+    if interleaved and all(layer.formats == {("mxfp4", None)} and not layer.is_ragged() for layer in interleaved):
         return "gpt-oss"
-    in_blocks = all(each[1:] in (("fp8_128x128", None), ("fp8_128x128", "fp8_1x128")) for each in layers)
-    has_experts = any(outline.is_experts for outline, _, _ in layers)
+    in_blocks = all(layer.formats <= {("fp8_128x128", None), ("fp8_128x128", "fp8_1x128")} for layer in layers)
+    has_experts = any(layer.outline.is_experts for layer in layers)
     return "deepseek" if for_readers and in_blocks and has_experts else "compressed-tensors"
 
 
@@ -46,8 +50,9 @@ def has_scales_by_row(format: str) -> bool:
 
 
 class Placement:
-    def __init__(self, model: torch.nn.Module, outlines: Mapping[str, Outline], family: type[Family], portable: bool):
-        self.architecture, self.outlines, self.family = Architecture(model, saving=True), outlines, family
+    def __init__(self, model: torch.nn.Module, layers: Mapping[str, Layer], family: type[Family], portable: bool):
+        self.architecture, self.family, self._layers = Architecture(model, saving=True), family, layers
+        self.outlines = outlines = {name: layer.outline for name, layer in layers.items()}
         if family.stacks_experts and not any(map(_is_interleaved, outlines.values())):
             reason = f"family {family.name!r} holds only experts with the swiglu_oss activation"
             raise ValueError(f"{next(iter(outlines))} is quantised, but {reason}")
@@ -59,7 +64,8 @@ class Placement:
         kind = "numbered experts" if name in self._numbered else self.architecture.kind(name)
         is_interleaved, readable = _is_interleaved(self.outlines[name]), self.family.read_by_transformers
         if is_interleaved == self.family.stacks_experts:
-            return portable and kind is not None and readable is not None and kind not in readable
+            is_ragged = self.family.needs_whole_blocks and self._layers[name].is_ragged()
+            return portable and kind is not None and readable is not None and (kind not in readable or is_ragged)
         if is_interleaved and not (portable and kind):
             raise ValueError(f"{name} has the swiglu_oss activation, which only family 'gpt-oss' holds")
         return True

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from scalemm.nn._checkpoints.families import family_of
 from scalemm.nn._checkpoints.placement import default_family
-from scalemm.nn._checkpoints.saving import formats_of, quantized_layers, save_checkpoint
+from scalemm.nn._checkpoints.saving import described, quantized_layers, save_checkpoint
 from scalemm.nn._checkpoints.source import Source
 from scalemm.nn._layers import QuantizedLayer
 
@@ -62,8 +62,8 @@ def wrap_save_pretrained() -> None:
 
 def _family_for(model: Module) -> str:
     """That which the model came in if it still fits, and otherwise one that transformers reads it from."""
-    layers, settings = formats_of(quantized_layers(model)), Source.of(model).settings
-    if settings and all(format in family_of(settings).formats for _, format, _ in layers):
+    layers, settings = list(map(described, quantized_layers(model).values())), Source.of(model).settings
+    if settings and all(format in family_of(settings).formats for layer in layers for format, _ in layer.formats):
         return family_of(settings).name
     return default_family(layers, for_readers=True)
 

@@ -25,13 +25,13 @@ from scalemm.nn._checkpoints.families import WRITERS
 from scalemm.nn._checkpoints.families.family import Config
 from scalemm.nn._checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
 from scalemm.nn._checkpoints.folder import replacing
-from scalemm.nn._checkpoints.placement import Placement, default_family, has_scales_by_row
+from scalemm.nn._checkpoints.placement import Layer, Placement, default_family, has_scales_by_row
 from scalemm.nn._checkpoints.shards import DEFAULT_SHARD_SIZE, size_in_bytes, write_json
 from scalemm.nn._checkpoints.source import Source
 from scalemm.nn._checkpoints.writing import Writer
 from scalemm.nn._experts import Experts
 from scalemm.nn._layers import GroupedLinear, Linear, QuantizedLayer
-from scalemm.nn._sites import Outline, find_sites, state_outside
+from scalemm.nn._sites import find_sites, outline_of, state_outside
 
 
 class _Saver:
@@ -152,9 +152,9 @@ def _config_of(model: Any, folder: Path) -> Config:
     return with_dtype(config, main_dtype(model))
 
 
-def quantized_layers(model: Module) -> dict[str, tuple[Any, Outline]]:
-    sites = {name: (model.get_submodule(name), site.outline) for site in find_sites(model) for name in site.names}
-    layers = {name: site for name, site in sites.items() if isinstance(site[0], (Linear, Experts))}
+def quantized_layers(model: Module) -> dict[str, Linear | Experts]:
+    modules = {name: model.get_submodule(name) for site in find_sites(model) for name in site.names}
+    layers = {name: module for name, module in modules.items() if isinstance(module, (Linear, Experts))}
     for name, module in model.named_modules():
         if isinstance(module, GroupedLinear) and name.rpartition(".")[0] not in layers:
             raise ValueError(f"{name or 'model'} is a GroupedLinear, which checkpoints hold only as a part of Experts")
@@ -165,9 +165,10 @@ def quantized_layers(model: Module) -> dict[str, tuple[Any, Outline]]:
     return layers
 
 
-def formats_of(layers: Mapping[str, tuple[Any, Outline]]) -> list[tuple[Outline, str, str | None]]:
-    parts = ((outline, part) for layer, outline in layers.values() for parts in parts_of(layer) for part in parts)
-    return [(outline, part.format, part.input_format) for outline, part in parts]
+def described(layer: Linear | Experts) -> Layer:
+    outline = outline_of(layer)
+    assert outline is not None
+    return Layer(outline, frozenset((part.format, part.input_format) for parts in parts_of(layer) for part in parts))
 
 
 @torch.no_grad()
@@ -191,13 +192,13 @@ def save_checkpoint(
     if folder.suffix == ".safetensors" or folder.is_file():
         raise ValueError(f"folder is {folder} but must be a folder, as the weights need a config beside them")
     layers = quantized_layers(model)
-    chosen = choose("family", default_family(formats_of(layers)) if family is None else family, WRITERS)
-    outlines = {uncompiled(name): outline for name, (_, outline) in layers.items()}
-    placement = Placement(model, outlines, chosen, portable)
+    descriptions = {uncompiled(name): described(layer) for name, layer in layers.items()}
+    chosen = choose("family", default_family(descriptions.values()) if family is None else family, WRITERS)
+    placement = Placement(model, descriptions, chosen, portable)
     placement.warn_of_size()
     with replacing(folder) as new:
         writer = Writer(new, placement, max_size)
-        saver = _Saver(model, {name: layer for name, (layer, _) in layers.items()}, placement, writer)
+        saver = _Saver(model, layers, placement, writer)
         saver.write()
         saver.check_shared_scales()
         _write_side_files(model, new)

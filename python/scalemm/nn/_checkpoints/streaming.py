@@ -22,7 +22,7 @@ from scalemm.nn._checkpoints.experts import Projection
 from scalemm.nn._checkpoints.families import WRITERS
 from scalemm.nn._checkpoints.families.family import FLOATS, Config, checked
 from scalemm.nn._checkpoints.files import map_file, weight_files
-from scalemm.nn._checkpoints.placement import Placement, default_family, has_scales_by_row
+from scalemm.nn._checkpoints.placement import Layer, Placement, default_family, has_scales_by_row
 from scalemm.nn._checkpoints.shards import DEFAULT_SHARD_SIZE, size_in_bytes
 from scalemm.nn._checkpoints.writing import Writer
 from scalemm.nn._plain import Plain, stack_matrices
@@ -87,12 +87,13 @@ class Quantizer:
         self._has_tensor_scale = FORMATS[format].has_global_scale or not FORMATS[format].block_rows
         self.architecture = Architecture(model, saving=False)
         sites = choose_sites(model, format, input_format, skip)
-        if not (outlines := {name: site.outline for site in sites for name in site.names}):
+        layers = {
+            name: Layer(site.outline, frozenset([(format, input_format)])) for site in sites for name in site.names
+        }
+        if not layers:
             raise ValueError("the model has no layer to quantise: each is skipped, tied or of another kind")
-        family = family or default_family(
-            [(each, format, input_format) for each in outlines.values()], for_readers=True
-        )
-        self.placement = Placement(model, outlines, choose("family", family, WRITERS), portable)
+        chosen = choose("family", family or default_family(layers.values(), for_readers=True), WRITERS)
+        self.placement = Placement(model, layers, chosen, portable)
         self.tasks: dict[str, _Task] = {}
         self.left: list[str] = []
         """The layers that `quantize_model` would quantise, but whose stored form does not allow it."""

@@ -36,7 +36,7 @@ _LEADERS = {name: names[0] for names in _FUSED_BY_VLLM for name in names}
 class Writer:
     def __init__(self, folder: Path, placement: Placement, max_shard_size: int) -> None:
         self.folder, self.family, self.shards = folder, placement.family, Shards(folder, max_shard_size)
-        self._needs_weights = placement.architecture.needs_weight_attributes
+        self._fails_with_packed = placement.architecture.fails_with_packed
         self.unquantized: list[str] = []
         self.earlier: Config = {}
         """The settings of a checkpoint of this family that the model came from. They stay unless they are outdated."""
@@ -91,7 +91,9 @@ class Writer:
         # A config needs a scheme even if every layer is expanded.
         schemes = self._schemes or dict([self._expanded] if self._expanded else [])
         unquantized = list(dict.fromkeys(self.unquantized))
-        contents = Contents(schemes, self._aliases, unquantized, self.cache_scheme, self.earlier, self._needs_weights)
+        contents = Contents(
+            schemes, self._aliases, unquantized, self.cache_scheme, self.earlier, self._fails_with_packed
+        )
         settings = contents.earlier | self.family.describe(contents)
         settings = {key: value for key, value in settings.items() if value is not None}
         config = _without_settings(config)

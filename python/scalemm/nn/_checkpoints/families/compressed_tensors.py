@@ -103,6 +103,7 @@ class CompressedTensors(FloatFamily):
     parts = parts_of(layouts)
     formats = tuple(layouts)
     read_by_transformers = ("Linear", "subclass of Linear", "numbered experts", "Llama4TextExperts")
+    needs_whole_blocks = True
 
     @classmethod
     def claims(cls, settings: Config) -> bool:
@@ -176,7 +177,7 @@ class CompressedTensors(FloatFamily):
         packed = [name for name, scheme in contents.schemes.items() if cls.layouts[scheme.format].data != _FP8.data]
         packed = [alias for name in packed for alias in contents.aliases[name]]
         # This has transformers expand the weights as it loads them, which it can do under one scheme only.
-        must_expand = len(targets) == 1 and bool(packed) and contents.needs_weight_attributes(packed)
+        must_expand = len(targets) == 1 and bool(packed) and contents.fails_with_packed(packed)
         return {
             "quant_method": "compressed-tensors",
             "dequantize": must_expand or None,

@@ -41,8 +41,8 @@ class Contents(NamedTuple):
     cache_scheme: Config | None
     earlier: Config
     """The settings of the checkpoint that the model came from, if that is of this family."""
-    needs_weight_attributes: Callable[[list[str]], bool]
-    """Whether transformers fails to open the model if these layers, by the model's names, have no `weight`."""
+    fails_with_packed: Callable[[list[str]], bool]
+    """Whether transformers fails if these layers, by the model's names, stay packed until their first call."""
 
 
 def checked(name: str, tensor: Tensor | None, dtypes: Collection[torch.dtype], *shapes: Shape) -> Tensor:
@@ -92,6 +92,8 @@ class Family(ABC):
     """Those that it writes."""
     read_by_transformers: ClassVar[tuple[str, ...] | None] = None
     """The kinds of layer that transformers reads quantised, as `Architecture.kind` has them; None if it reads none."""
+    needs_whole_blocks: ClassVar[bool] = False
+    """Whether transformers cannot read a row that ends in part of a block."""
     stacks_experts: ClassVar[bool] = False
     """Whether it holds gpt-oss's experts, and nothing else."""
     side_file: ClassVar[tuple[str, str] | None] = None
