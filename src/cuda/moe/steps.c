@@ -38,6 +38,11 @@ static smm_status run(const smm_moe_place *place, smm_cuda_image *image, uint32_
     return status;
 }
 
+// With more than a block for each SM, most blocks start too late to gain by it.
+static bool should_rehearse(const smm_moe_place *place, int64_t vectors) {
+    return vectors <= sms_of(place) * SMM_MOE_THREADS;
+}
+
 // For a kernel whose threads each take one vector at a time. Small blocks spread a few vectors over more SMs.
 static smm_status run_on_vectors(const smm_moe_place *place, smm_cuda_image *image, int64_t vectors,
                                  const void *params) {
@@ -74,18 +79,21 @@ static smm_status quantize_hidden(const smm_moe_quantize *quantize, const smm_mo
     const int64_t filling = sms_of(place) * SMM_MOE_THREADS * MOST_TURNS;
     const int64_t turns = smm_min(smm_ceil_div(quantize->most_rows * row_vectors, filling), MOST_TURNS);
     const int64_t rows = smm_min(smm_max(turns * SMM_MOE_THREADS / row_vectors, 1), SMM_MOE_THREADS);
-    const smm_moe_quantize_params params = {*quantize, (uint32_t)row_vectors, (uint32_t)rows};
+    const smm_moe_quantize_params params = {*quantize, (uint32_t)row_vectors, (uint32_t)rows,
+                                            should_rehearse(place, quantize->most_rows * row_vectors)};
     return run(place, quantize_image(quantize->move.source.type),
                blocks_for(place, smm_ceil_div(quantize->most_rows, rows)), SMM_MOE_THREADS, &params);
 }
 
 static smm_status sum_results(const smm_moe_sum *sum, const smm_moe_place *place) {
     const uint64_t row_starts = (uintptr_t)sum->target.data | (uint64_t)(sum->tokens > 1 ? sum->target.row_bytes : 0);
+    const int64_t row_vectors = smm_ceil_div(sum->columns, SMM_MOE_SUMMED_COLUMNS);
     const smm_moe_sum_params params = {
         .sum = *sum,
-        .row_vectors = (uint32_t)smm_ceil_div(sum->columns, SMM_MOE_SUMMED_COLUMNS),
+        .row_vectors = (uint32_t)row_vectors,
+        .rehearses = should_rehearse(place, sum->tokens * row_vectors),
         .whole_vectors = row_starts % 16 == 0 ? (uint32_t)sum->columns / SMM_MOE_SUMMED_COLUMNS : 0};
-    return run_on_vectors(place, sum_image(sum->source.type), (int64_t)sum->tokens * params.row_vectors, &params);
+    return run_on_vectors(place, sum_image(sum->source.type), sum->tokens * row_vectors, &params);
 }
 
 const smm_moe_steps smm_cuda_moe_steps = {gather_tokens, apply_gate, quantize_hidden, sum_results};

@@ -2,6 +2,9 @@
 //
 // A thread works on a vector: a few neighbouring columns of one row. Vectors are numbered a row at a time, so short
 // rows leave no lanes idle.
+//
+// A product's weights push a kernel's code out of every cache. So a short kernel that follows one `rehearses`: while it
+// would only be waiting, it passes once through its code without reading or writing anything.
 #ifndef SMM_CUDA_MOE_DEVICE_PARAMS_H
 #define SMM_CUDA_MOE_DEVICE_PARAMS_H
 
@@ -32,6 +35,7 @@ typedef struct smm_moe_quantize_params {
     smm_moe_quantize quantize;
     uint32_t row_vectors;
     uint32_t block_rows;  ///< That a block takes at a time; no more than its threads.
+    bool rehearses;
 } smm_moe_quantize_params;
 
 typedef struct smm_moe_gate_params {
@@ -43,6 +47,7 @@ typedef struct smm_moe_sum_params {
     smm_moe_sum sum;
     uint32_t row_vectors;
     uint32_t whole_vectors;  ///< Those of a row that can be stored as vectors.
+    bool rehearses;
 } smm_moe_sum_params;
 
 #endif

@@ -6,20 +6,25 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_THREADS, 4)
     __shared__ uint32_t amaxes[SMM_MOE_THREADS];
     const smm_moe_quantize &quantize = params.quantize;
     smm_grid_launch_dependents();
+    smm_prefetch_l2_if(threadIdx.x == 0 && params.rehearses, quantize.row_count);
 #pragma unroll 1
-    for (uint32_t first = blockIdx.x * params.block_rows; first < quantize.most_rows;
-         first += gridDim.x * params.block_rows) {
-        RowMover mover(quantize.move, params.row_vectors, quantize.move.k, first,
+    for (int lap = params.rehearses ? -1 : 0;; lap++) {
+        const uint32_t first = (blockIdx.x + max(lap, 0) * gridDim.x) * params.block_rows;
+        if (first >= quantize.most_rows) {
+            return;
+        }
+        RowMover mover(quantize.move, params.row_vectors, lap < 0 ? 0 : quantize.move.k, first,
                        min(params.block_rows, quantize.most_rows - first));
         amaxes[threadIdx.x] = 0;
         __syncthreads();
-        smm_grid_dependency_wait();
-
-        const uint32_t rows = __ldca(quantize.row_count);
-        if (first >= rows) {
-            return;
+        if (lap >= 0) {
+            smm_grid_dependency_wait();
+            const uint32_t rows = __ldca(quantize.row_count);
+            if (first >= rows) {
+                return;
+            }
+            mover.keep_rows(rows - first);
         }
-        mover.keep_rows(rows - first);
         mover.start();
         mover.find_row_amaxes(amaxes);
         __syncthreads();

@@ -10,7 +10,8 @@ SMM_DEVICE smm_moe_route load_route(const smm_moe_route *route) {
     return {words.x, __int_as_float(words.y)};
 }
 
-SMM_DEVICE void sum_vector(const smm_moe_sum &sum, const smm_moe_route *routes, const char *source, char *target) {
+SMM_DEVICE void sum_vector(const smm_moe_sum &sum, const smm_moe_route *routes, const char *source, char *target,
+                           bool is_real) {
     float totals[kColumns] = {};
 #pragma unroll 1
     for (int first = 0; first < sum.top_k; first += kRowsInFlight) {
@@ -18,7 +19,7 @@ SMM_DEVICE void sum_vector(const smm_moe_sum &sum, const smm_moe_route *routes, 
         smm_chunk<kSourceBits, kColumns> chunks[kRowsInFlight] = {};
 #pragma unroll
         for (int i = 0; i < kRowsInFlight; i++) {
-            chosen[i] = first + i < sum.top_k ? load_route(routes + first + i) : smm_moe_route{-1, 0.0F};
+            chosen[i] = is_real && first + i < sum.top_k ? load_route(routes + first + i) : smm_moe_route{-1, 0.0F};
         }
 #pragma unroll
         for (int i = 0; i < kRowsInFlight; i++) {
@@ -41,7 +42,11 @@ SMM_DEVICE void sum_vector(const smm_moe_sum &sum, const smm_moe_route *routes, 
     smm_with_type<SMM_TYPES_WIDE>(sum.target.type, [&]<smm_type kType>() {
         smm_chunk<smm_width_of(kType), kColumns> result;
         smm_encode_chunk<kType>(totals, result);
-        smm_store_vectors(target, result.words);
+#pragma unroll
+        for (int i = 0; i < result.word_count; i += 4) {
+            const uint32_t *words = result.words + i;
+            smm_store_global_if(is_real, target + 4 * i, {words[0], words[1], words[2], words[3]});
+        }
     });
 }
 
@@ -80,10 +85,16 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_THREADS, 3)
                                    column * (sum.target.type == SMM_TYPE_F32 ? 4 : 2));
         // The products' weights have passed through L2 since the routes were written.
         smm_prefetch_l2_if(in_row == 0, routes);
-        smm_grid_dependency_wait();
         if (in_row < params.whole_vectors) {
-            sum_vector(sum, routes, source, target);
+#pragma unroll 1
+            for (int lap = params.rehearses ? -1 : 0; lap <= 0; lap++) {
+                if (lap == 0) {
+                    smm_grid_dependency_wait();
+                }
+                sum_vector(sum, routes, source, target, lap == 0);
+            }
         } else {
+            smm_grid_dependency_wait();
             sum_elements(sum, routes, source, target, min(kColumns, sum.columns - static_cast<int>(column)));
         }
     }

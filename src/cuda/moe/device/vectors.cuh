@@ -44,7 +44,7 @@ class RowMover {
     /// Starts the first loads.
     __device__ __forceinline__ void start() {
         loaded_ = kReadsAhead ? read(first_) : Chunk{};
-        if (!kCopies && move_.rule == SMM_SCALE_GIVEN && move_.source_scales != nullptr) {
+        if (!kCopies && row_units_ > 0 && move_.rule == SMM_SCALE_GIVEN && move_.source_scales != nullptr) {
             given_scale_ = __ldca(static_cast<const float *>(move_.source_scales));
         }
     }
@@ -77,13 +77,13 @@ class RowMover {
             } else {
                 scale_code = quantize<kType>(chunk, amaxes + min(at.row, rows_ - 1), result);
             }
-            if (elements_at(at) <= 0) {
-                return;
-            }
+            const bool exists = elements_at(at) > 0;
             const uint32_t block = at.column / SMM_D_SCALE_BLOCK;
-            const bool has_scale = !kCopies && at.column % SMM_D_SCALE_BLOCK == 0 && block < move_.scale_count;
+            const bool has_scale =
+                !kCopies && exists && at.column % SMM_D_SCALE_BLOCK == 0 && block < move_.scale_count;
             for_each_target(at.row, [&](uint32_t row) {
-                smm_store_vectors(move_.target.data + row * move_.target.row_bytes + at.column, result.words);
+                smm_store_global_if(exists, move_.target.data + row * move_.target.row_bytes + at.column,
+                                    {result.words[0], result.words[1], result.words[2], result.words[3]});
                 if (has_scale) {
                     reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] = scale_code;
                 }
