@@ -51,10 +51,12 @@ def test_every_reader_gets_the_same_model(device, kind, format, is_renamed, tmp_
         assert_close(logits(theirs), logits(model), 0.03)
 
 
-@pytest.mark.parametrize(("inner", "dtype"), [(144, BF16), (128, F32)], ids=["partial blocks", "float32"])
-def test_transformers_opens_what_it_cannot_keep_packed(inner, dtype, tmp_path):
+@pytest.mark.parametrize(
+    ("format", "inner", "dtype"), [("mxfp4", 144, BF16), ("mxfp4", 128, F32), ("mxfp8", 128, torch.half)]
+)
+def test_transformers_opens_what_it_cannot_keep_packed(format, inner, dtype, tmp_path):
     pytest.importorskip("compressed_tensors")
-    model = quantized(tiny("llama", intermediate_size=inner).to(dtype), "mxfp4")
+    model = quantized(tiny("llama", intermediate_size=inner).to(dtype), format)
     nn.save_checkpoint(model, tmp_path)
     assert_same(loaded(tmp_path), model)
     assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model), 0.03)

@@ -174,7 +174,7 @@ class CompressedTensors(FloatFamily):
         groups = [_group(scheme, names if len(targets) > 1 else ["Linear"]) for scheme, names in targets.items()]
         layouts = {group["format"] for group in groups}
         groups += filter(_is_for_attention, contents.earlier.get("config_groups", {}).values())
-        packed = [name for name, scheme in contents.schemes.items() if cls.layouts[scheme.format].data != _FP8.data]
+        packed = [name for name, scheme in contents.schemes.items() if scheme.format in _NARROW_SCALES]
         packed = [alias for name in packed for alias in contents.aliases[name]]
         # This has transformers expand the weights as it loads them, which it can do under one scheme only.
         must_expand = len(targets) == 1 and bool(packed) and contents.fails_with_packed(packed)
