@@ -59,6 +59,10 @@ def peer_quantizers(x: torch.Tensor) -> Iterator[tuple[str, Callable[[], object]
     mask = torch.full((GROUPS,), ROWS // GROUPS, dtype=torch.int32, device=DEVICE)
     stack = x.view(GROUPS, -1, K)
     yield "scaled_fp4_grouped_quantize", partial(scalemm.scaled_fp4_grouped_quantize, stack, mask, global_scale)
+    yield "silu_and_mul nvfp4", partial(scalemm.silu_and_mul_nvfp4_quantize, x, global_scale)
+    experts = scalemm.silu_and_mul_scaled_nvfp4_experts_quantize
+    yield "silu_and_mul nvfp4 experts", partial(experts, stack, mask, global_scale)
+    yield "silu_and_mul mxfp8 experts", partial(scalemm.silu_and_mul_mxfp8_experts_quantize, stack, mask)
     for rows in (1, 128):
         yield f"quantize_fp8 {rows}x128", partial(testing.quantize_fp8, x, (ROWS // rows, K // 128), (rows, 128), "K")
     for cast in (deep_gemm.per_token_cast_to_fp8, deep_gemm.per_block_cast_to_fp8, deep_gemm.per_channel_cast_to_fp8):

@@ -457,6 +457,11 @@ typedef struct smm_quantize_desc {
     /// a block's values and zero, and an element is its rounded quotient plus the zero point. SMM_SCALE_GIVEN reads
     /// them.
     smm_matrix zero_points;
+    /// NONE, or SWIGLU for smm_quantize() alone. Then `real` is rows x 2k, in F16 or BF16, and what is quantised is
+    /// silu(x[j]) * x[j + k], rounded to that type. A GPU's exponential is not the CPU's, so a rare value rounds the
+    /// other way. The result is NVFP4 or MXFP8 (E4M3) under SMM_SCALE_AMAX, with whole blocks, rows in order and no
+    /// `compute_global_scale`. On a GPU its rows must be contiguous, and aligned to the bytes of 16 elements.
+    smm_activation activation;
 } smm_quantize_desc;
 
 /// Each `_bytes` field is the span that the buffer of that name must have.

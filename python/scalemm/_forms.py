@@ -263,6 +263,7 @@ class Quantize(Form):
     compute_global_scale: bool = False
     inverse: bool = False
     amax_floor_bits: int = 0
+    activation: Activation = Activation.NONE
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ typedef struct smm_conversion {
     int32_t sm_limit;
     const int32_t *counts;
     smm_scaling scaling;
+    bool is_gated;  ///< `from` has 2k columns, which SwiGLU joins before they are quantised.
     bool compute_global_scale;
     bool owns_padding;  ///< Each row of `to` is a multiple of 128 bytes, all of which may be written.
     bool interleaves;   ///< A fold is SMM_PREPASS_FOLD_INTERLEAVED.

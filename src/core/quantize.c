@@ -92,6 +92,28 @@ static smm_status check_rule(const smm_quantize_desc *desc) {
     return SMM_OK;
 }
 
+// Every device takes the same gated requests: those that the GPU has a kernel for.
+static smm_status check_gated(const smm_quantize_desc *desc, const smm_operand *quantized) {
+    const smm_scales *scales = &quantized->scales;
+    const bool is_nvfp4 = quantized->type == SMM_TYPE_E2M1 && scales->type == SMM_TYPE_E4M3 && scales->block_k == 16;
+    const bool is_mxfp8 = quantized->type == SMM_TYPE_E4M3 && scales->type == SMM_TYPE_E8M0 && scales->block_k == 32;
+    const char *need = NULL;
+    if (!smm_type_is_in(desc->real.type, SMM_TYPES_16_BIT)) {
+        need = "real.type must be f16 or bf16";
+    } else if (!(is_nvfp4 || is_mxfp8) || scales->block_rows != 1) {
+        need = "quantized must be e2m1 with an e4m3 scale for 1 x 16, or e4m3 with an e8m0 scale for 1 x 32";
+    } else if (desc->k % scales->block_k != 0) {
+        need = "k must be a multiple of quantized.scales.block_k";
+    } else if (quantized->row_order != SMM_ROWS_IN_ORDER) {
+        need = "quantized.row_order must be 0";
+    } else if (desc->rule != SMM_SCALE_AMAX) {
+        need = "rule must be SMM_SCALE_AMAX";
+    } else if (desc->compute_global_scale) {
+        need = "compute_global_scale must be false";
+    }
+    return need ? smm_fail(SMM_ERROR_UNSUPPORTED, "activation is set, so %s", need) : SMM_OK;
+}
+
 static smm_status resolve_real(smm_shape shape, smm_matrix real, smm_operand *operand, smm_footprint *footprint) {
     SMM_TRY(smm_matrix_resolve("real.", shape, SMM_TYPES_WIDE | SMM_TYPES_FP8, &real, footprint));
     *operand = (smm_operand){.type = real.type,
@@ -126,8 +148,14 @@ static smm_status resolve_request(const smm_quantize_desc *given, const smm_devi
     smm_operand *real = quantizes ? &conversion->from.layout : &conversion->to.layout;
     smm_operand *quantized = quantizes ? &conversion->to.layout : &conversion->from.layout;
     *quantized = desc->quantized;
-    SMM_TRY(resolve_real(quantizes ? shape : as_output(shape), desc->real, real,
-                         quantizes ? &request->from.data : &request->to.data));
+    conversion->is_gated = quantizes && desc->activation == SMM_ACTIVATION_SWIGLU;
+    if (desc->activation != SMM_ACTIVATION_NONE && !conversion->is_gated) {
+        return smm_fail(SMM_ERROR_INVALID, "activation is %d but must be none, or SwiGLU when quantising",
+                        (int)desc->activation);
+    }
+    smm_shape real_shape = quantizes ? shape : as_output(shape);
+    real_shape.columns *= conversion->is_gated ? 2 : 1;
+    SMM_TRY(resolve_real(real_shape, desc->real, real, quantizes ? &request->from.data : &request->to.data));
     SMM_TRY(smm_check_type("quantized.", "type", quantized->type, SMM_TYPES_NARROW));
     const smm_shape scaled = quantizes && desc->rule != SMM_SCALE_GIVEN ? as_output(shape) : shape;
     smm_operand_footprints *footprints = quantizes ? &request->to : &request->from;
@@ -137,6 +165,7 @@ static smm_status resolve_request(const smm_quantize_desc *given, const smm_devi
                                     &footprints->zero_points));
     if (quantizes) {
         SMM_TRY(check_rule(desc));
+        SMM_TRY(conversion->is_gated ? check_gated(desc, quantized) : SMM_OK);
         conversion->scaling = smm_scaling_of(quantized, quantized->type, desc->rule, fabsf(desc->amax_floor));
         conversion->compute_global_scale = desc->compute_global_scale;
     }

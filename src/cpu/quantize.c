@@ -96,10 +96,25 @@ static void write_codes(const smm_conversion *conversion, run at, const uint32_t
     WITH_TYPE(conversion->to.layout.type, store_codes, &conversion->to, at, codes)
 }
 
-static void read_values(const smm_conversion *conversion, run at, float *values) {
+static void read_stored_values(const smm_conversion *conversion, run at, float *values) {
     uint32_t codes[RUN];
     read_codes(conversion, at, codes);
     WITH_TYPE(conversion->from.layout.type, decode_codes, at.count, codes, values)
+}
+
+static void read_values(const smm_conversion *conversion, run at, float *values) {
+    read_stored_values(conversion, at, values);
+    if (!conversion->is_gated) {
+        return;
+    }
+    const smm_type type = conversion->from.layout.type;
+    float linear[RUN];
+    at.k += conversion->k;
+    read_stored_values(conversion, at, linear);
+    for (int32_t i = 0; i < at.count; i++) {
+        // In f32, as a model's own activation is, so that the two round alike.
+        values[i] = smm_decode(type, smm_encode(type, values[i] / (1 + expf(-values[i])) * linear[i]));
+    }
 }
 
 static void write_values(const smm_conversion *conversion, run at, const float *values) {

@@ -16,6 +16,7 @@ typedef struct quantize_form {
     int64_t compute_global_scale;
     int64_t inverse;
     int64_t amax_floor_bits;  ///< Those of an f32. Non-zero, it takes the place of `floors_amax`.
+    int64_t activation;
 } quantize_form;
 
 enum { WORKSPACE, REAL, DATA, SCALES, GLOBAL_SCALE, COUNTS, ZERO_POINTS };
@@ -75,8 +76,16 @@ static int describe(const quantize_form *form, const quantize_tensors *t, smm_qu
         .amax_floor = amax_floor_of(form),
         .compute_global_scale = form->compute_global_scale != 0,
         .sm_limit = ffi_sm_limit(),
+        .activation = (smm_activation)form->activation,
     };
     FFI_TRY(ffi_describe_data(&form->real, &t->real, grouped, &real, &extents));
+    if (desc->activation != SMM_ACTIVATION_NONE) {
+        if (extents.columns.size % 2 != 0) {
+            return FFI_INVALID("%s has shape %s but its last axis must be the gate, then as many", t->real.name,
+                               ffi_shape_text(&t->real).chars);
+        }
+        extents.columns.size /= 2;
+    }
     FFI_TRY(ffi_describe_data(&form->quantized, &t->quantized.data, grouped, &desc->quantized, &quantized_extents));
     FFI_TRY(check_extents(&t->quantized.data, &quantized_extents, &extents));
     desc->rows = extents.rows.size;
@@ -141,6 +150,7 @@ static int bind_quantize(ffi_args args, TVMFFIAny *result) {
         FFI_NUMBER_FIELD(quantize_form, compute_global_scale),
         FFI_NUMBER_FIELD(quantize_form, inverse),
         FFI_NUMBER_FIELD(quantize_form, amax_floor_bits),
+        FFI_NUMBER_FIELD(quantize_form, activation),
         {0},
     };
     return ffi_bind(args, fields, sizeof(quantize_form), call_quantize, result);

@@ -110,6 +110,7 @@ CALLS = {
     "grouped_casts": lambda x, o: scalemm.grouped_linear(x, o.experts, o.indptr, input_format="fp8"),
     "linear_out_format": lambda x, o: parts(scalemm.linear(x, o.w[:40], activation="swiglu", out_format="fp8_1x128")),
     "grouped_quantized_out": grouped_quantized_out,
+    "silu_and_mul_nvfp4_quantize": lambda x, o: scalemm.silu_and_mul_nvfp4_quantize(x, o.one),
     "quantize_ragged": lambda x, o: parts(scalemm.quantize(x[:, :200], "mxfp4")),
     "dequantize": lambda x, o: scalemm.dequantize(scalemm.quantize(x.half(), "nvfp4")),
     "pack_weight": lambda x, o: scalemm.linear(x, scalemm.pack_weight(*o.nv, format="nvfp4", global_scale=0.5)),

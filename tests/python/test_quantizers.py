@@ -185,6 +185,38 @@ def test_gated_activations_alone_and_before_quantisers(device):
             assert_same_bits(found, expected)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize("k", [96, 640])
+def test_a_fused_activation_gives_the_bytes_of_two_calls(device, dtype, k):
+    x = normal(device, 2, 9, 2 * k + 1, dtype=dtype)[..., 1:]
+    x[..., :k] = x[..., :k].round()  # So few gates that none of their products lies by a tie.
+    x[..., k:] = (4 * x[..., k:]).round()
+    masks, scales = int32(device, [9, 4]), torch.tensor([64.0, 3.0], device=device)
+    for source, layout in itertools.product([x, x[0], x[0].T.contiguous().T, x[:, :0]], [(1, 0), (1, 1), (0, 0)]):
+        fused = scalemm.silu_and_mul_nvfp4_quantize(source, scales[:1], 16, *layout)
+        plain = scalemm.fp4_quantize(scalemm.silu_and_mul(source), scales[:1], 16, False, *layout)
+        for found, expected in zip(fused, plain, strict=True):
+            assert_same_bits(found, expected)
+    for fused, plain, args in [
+        (scalemm.silu_and_mul_scaled_nvfp4_experts_quantize, scalemm.scaled_fp4_grouped_quantize, [masks, scales]),
+        (scalemm.silu_and_mul_mxfp8_experts_quantize, scalemm.mxfp8_grouped_quantize, [masks]),
+    ]:
+        found, expected = fused(x, *args), plain(scalemm.silu_and_mul(x), *args)
+        assert_same_bits(found[0][:4], expected[0][:4])
+        assert_same_bits(found[1][:4], expected[1][:4])
+
+
+def test_a_fused_activation_leaves_no_arithmetic_to_pytorch(device):
+    x, masks, scale = normal(device, 2, 5, 256), int32(device, [5, 5]), torch.tensor([64.0], device=device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        scalemm.silu_and_mul_nvfp4_quantize(x, scale)
+        scalemm.silu_and_mul_scaled_nvfp4_experts_quantize(x, masks, scale)
+        scalemm.silu_and_mul_mxfp8_experts_quantize(x, masks)
+    names = {event.name for event in profile.events()}
+    assert "scalemm::silu_and_mul_nvfp4_quantize" in names
+    assert not names & {"aten::silu", "aten::mul", "aten::copy_", "aten::fill_"}
+
+
 @pytest.mark.parametrize(("dtype", "largest"), [(E4M3, 448), (torch.int8, 127)])
 @pytest.mark.parametrize("group_size", [8, 64])
 def test_groups_of_a_token(device, dtype, largest, group_size):

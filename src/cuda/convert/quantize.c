@@ -117,6 +117,15 @@ static smm_status refuse_size(const smm_conversion *conversion) {
                     conversion->groups, conversion->rows, conversion->k);
 }
 
+// No job applies an activation, so what its sweep cannot take is refused.
+static smm_status refuse_gated(const smm_conversion *conversion) {
+    return smm_fail(SMM_ERROR_UNSUPPORTED,
+                    "activation is set, so on a GPU the rows of quantized must be contiguous and aligned to %d bytes, "
+                    "and %d groups of %d x %d must not be too many for one call",
+                    (int)smm_type_bytes(conversion->to.layout.type, 16), conversion->groups, conversion->rows,
+                    conversion->k);
+}
+
 static smm_status add_job(job_queue *queue, uint32_t threads, const smm_convert_job *job) {
     if (job->tiles == 0) {
         return SMM_OK;
@@ -214,6 +223,9 @@ static smm_status convert_elements(job_queue *queue, const smm_conversion *conve
                                            [SMM_CONVERSION_EXPAND] = SMM_ROUTINE_EXPAND};
     if (conversion->kind == SMM_CONVERSION_FOLD) {
         return conversion->groups == 0 || conversion->rows == 0 ? SMM_OK : refuse_size(conversion);
+    }
+    if (conversion->is_gated) {
+        return smm_scale_count(conversion) == 0 ? SMM_OK : refuse_gated(conversion);
     }
     if (conversion->kind == SMM_CONVERSION_QUANTIZE && smm_has_zero_points(conversion)) {
         return add_items(queue, SMM_ROUTINE_ZERO_POINTS, conversion, smm_scale_count(conversion));

@@ -93,6 +93,28 @@ static void describe_quantizing(const smm_conversion *conversion, int64_t busy_t
     sweep->quantize.has_whole_rows = conversion->k_blocks == 1;
 }
 
+static void describe_gated(const smm_conversion *conversion, int64_t busy_tasks, smm_sweep *sweep) {
+    const smm_side *from = &conversion->from;
+    const smm_side *to = &conversion->to;
+    const smm_scale_map map = smm_scale_map_of(&to->layout.scales, conversion->k_blocks);
+    sweep->gated.scales = to->scales;
+    sweep->gated.scale_group = to->layout.scales.group_stride;
+    sweep->gated.map = map;
+    sweep->gated.padded_rows = (uint32_t)smm_round_up(conversion->rows, INT64_C(1) << map.row_shift);
+    sweep->gated.padded_blocks = (uint32_t)smm_round_up(conversion->k_blocks, INT64_C(1) << map.k_shift);
+    sweep->gated.global_scale = to->global_scale;
+    sweep->gated.global_scale_stride = to->layout.global_scale_per_group;
+    sweep->gated.global_scale_kind = to->layout.global_scale;
+    sweep->gated.linear_offset = conversion->k * sweep->k_stride;
+    sweep->gated.amax_floor = conversion->scaling.amax_floor;
+    sweep->gated.reads_vectors =
+        from->layout.k_stride == 1 && smm_rows_are_aligned(conversion, from, from->layout.row_stride, 16);
+    // The padding gets tasks too, or the few warps of a short matrix would write all of it.
+    sweep->rows = sweep->gated.padded_rows;
+    cut_into_tasks(smm_ceil_div(sweep->k, SMM_SWEEP_SPAN), 1, busy_tasks, sweep);
+    sweep->rows = (uint32_t)conversion->rows;
+}
+
 static void describe_fold(const smm_conversion *conversion, int64_t sms, smm_sweep *sweep) {
     const smm_scales *scales = &conversion->from.layout.scales;
     const int64_t most_warps = SMM_SWEEP_WIDE_THREADS / WARP;
@@ -130,6 +152,10 @@ static void describe(const smm_conversion *conversion, int64_t sms, smm_sweep *s
         return;
     }
     int64_t busy_tasks = sms * BUSY_WARPS;
+    if (conversion->is_gated) {
+        describe_gated(conversion, busy_tasks, sweep);
+        return;
+    }
     if (smm_sweep_finds_row_scales(conversion)) {
         describe_quantizing(conversion, busy_tasks, sweep);
         return;

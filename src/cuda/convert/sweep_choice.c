@@ -121,21 +121,40 @@ static bool has_fitting_size(const smm_conversion *conversion) {
            rows * smm_ceil_div(conversion->k, SMM_PATCH_TILE_K) < MOST_TASKS;
 }
 
+// Only the gated kernels find one-byte scales, so the scales' type tells their rows from the others.
+static bool finds_scales(const smm_conversion *conversion) {
+    return conversion->is_gated || smm_sweep_finds_row_scales(conversion);
+}
+
+static bool casts(const smm_conversion *conversion) {
+    return conversion->kind == SMM_CONVERSION_QUANTIZE && !finds_scales(conversion);
+}
+
+static bool has_fitting_layout(const smm_conversion *conversion) {
+    const smm_operand *to = &conversion->to.layout;
+    if (conversion->is_gated) {
+        const int64_t spans = smm_ceil_div(conversion->k, SMM_SWEEP_SPAN);
+        return to->k_stride == 1 &&
+               smm_rows_are_aligned(conversion, &conversion->to, to->row_stride, smm_type_bytes(to->type, 16)) &&
+               conversion->groups * smm_round_up(conversion->rows, 128) * spans < MOST_TASKS;
+    }
+    // Nothing but a sweep folds, so those take every layout.
+    return conversion->kind == SMM_CONVERSION_FOLD || (has_long_rows(conversion) && has_common_layout(conversion));
+}
+
 static bool fits(const sweep_kernel *kernel, const smm_conversion *conversion) {
     const smm_operand *from = &conversion->from.layout;
-    const smm_type scale_type = smm_sweep_finds_row_scales(conversion) ? SMM_TYPE_F32 : from->scales.type;
-    const bool casts = conversion->kind == SMM_CONVERSION_QUANTIZE && !smm_sweep_finds_row_scales(conversion);
+    const smm_type scale_type = finds_scales(conversion) ? conversion->to.layout.scales.type : from->scales.type;
     return kernel->kind == conversion->kind &&
            (kernel->source_type == SMM_TYPE_NONE ||
-            (kernel->source_type == from->type && kernel->scale_type == (casts ? SMM_TYPE_NONE : scale_type))) &&
+            (kernel->source_type == from->type &&
+             kernel->scale_type == (casts(conversion) ? SMM_TYPE_NONE : scale_type))) &&
            (kernel->result_type == SMM_TYPE_NONE || kernel->result_type == conversion->to.layout.type) &&
            (!kernel->needs_alignment || is_in_vectors(conversion, &conversion->from));
 }
 
 smm_cuda_image *smm_sweep_image(const smm_conversion *conversion) {
-    // Nothing but a sweep folds, so those take every layout.
-    if (!has_fitting_size(conversion) ||
-        (conversion->kind != SMM_CONVERSION_FOLD && !(has_long_rows(conversion) && has_common_layout(conversion)))) {
+    if (!has_fitting_size(conversion) || !has_fitting_layout(conversion)) {
         return NULL;
     }
     for (size_t i = 0; i < sizeof kernels / sizeof kernels[0]; i++) {
@@ -147,8 +166,7 @@ smm_cuda_image *smm_sweep_image(const smm_conversion *conversion) {
 }
 
 bool smm_sweep_takes_pairs(const smm_conversion *conversion) {
-    return conversion->kind == SMM_CONVERSION_COPY ||
-           (conversion->kind == SMM_CONVERSION_QUANTIZE && !smm_sweep_finds_row_scales(conversion));
+    return conversion->kind == SMM_CONVERSION_COPY || casts(conversion);
 }
 
 bool smm_sweeps_share_launch(const smm_conversion *first, const smm_conversion *second) {

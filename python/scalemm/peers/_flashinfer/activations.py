@@ -1,14 +1,25 @@
-"""FlashInfer's gated activations, alone and before a quantiser. The activation is made of PyTorch's operations."""
+"""FlashInfer's gated activations, alone and before a quantiser.
+
+Alone they are made of PyTorch's operations. Before a quantiser they are part of its kernel, where that takes them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from importlib import import_module
 
-from scalemm._arrays import Tensor, framework_of
+from scalemm._arrays import Tensor, dtype_name, framework_of
+from scalemm._forms import Activation, Type
 from scalemm._tracing import traceable
-from scalemm.peers._flashinfer.quantizers import fp4_quantize, mxfp8_grouped_quantize, scaled_fp4_grouped_quantize
-from scalemm.peers._flashinfer.recipes import FROM_ENVIRONMENT, NVFP44Over6Config
+from scalemm.peers._flashinfer.quantizers import (
+    fp4_quantize,
+    mxfp8_grouped_quantize,
+    quantize_masked,
+    quantize_to,
+    scaled_fp4_grouped_quantize,
+)
+from scalemm.peers._flashinfer.recipes import FROM_ENVIRONMENT, NVFP44Over6Config, Recipe, recipe_of
+from scalemm.peers._flashinfer.schemes import Scheme, layout_of
 
 __all__ = [
     "gelu_and_mul",
@@ -43,6 +54,14 @@ gelu_and_mul = _gated("gelu", "gelu")
 gelu_tanh_and_mul = _gated("gelu_tanh", "gelu", approximate="tanh")
 
 
+def _is_fused(name: str, x: Tensor, k_step: int, nvfp4_4over6: NVFP44Over6Config | None = None) -> bool:
+    """Whether the quantiser can apply the activation. It needs 16-bit halves that are multiples of `k_step` wide."""
+    framework_of(x, name)
+    has_whole_steps = x.ndim > 0 and x.shape[-1] % (2 * k_step) == 0
+    return has_whole_steps and dtype_name(x.dtype) in ("bfloat16", "float16") and recipe_of(nvfp4_4over6) == Recipe()
+
+
+@traceable
 def silu_and_mul_nvfp4_quantize(
     input: Tensor,
     global_scale: Tensor,
@@ -54,18 +73,27 @@ def silu_and_mul_nvfp4_quantize(
 ) -> tuple[Tensor, Tensor]:
     """`fp4_quantize` of `silu_and_mul(input)`."""
     layout = is_sf_swizzled_layout, is_sf_8x4_layout
+    if _is_fused("input", input, 16, nvfp4_4over6):
+        scheme = Scheme(Type.E2M1, Type.E4M3, sf_vec_size, layout_of(*layout), activation=Activation.SWIGLU)
+        return quantize_to(scheme, ("input", "global_scale"), input, global_scale)
     return fp4_quantize(silu_and_mul(input), global_scale, sf_vec_size, False, *layout, nvfp4_4over6=nvfp4_4over6)
 
 
+@traceable
 def silu_and_mul_scaled_nvfp4_experts_quantize(
     a: Tensor, mask: Tensor, a_global_sf: Tensor, nvfp4_4over6: NVFP44Over6Config | None = FROM_ENVIRONMENT
 ) -> tuple[Tensor, Tensor]:
     """`scaled_fp4_grouped_quantize` of `silu_and_mul(a)`."""
+    if _is_fused("a", a, 16, nvfp4_4over6):
+        return quantize_masked(Scheme(Type.E2M1, Type.E4M3, 16, activation=Activation.SWIGLU), a, mask, a_global_sf)
     return scaled_fp4_grouped_quantize(silu_and_mul(a), mask, a_global_sf, nvfp4_4over6)
 
 
+@traceable
 def silu_and_mul_mxfp8_experts_quantize(
     a: Tensor, mask: Tensor, *, enable_pdl: bool | None = None
 ) -> tuple[Tensor, Tensor]:
     """`mxfp8_grouped_quantize` of `silu_and_mul(a)`."""
+    if _is_fused("a", a, 128):  # Any other K is padded to that.
+        return quantize_masked(Scheme(Type.E4M3, Type.E8M0, 32, activation=Activation.SWIGLU), a, mask)
     return mxfp8_grouped_quantize(silu_and_mul(a), mask)

@@ -55,7 +55,7 @@ def _divisors(scheme: Scheme, name: str, global_scale: Tensor | None, real: Tens
     return 1 / divisors if scheme.global_scale == GlobalScale.MULTIPLIES else divisors
 
 
-def _quantize(
+def quantize_to(
     scheme: Scheme,
     names: tuple[str, str],
     x: Tensor,
@@ -70,7 +70,8 @@ def _quantize(
         check_choice("sf_vec_size", scheme.block, (16,) if scheme.scale == Type.E4M3 else (16, 32))
     _check_blocks(names[0], x, scheme.block)
     framework = framework_of(x, names[0])
-    *leading, k = x.shape
+    *leading, width = x.shape
+    k = width // 2 if scheme.activation else width
     if grouping == Grouping.DENSE:
         stack, rows = [], prod(leading)
     else:
@@ -79,7 +80,7 @@ def _quantize(
     if scheme.shuffled and rows % 32:
         raise ValueError(f"{names[0]} has {rows} rows but do_shuffle needs a multiple of 32")
     form = form_of(scheme, (names[0], "the elements", "the scales", names[1]), grouping)
-    real = x if x.ndim == 2 or stack else x.reshape(rows, k)
+    real = x if x.ndim == 2 or stack else x.reshape(rows, width)
     global_scale = as_f32(names[1], global_scale, x)
     shape = (*stack, *scheme.scales_shape(rows, k))
     is_by_recipe = recipe != _PLAIN or row_amax is not None
@@ -96,9 +97,19 @@ def _quantize(
         scales = scales.reshape(shape)
     else:
         is_fp4 = scheme.element == Type.E2M1
-        data = New((*leading, k // 2), "uint8") if is_fp4 else New(x.shape, TYPE_NAMES[scheme.element])
+        data = New((*leading, k // 2), "uint8") if is_fp4 else New((*leading, k), TYPE_NAMES[scheme.element])
         _, data, scales, *_ = framework.call(form, x, (real, data, New(shape, "uint8"), global_scale, mask))
     return data, with_note(scales, Note(layout_name(form.quantized), rows))
+
+
+def quantize_masked(
+    scheme: Scheme, a: Tensor, mask: Tensor, a_global_sf: Tensor | None = None, recipe: Recipe = _PLAIN
+) -> tuple[Tensor, Tensor]:
+    """Returns the views that `grouped_gemm_nt_masked` takes."""
+    data, scales = quantize_to(scheme, ("a", "a_global_sf"), a, a_global_sf, recipe, Grouping.MASKED, mask)
+    if scheme.scale == Type.E4M3:
+        scales = framework_of(a, "a").view(scales, "float8_e4m3fn")
+    return groups_last(data), six_axis_view(scales, *scales.shape)
 
 
 def _quantize_fp4(
@@ -107,8 +118,8 @@ def _quantize_fp4(
     framework_of(x, names[0])
     strides = strides_of(x)
     if x.ndim < 2 or strides[-2] != 1 or strides[-1] == 1:
-        return _quantize(scheme, names, x, global_scale, recipe)
-    data, scales = _quantize(scheme, names, x.swapaxes(-1, -2), global_scale, recipe)
+        return quantize_to(scheme, names, x, global_scale, recipe)
+    data, scales = quantize_to(scheme, names, x.swapaxes(-1, -2), global_scale, recipe)
     return data.swapaxes(-1, -2), scales.T
 
 
@@ -156,7 +167,7 @@ def _quantize_tokens(
         a = a.where(is_used[:-1, None] != 0, 0)
     row_amax = a.abs().amax(-1).float()
     multipliers, global_scales = token_scales(recipe, row_amax, as_f32("a_global_sf", base, a))
-    data, scales = _quantize(scheme, ("a", "a_global_sf"), a, global_scales, recipe, row_amax=row_amax[:, None, None])
+    data, scales = quantize_to(scheme, ("a", "a_global_sf"), a, global_scales, recipe, row_amax=row_amax[:, None, None])
     if out_scale is not None:
         multipliers = multipliers * as_f32("out_scale", out_scale, a)
     multipliers = multipliers.reshape(-1, 1)
@@ -223,7 +234,7 @@ def mxfp8_quantize(
     if input.shape[-1] % alignment and alignment % 32:
         raise ValueError(f"alignment is {alignment} but must be a multiple of 32")
     scheme = Scheme(Type.E4M3, Type.E8M0, 32, layout_of(is_sf_swizzled_layout, False, sf_swizzle_layout))
-    data, scales = _quantize(scheme, ("input", ""), padded(input, round_up(input.shape[-1], alignment)))
+    data, scales = quantize_to(scheme, ("input", ""), padded(input, round_up(input.shape[-1], alignment)))
     return data, scales.reshape(-1)
 
 
@@ -233,7 +244,7 @@ def nvfp4_batched_quantize(
 ) -> tuple[Tensor, Tensor]:
     """Quantises each matrix of `a` (G, M, K) to NVFP4. Each row of the scales is one matrix's 128x4 buffer."""
     scheme, recipe = Scheme(Type.E2M1, Type.E4M3, sf_vec_size), recipe_of(nvfp4_4over6)
-    data, scales = _quantize(scheme, ("a", "a_global_sf"), a, a_global_sf, recipe, Grouping.BATCHED)
+    data, scales = quantize_to(scheme, ("a", "a_global_sf"), a, a_global_sf, recipe, Grouping.BATCHED)
     return data, scales.reshape(scales.shape[0], prod(scales.shape[1:]))
 
 
@@ -245,15 +256,11 @@ def scaled_fp4_grouped_quantize(
 
     `a` is (G, M, K), and `a_global_sf` has one value or one for each group. Rows past a mask are unspecified.
     """
-    scheme, recipe = Scheme(Type.E2M1, Type.E4M3, 16), recipe_of(nvfp4_4over6)
-    data, scales = _quantize(scheme, ("a", "a_global_sf"), a, a_global_sf, recipe, Grouping.MASKED, mask)
-    return groups_last(data), six_axis_view(framework_of(a, "a").view(scales, "float8_e4m3fn"), *scales.shape)
+    return quantize_masked(Scheme(Type.E2M1, Type.E4M3, 16), a, mask, a_global_sf, recipe_of(nvfp4_4over6))
 
 
 @traceable
 def mxfp8_grouped_quantize(a: Tensor, mask: Tensor, backend: str = "cutile") -> tuple[Tensor, Tensor]:
     """As `scaled_fp4_grouped_quantize`, for MXFP8. K is padded to a multiple of 128 with zeros."""
     _check_blocks("a", a, 32)
-    whole = padded(a, round_up(a.shape[-1], 128))
-    data, scales = _quantize(Scheme(Type.E4M3, Type.E8M0, 32), ("a", ""), whole, grouping=Grouping.MASKED, mask=mask)
-    return groups_last(data), six_axis_view(scales, *scales.shape)
+    return quantize_masked(Scheme(Type.E4M3, Type.E8M0, 32), padded(a, round_up(a.shape[-1], 128)), mask)

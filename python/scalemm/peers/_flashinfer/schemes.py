@@ -11,6 +11,7 @@ from scalemm._forms import (
     FP4,
     FP8,
     REAL,
+    Activation,
     Axes,
     GlobalScale,
     Grouping,
@@ -52,6 +53,7 @@ class Scheme(NamedTuple):
     layout: SfLayout = SfLayout.layout_128x4
     shuffled: bool = False
     global_scale: GlobalScale = GlobalScale.DIVIDES
+    activation: Activation = Activation.NONE
 
     def scales_shape(self, rows: int, k: int) -> tuple[int, int]:
         blocks = ceil_div(k, self.block)
@@ -82,4 +84,5 @@ def form_of(
         global_scale=scheme.global_scale,
         scale_rule=ScaleRule.AMAX,
     )
-    return Quantize(Operand(real_name, REAL, axes=Axes.FOLDED), quantized, grouping, inverse=inverse)
+    real = Operand(real_name, REAL, axes=Axes.FOLDED)
+    return Quantize(real, quantized, grouping, inverse=inverse, activation=scheme.activation)

@@ -90,6 +90,19 @@ typedef struct smm_sweep {
             bool has_whole_rows;
         } quantize;
         struct {
+            uint8_t *scales;
+            int64_t scale_group;
+            smm_scale_map map;
+            uint32_t padded_rows;  ///< Of the scales, as is the next.
+            uint32_t padded_blocks;
+            const float *global_scale;
+            uint32_t global_scale_stride;
+            smm_global_scale global_scale_kind;
+            int64_t linear_offset;  ///< From a gate to its partner, in bytes.
+            float amax_floor;
+            bool reads_vectors;
+        } gated;
+        struct {
             smm_row_order source_order;  ///< If either is shuffled, a task has one row.
             smm_row_order target_order;
         } realign;
