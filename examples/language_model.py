@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import scalemm.nn
 
-RECIPES = ["bf16", "fp8_row", "fp8_128x128+fp8_1x128", "mxfp8", "nvfp4", "mxfp4"]
+RECIPES = ["bf16", "fp8_row", "fp8_128x128+fp8_1x128", "mxfp8", "nvfp4", "mxfp4", "int4_1x32", "int4_1x128"]
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 WINDOW = 512
 TOLERANCE = 0.005

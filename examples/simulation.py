@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-# The largest element, the type of the scales, and a block's rows and columns, where 0 is the whole axis.
+# What a block's amax is scaled to, the type of the scales, and a block's rows and columns, where 0 is the whole axis.
 FORMATS = {
     "fp8": (448, "f32", 0, 0),
     "fp8_row": (448, "f32", 1, 0),
@@ -12,6 +12,8 @@ FORMATS = {
     "mxfp8": (448, "e8m0", 1, 32),
     "mxfp4": (6, "e8m0", 1, 32),
     "nvfp4": (6, "e4m3", 1, 16),
+    "int4_1x128": (7.5, "bf16", 1, 128),
+    "int4_1x32": (7.5, "bf16", 1, 32),
 }
 
 
@@ -24,6 +26,10 @@ def round_to_e2m1(x: torch.Tensor) -> torch.Tensor:
     x = x.clamp(-6, 6)
     step = (x.abs() / 2).floor_().clamp_(0.5, 2)
     return x.div_(step).round_().mul_(step)
+
+
+def round_to_int4(x: torch.Tensor) -> torch.Tensor:
+    return x.round().clamp(-8, 7)
 
 
 def rounded(matrix: torch.Tensor, format: str, shared_amax: float = 0) -> torch.Tensor:
@@ -45,8 +51,10 @@ def rounded(matrix: torch.Tensor, format: str, shared_amax: float = 0) -> torch.
     elif scale_type == "e4m3":
         global_scale = tensor_amax / (448 * largest)
         scales = round_to_e4m3(scales / global_scale) * global_scale
+    elif scale_type == "bf16":
+        scales = scales.bfloat16().float()
     elements = blocks * torch.where(scales > 0, 1 / scales, 0)
-    elements = round_to_e2m1(elements) if limit == 6 else round_to_e4m3(elements)
+    elements = {448: round_to_e4m3, 6: round_to_e2m1, 7.5: round_to_int4}[limit](elements)
     return (elements * scales).view(padded.shape)[:rows, :k]
 
 

@@ -28,11 +28,15 @@ def our_grouped(w: Weight, m_indptr: torch.Tensor) -> Prepared:
 
 def linear(input_format: str | None, format: str, m: int, n: int, k: int) -> Problem:
     x, w = randn(m, k, dtype=BF16), weight(format, n, k)
-    p = Problem(2 * m * n * k, x.nbytes + w.nbytes, 2 * m * n, product(x, w.values), 3.2e-2 if input_format else 2e-3)
+    is_int4 = format.startswith("int4")  # Its peers round each scaled weight to bf16.
+    tolerance = 3.2e-2 if input_format else 3e-3 if is_int4 else 2e-3
+    p = Problem(2 * m * n * k, x.nbytes + w.nbytes, 2 * m * n, product(x, w.values), tolerance)
     p.add_layer("scalemm", partial(our_linear, w, input_format), x)
     p.add_layer("peer:humming", partial(peers.humming_linear, w, input_format, m), x)
     if input_format is None:
         p.add_layer("peer:marlin", partial(peers.marlin_linear, w), x)
+    if is_int4:
+        p.add_layer("peer:machete", partial(peers.machete_linear, w), x)
     if format.startswith("fp8"):
         p.add_layer("peer:cutlass", partial(peers.cutlass_linear, w, input_format), x)
     if format == "fp8_128x128":

@@ -116,6 +116,12 @@ def weight(format: str, *shape: int) -> Weight:
         scales = (x.abs().amax(-1, keepdim=True) / 440).bfloat16().float()  # Some peers keep them in bf16.
         data = (x / scales).to(E4M3)
         return Weight(format, data, scales, data.float() * scales)
+    if format.startswith("int4"):
+        groups = x.unflatten(-1, (-1, int(format.partition("x")[2])))
+        scales = (groups.abs().amax(-1, keepdim=True) / 7.5).bfloat16()
+        levels = (groups / scales).round().clamp(-8, 7)
+        codes = (levels.flatten(-2) + 8).byte()
+        return Weight(format, codes[..., 0::2] | codes[..., 1::2] << 4, scales[..., 0], (levels * scales).flatten(-2))
     element, scale_type, block = {"nvfp4": NVFP4, "mxfp4": MXFP4}[format]
     data, scales, values = block_scaled(x, element, scale_type, block)
     return Weight(format, data, scales.view(getattr(torch, scale_type)), values)

@@ -21,6 +21,8 @@ HUMMING_WEIGHTS = {
     "fp8_row": {"dtype": "float8e4m3"},
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3"},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "int4_1x128": {"dtype": "uint4", "group_size": 128},
+    "int4_1x32": {"dtype": "uint4", "group_size": 32},
 }
 HUMMING_INPUTS = {None: {}, "fp8_row": {"dtype": "float8e4m3"}, "fp8_1x128": {"dtype": "float8e4m3", "group_size": 128}}
 
@@ -52,7 +54,32 @@ def humming_grouped(w: Weight, m_indptr: torch.Tensor, rows: int) -> Prepared:
     return lambda x, layer: layer(x, expert_layout=offsets, valid_shape_m=rows, **settings), (layer,)
 
 
+def machete_linear(w: Weight) -> Prepared:
+    from vllm import _custom_ops as ops
+    from vllm.scalar_type import scalar_types
+
+    kind, group = scalar_types.uint4b8, w.values.shape[1] // w.scales.shape[1]
+    data = ops.machete_prepack_B(w.data.view(torch.int32).T, BF16, kind, BF16)
+    return lambda x, q, s: ops.machete_mm(x, q, kind, None, s, b_group_size=group), (data, w.scales.T.contiguous())
+
+
 def marlin_linear(w: Weight) -> Prepared:
+    return _marlin_int4(w) if w.format.startswith("int4") else _marlin_fp4(w)
+
+
+def _marlin_int4(w: Weight) -> Prepared:
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils as marlin
+    from vllm.scalar_type import scalar_types
+
+    (n, k), absent = w.values.shape, w.data.new_empty(0, dtype=torch.int32)
+    data = ops.gptq_marlin_repack(w.data.view(torch.int32).T.contiguous(), absent, k, n, 4)
+    scales = marlin.marlin_permute_scales(w.scales.T.contiguous(), k, n, k // w.scales.shape[1])
+    rest = absent, absent, absent, marlin.marlin_make_workspace_new(w.data.device), scalar_types.uint4b8, n, k, True
+    return lambda x, *weight: marlin.apply_gptq_marlin_linear(x, *weight, *rest), (data, scales)
+
+
+def _marlin_fp4(w: Weight) -> Prepared:
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as marlin
 
     n, k = w.values.shape

@@ -114,6 +114,13 @@ SUITES = {
     "moe-w4a8": _experts(
         "a layer of MXFP4 experts with FP8 inputs", ("mxfp4", "fp8_row"), "swiglu", [(256, 6, 4096, 512)]
     ),
+    "moe-int4": _experts("Kimi's layer of INT4 experts", ("int4_1x32", None), "swiglu", [(384, 8, 7168, 256)]),
+    "int4": Suite(
+        "bf16 x INT4 weights in groups of 128, M = 1 to 4096",
+        partial(layers.linear, None),
+        cross(["int4_1x128"], [1, 16, 64, 256, 4096], FP4_NK),
+        ("humming", "marlin", "machete"),
+    ),
     "w4a8": Suite(
         "FP8 inputs x MXFP4 weights, M = 16 to 4096",
         partial(layers.linear, "fp8_row"),

@@ -21,10 +21,12 @@ TARGETS = {
     "weight-only": Target(BEST_PEER, 1.65, 1.25, 2.00),
     "weight-only-prefill": Target(BEST_PEER, 1.20, 1.00, 1.30),
     "experts-4bit": Target(BEST_PEER, 1.60, 1.15, 2.00),
+    "int4": Target(BEST_PEER, 1.22, 0.95, 1.50),
     "w4a8": Target(BEST_PEER, 1.15, 0.90, 1.45),
     "moe-fp8": Target(BEST_PEER, 1.18, 1.00, 1.45),
     "moe-mxfp4": Target(BEST_PEER, 1.25, 1.00, 1.70),
     "moe-w4a8": Target(BEST_PEER, 1.25, 1.00, 1.80),
+    "moe-int4": Target(BEST_PEER, 1.15, 1.00, 1.60),
     # No slow corners.
     "any-pair": Target(PREDECODED, 1.20, 0.80, 1.50),
     "epilogue": Target(PLAIN, 0.92, 0.75, 0.99),

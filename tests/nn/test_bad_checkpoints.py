@@ -50,7 +50,7 @@ def change_tensor(folder, name, change):
         ),
         ("compressed-tensors", "2.weight_scale", lambda x: x.float(), "is torch.float32 but must be"),
         ("compressed-tensors", "2.weight_global_scale", lambda x: 0 * x, "is 0.0 but must be finite and positive"),
-        ("compressed-tensors", "2.weight_zero_point", lambda _: torch.zeros(1), "has no place in the model"),
+        ("compressed-tensors", "2.weight_zero_point", lambda _: torch.zeros(1), "has no place in a layer of nvfp4"),
         ("modelopt", "2.weight_scale_2", None, "is missing"),
         ("modelopt", "2.weight_scale_2", lambda x: x.expand(2), r"has shape \(2,\)"),
         ("modelopt", "2.bias", lambda _: torch.zeros(24), "has no place in the model"),
@@ -71,7 +71,7 @@ def test_a_bad_tensor_is_named(family, name, change, message, tmp_path):
 @pytest.mark.parametrize(
     ("family", "path", "value", "message"),
     [
-        ("deepseek", "quant_method", "gptq", "quant_method is 'gptq'"),
+        ("deepseek", "quant_method", "hqq", "quant_method is 'hqq'"),
         ("deepseek", "quant_method", "mxfp4", "for gpt-oss's experts alone"),
         ("deepseek", "weight_block_size", [64, 64], r"weight_block_size is \[64, 64\]"),
         ("deepseek", "activation_scheme", "static", "activation_scheme is 'static'"),

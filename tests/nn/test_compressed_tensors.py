@@ -25,7 +25,13 @@ PRESETS = {
     "MXFP4": ("mxfp4", "mxfp4"),
     "MXFP4A16": ("mxfp4", None),
     "MXFP8": ("mxfp8", "mxfp8"),
+    "W4A16": ("int4_1x128", None),
+    "W4A16_ASYM": ("int4_1x128", None),
+    "W8A16": ("int8_1x128", None),
+    "W8A8": ("int8_row", "int8_row"),
+    "W4A8": ("int4_1x128", "int8_row"),
 }
+INTEGERS = ["int4_1x32", "int4_row", "int8", "int8_row", "int8_1x64"]
 
 
 def calibrate(module):
@@ -35,7 +41,11 @@ def calibrate(module):
     global_scale = getattr(module, "weight_global_scale", None)
     if global_scale is not None:
         global_scale.copy_(generate_gparam(-amax.max(), amax.max()))
-    scales, _ = calculate_qparams(-amax, amax, module.quantization_scheme.weights, global_scale)
+    is_symmetric = module.quantization_scheme.weights.symmetric
+    least = -amax if is_symmetric else -amax * torch.rand_like(amax)
+    scales, zero_points = calculate_qparams(least, amax, module.quantization_scheme.weights, global_scale)
+    if not is_symmetric:
+        module.weight_zero_point.copy_(zero_points)
     module.weight_scale.copy_(scales.view_as(module.weight_scale))
     for name in ("input_scale", "input_global_scale"):
         if hasattr(module, name):
@@ -91,6 +101,17 @@ def test_its_files_load_and_are_saved_again_as_they_were(device, preset, tmp_pat
     assert our_scheme == their_scheme
 
 
+def test_four_bit_weights_one_to_a_byte_load_and_are_saved_packed(tmp_path):
+    theirs = write(tmp_path / "theirs", {"W4AFP8": ["Linear"]})
+    ours = nn.load_checkpoint(language_model("llama"), tmp_path / "theirs")
+    assert ours.model.layers[0].mlp.down_proj.input_format == "fp8_row"
+    assert_same_weights(ours, theirs)
+    nn.save_checkpoint(ours, tmp_path / "ours")
+    theirs = type(ours).from_pretrained(tmp_path / "ours")
+    logits(theirs)
+    assert_same_weights(ours, theirs)
+
+
 def scheme_in(folder):
     fields = json.loads((folder / "config.json").read_text())["quantization_config"]
     config = quantization.QuantizationConfig.model_validate(fields)
@@ -109,7 +130,9 @@ def test_each_layer_follows_the_group_that_names_it_most_closely(tmp_path):
     assert formats == ["fp8_row", "nvfp4", "mxfp8"]
 
 
-@pytest.mark.parametrize("formats", [*([format] for format in FORMATS), ["nvfp4", "fp8_row"]], ids="+".join)
+@pytest.mark.parametrize(
+    "formats", [*([format] for format in (*FORMATS, *INTEGERS)), ["nvfp4", "fp8_row"]], ids="+".join
+)
 def test_transformers_reads_our_files_through_it(formats, tmp_path):
     ours = language_model("llama")
     for format, skip in zip(formats, [["lm_head", "mlp"], ["lm_head"]][-len(formats) :], strict=True):
@@ -118,9 +141,3 @@ def test_transformers_reads_our_files_through_it(formats, tmp_path):
     theirs = type(ours).from_pretrained(tmp_path)
     assert_near(logits(theirs), logits(ours), 2**-5)  # Its first call decompresses it.
     assert_same_weights(ours, theirs)
-
-
-def test_integer_weights_are_refused(tmp_path):
-    write(tmp_path, {"W8A8": ["Linear"]})
-    with pytest.raises(ValueError, match=r"q_proj\.weight: .* weights\.type is 'int'"):
-        nn.load_checkpoint(language_model("llama"), tmp_path)

@@ -247,14 +247,13 @@ def test_layers_for_further_tokens_are_kept(tmp_path):
     )
 
 
-def test_kimis_integer_experts_are_refused_by_name(tmp_path):
+def test_kimis_integer_experts(tmp_path):
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
     settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     settings["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    tensors = {"a.weight_packed": torch.zeros(4, 4, dtype=torch.int32), "a.weight_scale": torch.ones(4, 1)}
+    tensors = {"a.weight_packed": torch.full((4, 4), 0x76543210).int(), "a.weight_scale": torch.ones(4, 1)}
     write(tmp_path, tensors, {"text_config": {"quantization_config": settings}})
-    with pytest.raises(ValueError, match=r"a\.weight: .*weights\.type is 'int'"):
-        nn.Checkpoint(tmp_path).linear("a")
+    assert torch.equal(nn.Checkpoint(tmp_path).linear("a").weight.float(), torch.arange(-8.0, 0).repeat(4, 4))
 
 
 def test_a_weight_that_no_layer_of_ours_can_hold_gives_its_values(tmp_path):

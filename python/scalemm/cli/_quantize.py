@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--input_format", "--input-format", choices=FORMATS, metavar="F", help="of the inputs (default: 16 bits)"
     )
     parser.add_argument(
-        "--family", help="compressed-tensors, deepseek, modelopt or gpt-oss (default: one that both readers open)"
+        "--family",
+        help="compressed-tensors, deepseek, modelopt, gpt-oss, awq, gptq or gptq_v2 (default: one that others open)",
     )
     parser.add_argument(
         "--skip",

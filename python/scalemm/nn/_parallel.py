@@ -133,7 +133,7 @@ class RowParallelLinear(ParallelLayer):
         start, stop = self.ranks.share("in_features", whole.in_features)
         block = FORMATS[whole.format].block_k or FORMATS[whole.format].elements_per_byte
         first, last = start - start % block, min(round_up(stop, block), whole.in_features)
-        own = Plain.of(whole).columns(first, last)
+        own = Plain.of(whole)._replace(k_order=None).columns(first, last)
         self.local = (own._replace(bias=None) if self.ranks.own else own).pack(Linear, whole.input_format)
         self.split_input, self.padding = split_input, (start - first, last - stop)
         # Under an activation order, the stored columns of a share meet inputs from every rank.

@@ -79,12 +79,13 @@ class Plain(NamedTuple):
         return self._with_blocks(blocks, slice(None))._replace(data=self.data[..., start:stop, :], bias=bias)
 
     def columns(self, start: int, stop: int) -> Plain:
-        """These count stored columns, and the result has no `k_order`."""
+        if self.k_order is not None and (start, stop) != (0, self.shape[-1]):
+            raise ValueError(f"columns {start} to {stop} would cut groups that an activation order has scattered")
         spec = FORMATS[self.format]
         packed = spec.elements_per_byte
         blocks = self._blocks("columns", start, stop, self.shape[-1], spec.block_k)
         data = self.data[..., start // packed : stop // packed]
-        return self._with_blocks(slice(None), blocks)._replace(data=data, k_order=None)
+        return self._with_blocks(slice(None), blocks)._replace(data=data)
 
     def take_rows(self, rows: Tensor) -> Plain | None:
         """The rows with these numbers, in this order, or None if a block of them would need two scales."""

@@ -175,6 +175,9 @@ class Checkpoint:
             raise ValueError(f"{name}.weight is missing from the checkpoint, or is not quantised as its neighbours are")
         layer = self.layers[name]
         names = {part: each for part, each in layer.parts.items() if part != "bias" or has_bias is not False}
+        spare = layer.parts.get("bias") if has_bias is False and self.family.has_spare_biases else None
+        if spare and not self.tensors[spare].any():
+            self.unread.pop(spare, None)
         if has_bias and "bias" not in names:
             raise ValueError(
                 f"{layer.name}{'_' if layer.weight == layer.name else '.'}bias is missing from the checkpoint"

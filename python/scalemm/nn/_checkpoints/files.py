@@ -69,7 +69,8 @@ def read_settings(folder: Path, config: Config) -> Config:
     text_config = object_in(config, "text_config", folder / CONFIG)
     places = [(config, SETTINGS_KEYS[0], folder / CONFIG)]
     for name, key in (family.side_file for family in FAMILIES if family.side_file):
-        places.append((read_json(folder / name), key, folder / name))
+        content = read_json(folder / name)
+        places.append((content if key else {key: content}, key, folder / name))
     places += [(each, key, folder / CONFIG) for each in (config, text_config) for key in SETTINGS_KEYS]
     settings = next(filter(None, (object_in(*place) for place in places)), {})
     return {"expert_dtype": dtype, **settings} if settings and (dtype := expert_dtype(config)) else settings

@@ -183,8 +183,8 @@ def save_checkpoint(
     """Writes the weights and the configs into `folder`, which at every moment holds the old model or the new.
 
     Args:
-        family: "compressed-tensors", "deepseek", "modelopt" or "gpt-oss". The default is the first, or the last for
-            gpt-oss in mxfp4.
+        family: "compressed-tensors", "deepseek", "modelopt", "gpt-oss", "awq", "gptq" or "gptq_v2". The default is
+            the first, or "gpt-oss" for gpt-oss in mxfp4.
         max_shard_size: The most that a file holds, in bytes or as a size such as "5GB", unless one tensor is larger.
         portable: Whether the layers that transformers would misread quantised are stored as their values.
     """

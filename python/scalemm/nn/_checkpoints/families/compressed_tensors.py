@@ -8,8 +8,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from torch import Tensor
+
+from scalemm import FORMATS
 from scalemm._checks import check_choice
-from scalemm.nn._checkpoints.families.family import Config, Contents, Scheme
+from scalemm.nn._checkpoints.families import compressed_integers, integers
+from scalemm.nn._checkpoints.families.family import Config, Contents, Parts, Scheme, Shape
 from scalemm.nn._checkpoints.families.floats import FloatFamily, Layout, calibrated, parts_of, static_format
 from scalemm.nn._plain import Plain
 
@@ -21,9 +25,16 @@ class _Arguments(NamedTuple):
     strategy: str
     group_size: int | None = None
     block_structure: list[int] | None = None
+    type: str = "float"
 
 
-_WEIGHT_ARGUMENTS = {
+def _integer_arguments(format: str) -> _Arguments:
+    group_size = FORMATS[format].block_k or None
+    strategy = "group" if group_size else "channel" if FORMATS[format].block_rows else "tensor"
+    return _Arguments(integers.bits_of(format), strategy, group_size, None, "int")
+
+
+_FLOAT_ARGUMENTS = {
     "fp8": _Arguments(8, "tensor"),
     "fp8_row": _Arguments(8, "channel"),
     "fp8_1x128": _Arguments(8, "group", 128),
@@ -32,9 +43,10 @@ _WEIGHT_ARGUMENTS = {
     "mxfp4": _Arguments(4, "group", 32),
     "nvfp4": _Arguments(4, "tensor_group", 16),
 }
+_WEIGHT_ARGUMENTS = _FLOAT_ARGUMENTS | {name: _integer_arguments(name) for name in FORMATS if FORMATS[name].is_integer}
 _INPUT_ARGUMENTS = {
     **{format: arguments for format, arguments in _WEIGHT_ARGUMENTS.items() if arguments.strategy != "block"},
-    "fp8_row": _Arguments(8, "token"),
+    **{name: _WEIGHT_ARGUMENTS[name]._replace(strategy="token") for name in ("fp8_row", "int8_row", "int4_row")},
 }
 # The formats with one-byte scales: the dtype of those, and the name of the layout.
 _NARROW_SCALES = {
@@ -45,15 +57,21 @@ _NARROW_SCALES = {
 _WIDE_SCALES = (None, "float-quantized")
 _FP8 = Layout(("weight",), ("weight_scale",), input_scale=("input_scale",))
 _NVFP4 = Layout(("weight_packed",), _FP8.scales, ("weight_global_scale",), ("input_global_scale",), divides=True)
+_SCATTERING_ORDERS = (True, "group", "dynamic")
 _NUMBERED_EXPERT = re.compile(r"experts\.\d+\.")
 
 
 def _format_of(role: str, fields: Config, known: Mapping[str, _Arguments]) -> str:
-    check_choice(f"{role}.type", fields.get("type"), ("float",))
-    check_choice(f"{role}.symmetric", fields.get("symmetric", True), (True,))
-    check_choice(f"{role}.actorder", fields.get("actorder"), (None, False, "weight", "static"))
+    check_choice(f"{role}.type", fields.get("type"), ("float", "int"))
+    is_integer = fields["type"] == "int"
+    if is_integer:
+        check_choice(f"{role}.num_bits", fields["num_bits"], (4, 8))
+    is_flexible = is_integer and (role != "weights" or fields["strategy"] != "tensor")
+    check_choice(f"{role}.symmetric", fields.get("symmetric", True), (True, False) if is_flexible else (True,))
+    orders = (None, False, "weight", "static", *(_SCATTERING_ORDERS if is_integer else ()))
+    check_choice(f"{role}.actorder", fields.get("actorder"), orders)
     group_size = None if fields.get("group_size") == -1 else fields.get("group_size")
-    found = (fields["num_bits"], fields["strategy"], group_size, fields.get("block_structure"))
+    found = (fields["num_bits"], fields["strategy"], group_size, fields.get("block_structure"), fields["type"])
     for format, arguments in known.items():
         if arguments == found:
             return format
@@ -61,8 +79,14 @@ def _format_of(role: str, fields: Config, known: Mapping[str, _Arguments]) -> st
 
 
 def _fields(format: str, known: Mapping[str, _Arguments], dynamic: bool | str) -> Config:
-    fields = {**known[format]._asdict(), "type": "float", "symmetric": True, "dynamic": dynamic}
+    fields = {**known[format]._asdict(), "symmetric": True, "dynamic": dynamic}
     return fields | ({"scale_dtype": _NARROW_SCALES[format][0]} if format in _NARROW_SCALES else {})
+
+
+def _layout_of(scheme: Scheme) -> str:
+    if FORMATS[scheme.format].is_integer:
+        return compressed_integers.layout_of(scheme)
+    return _NARROW_SCALES.get(scheme.format, _WIDE_SCALES)[1]
 
 
 def _group(scheme: Scheme, targets: list[str]) -> Config:
@@ -71,12 +95,27 @@ def _group(scheme: Scheme, targets: list[str]) -> Config:
         inputs = _fields(static_format(scheme.format), _INPUT_ARGUMENTS, scheme.format == "nvfp4" and "local")
     elif scheme.input_format is not None:
         inputs = _fields(scheme.input_format, _INPUT_ARGUMENTS, True)
+    weights = _fields(scheme.format, _WEIGHT_ARGUMENTS, False) | {"symmetric": not scheme.has_zero_points}
     return {
         "targets": targets,
-        "format": _NARROW_SCALES.get(scheme.format, _WIDE_SCALES)[1],
-        "weights": _fields(scheme.format, _WEIGHT_ARGUMENTS, False),
+        "format": _layout_of(scheme),
+        "weights": weights | ({"actorder": "group"} if scheme.has_order else {}),
         "input_activations": inputs,
     }
+
+
+def _with_inputs(format: str, inputs: Config | None) -> Scheme:
+    """Inputs that would need zero points stay 16-bit, which is more exact."""
+    if inputs is None:
+        return Scheme(format)
+    input_format = _format_of("input_activations", inputs, _INPUT_ARGUMENTS)
+    check_choice("input_activations.dynamic", inputs.get("dynamic", False), (True, False, "local"))
+    if not inputs.get("symmetric", True):
+        return Scheme(format)
+    if inputs.get("dynamic") in (True,):
+        return Scheme(format, input_format)
+    check_choice("the format of static input_activations", input_format, (static_format(format),))
+    return calibrated(format)
 
 
 def _targets(contents: Contents) -> dict[Scheme, list[str]]:
@@ -99,9 +138,9 @@ def _targets(contents: Contents) -> dict[Scheme, list[str]]:
 class CompressedTensors(FloatFamily):
     name = "compressed-tensors"
     methods = ("compressed-tensors", "compressed_tensors", "sparseml")
-    layouts = dict.fromkeys(_WEIGHT_ARGUMENTS, _FP8) | {"mxfp4": _FP8._replace(data=_NVFP4.data), "nvfp4": _NVFP4}
-    parts = parts_of(layouts)
-    formats = tuple(layouts)
+    layouts = dict.fromkeys(_FLOAT_ARGUMENTS, _FP8) | {"mxfp4": _FP8._replace(data=_NVFP4.data), "nvfp4": _NVFP4}
+    parts = (*parts_of(layouts), *compressed_integers.PARTS)
+    formats = tuple(_WEIGHT_ARGUMENTS)
     read_by_transformers = ("Linear", "subclass of Linear", "numbered experts", "Llama4TextExperts")
     needs_whole_blocks = True
 
@@ -143,23 +182,40 @@ class CompressedTensors(FloatFamily):
         group = self._group_of(names)
         check_choice("output_activations", group.get("output_activations"), (None,))
         format = _format_of("weights", group["weights"], _WEIGHT_ARGUMENTS)
-        layouts = (_NARROW_SCALES.get(format, _WIDE_SCALES)[1], "naive-quantized", "mixed-precision")
-        check_choice("format", group.get("format") or settings["format"], layouts)
-        inputs = group.get("input_activations")
-        if inputs is None:
-            return Scheme(format)
-        input_format = _format_of("input_activations", inputs, _INPUT_ARGUMENTS)
-        check_choice("input_activations.dynamic", inputs.get("dynamic", False), (True, False, "local"))
-        if inputs.get("dynamic") in (True,):
-            return Scheme(format, input_format)
-        check_choice("the format of static input_activations", input_format, (static_format(format),))
-        return calibrated(format)
+        own = (_layout_of(Scheme(format)),)
+        # Integer weights with FP8 inputs have been written as "float-quantized".
+        layouts = (*compressed_integers.LAYOUTS, _WIDE_SCALES[1]) if FORMATS[format].is_integer else own
+        check_choice(
+            "format", group.get("format") or settings["format"], (*layouts, "naive-quantized", "mixed-precision")
+        )
+        return _with_inputs(format, group.get("input_activations"))._replace(
+            has_zero_points=not group["weights"].get("symmetric", True),
+            has_order=group["weights"].get("actorder") in _SCATTERING_ORDERS,
+        )
+
+    def stored_shape(self, parts: Parts, scheme: Scheme) -> Shape:
+        is_integer = FORMATS[scheme.format].is_integer
+        return compressed_integers.stored_shape(parts, scheme) if is_integer else super().stored_shape(parts, scheme)
+
+    def _read(self, parts: Parts, scheme: Scheme, shape: Shape) -> Plain:
+        is_integer = FORMATS[scheme.format].is_integer
+        return compressed_integers.read(parts, scheme, shape) if is_integer else super()._read(parts, scheme, shape)
+
+    @classmethod
+    def encode(cls, name: str, plain: Plain, scheme: Scheme) -> dict[str, Tensor]:
+        is_integer = FORMATS[scheme.format].is_integer
+        return compressed_integers.encode(name, plain, scheme) if is_integer else super().encode(name, plain, scheme)
 
     def cache_scheme(self) -> Config | None:
         return self.settings.get("kv_cache_scheme")
 
     @classmethod
     def declare(cls, name: str, plain: Plain, input_format: str | None) -> Scheme:
+        scheme = cls._declare_inputs(name, plain, input_format)
+        return scheme._replace(has_zero_points=plain.zero_points is not None, has_order=plain.k_order is not None)
+
+    @staticmethod
+    def _declare_inputs(name: str, plain: Plain, input_format: str | None) -> Scheme:
         if plain.input_scale is not None and input_format in (None, static_format(plain.format)):
             return calibrated(plain.format)
         if input_format == "nvfp4":  # Other readers can quantise to it only under a calibrated global scale.
@@ -174,7 +230,11 @@ class CompressedTensors(FloatFamily):
         groups = [_group(scheme, names if len(targets) > 1 else ["Linear"]) for scheme, names in targets.items()]
         layouts = {group["format"] for group in groups}
         groups += filter(_is_for_attention, contents.earlier.get("config_groups", {}).values())
-        packed = [name for name, scheme in contents.schemes.items() if scheme.format in _NARROW_SCALES]
+        packed = [
+            name
+            for name, scheme in contents.schemes.items()
+            if scheme.format in _NARROW_SCALES or "pack" in _layout_of(scheme)
+        ]
         packed = [alias for name in packed for alias in contents.aliases[name]]
         # This has transformers expand the weights as it loads them, which it can do under one scheme only.
         must_expand = len(targets) == 1 and bool(packed) and contents.fails_with_packed(packed)

@@ -28,6 +28,9 @@ class Scheme(NamedTuple):
     """What scalemm quantises the input to."""
     calibrated: bool = False
     """Whether the config has the input quantised under a stored scale."""
+    has_zero_points: bool = False
+    has_order: bool = False
+    """Whether the config has the columns of a group scattered, by GPTQ's activation order."""
 
 
 class Contents(NamedTuple):
@@ -97,7 +100,9 @@ class Family(ABC):
     stacks_experts: ClassVar[bool] = False
     """Whether it holds gpt-oss's experts, and nothing else."""
     side_file: ClassVar[tuple[str, str] | None] = None
-    """A file beside config.json that may hold the settings, and their key in it."""
+    """A file beside config.json that may hold the settings, and their key in it, or "" if they are all of it."""
+    has_spare_biases: ClassVar[bool] = False
+    """Whether its writers may store a bias of zeros for a layer that has none."""
 
     def __init__(self, settings: Config) -> None:
         self.settings = settings

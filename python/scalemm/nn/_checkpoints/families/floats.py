@@ -39,12 +39,14 @@ def parts_of(layouts: Mapping[str, Layout]) -> tuple[str, ...]:
 
 def static_format(weight_format: str) -> str:
     """The format that a calibrated input scale is for."""
+    if FORMATS[weight_format].is_integer:
+        return "int8"
     return "nvfp4" if weight_format == "nvfp4" else "fp8"
 
 
 def calibrated(weight_format: str) -> Scheme:
     """NVFP4 inputs stay 16-bit, as in engines on cards that have no FP4 tensor cores."""
-    return Scheme(weight_format, None if weight_format == "nvfp4" else "fp8", calibrated=True)
+    return Scheme(weight_format, None if weight_format == "nvfp4" else static_format(weight_format), calibrated=True)
 
 
 class FloatFamily(Family):
