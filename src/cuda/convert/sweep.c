@@ -224,8 +224,8 @@ static smm_cuda_launch launch_of_one(const smm_conversion *conversion, const smm
                                  .params = sweep};
     }
     const bool has_whole_rows = smm_sweep_finds_row_scales(conversion) && sweep->quantize.has_whole_rows;
-    const int64_t warps =
-        has_whole_rows ? sweep->spans.value : block_warps(conversion, sweep->tasks, SMM_SWEEP_MAX_THREADS / WARP);
+    const int64_t warps = has_whole_rows ? smm_max(sweep->spans.value, 1)
+                                         : block_warps(conversion, sweep->tasks, SMM_SWEEP_MAX_THREADS / WARP);
     return launch_of_warps(smm_sweep_image(conversion), sweep->tasks, warps, sweep);
 }
 
