@@ -58,6 +58,8 @@ def generate(folder, prompt, inspect=None, **changes):
     logging.getLogger("vllm.scalemm").setLevel(logging.INFO)
     if changes.get("enforce_eager", True):
         torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers even so.
+    elif ON_A_CPU:
+        torch.compiler.set_stance(force_backend="eager")  # Inductor's C++ takes minutes.
     llm = vllm.LLM(str(folder), **_SETTINGS | changes)
     sampling = vllm.SamplingParams(
         max_tokens=2, temperature=0, ignore_eos=True, detokenize=False, logprobs=-1, prompt_logprobs=-1

@@ -48,7 +48,6 @@ def _map_slots(query_start_loc, positions, block_table, slots, block_size):
 
 
 def register():
-    import_module("vllm.platforms.cpu").CpuPlatform.simple_compile_backend = "eager"
     ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
     ops.cpu_attn_get_scheduler_metadata = lambda **settings: None
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = _cache, _attend
