@@ -47,7 +47,7 @@ def run(case, is_stock):
         served = serving.generate(folder, models.PROMPT, **{"quantization": None} if is_stock else ours)
     assert bool(served.products) != is_stock
     distance = models.distance(torch.tensor(served.logprobs), models.logits(reference, served.tokens[:-1]))
-    print(f"{case}, {'stock' if is_stock else 'scalemm'}: {distance:.4f} from transformers", *served.log, flush=True)
+    print(f"{case}, {'stock' if is_stock else 'scalemm'}: {distance:.4f} from transformers", flush=True)
     return served.logprobs[: len(models.PROMPT)], distance
 
 

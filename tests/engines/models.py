@@ -58,6 +58,15 @@ def calibrate(model):
             layer.input_scale = torch.full(layer.weight.shape[:-2] or (1,), 32 / 448)
 
 
+def shuffle_columns(model):
+    """Gives each matrix an activation order. As under GPTQ, those that read the same input have the same."""
+    for layer in model.modules():
+        if isinstance(layer, (nn.Linear, nn.GroupedLinear)):
+            *stack, _, k = layer.weight.shape
+            order = torch.randperm(k, generator=torch.Generator().manual_seed(k), dtype=torch.int32)
+            layer.k_order = order.expand(*stack, k).contiguous()
+
+
 def with_the_values_of(model, plain):
     """An unquantised float32 model, so that scalemm multiplies nothing in it."""
     twin = copy.deepcopy(plain).float()

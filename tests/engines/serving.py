@@ -1,5 +1,6 @@
 """Starts a real vLLM in a forked process, since importing it takes far longer than starting a tiny model."""
 
+import gc
 import logging
 import multiprocessing.connection
 import os
@@ -38,6 +39,7 @@ import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda
 import_module("vllm.model_executor.layers.quantization").get_quantization_config("scalemm")
 for _name in ("entrypoints.llm", "v1.worker.cpu_worker" if ON_A_CPU else "v1.worker.gpu_worker"):
     import_module(f"vllm.{_name}")
+gc.freeze()  # An engine collects garbage many times as it starts.
 
 
 class Served(NamedTuple):
@@ -52,10 +54,8 @@ class Served(NamedTuple):
 
 
 def generate(folder, prompt, inspect=None, **changes):
-    log, handler = [], logging.Handler()
-    handler.emit = lambda record: log.append(record.getMessage())
-    logging.getLogger("vllm.scalemm").addHandler(handler)
-    logging.getLogger("vllm.scalemm").setLevel(logging.INFO)
+    log = []
+    logging.getLogger("vllm.scalemm").addFilter(lambda record: log.append(record.getMessage()) or True)
     if changes.get("enforce_eager", True):
         torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers even so.
     elif ON_A_CPU:

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+import re
 
 import pytest
 
@@ -16,7 +17,7 @@ from huggingface_hub import snapshot_download
 
 from scalemm import nn
 
-from .models import PROMPT, distance, logits, plain_model, saved, with_the_values_of
+from .models import PROMPT, distance, logits, plain_model, saved, shuffle_columns, with_the_values_of
 from .serving import ON_A_CPU, EngineError, serve
 
 IS_OLDEST = vllm.__version__.startswith("0.26")
@@ -34,6 +35,8 @@ EVERY_FORMAT = [
     ("fp8_128x128", "fp8_1x128", "fp8_1x128"),
     ("mxfp8", "mxfp8", "bfloat16"),
     ("mxfp4", None, "bfloat16"),
+    ("int4_1x128", None, "bfloat16"),
+    ("int8_row", "int8_row", "int8_row"),
     ("nvfp4", None, "bfloat16"),
 ]
 
@@ -75,6 +78,41 @@ def test_two_ranks_whose_shares_start_inside_blocks(tmp_path, by_expert):
     assert {weights for _, weights in served.formats} == {"fp8_1x128", "fp8_128x128", "nvfp4"}
 
 
+@pytest.mark.skipif(not (IS_OLDEST and ON_A_CPU), reason="later releases refuse an activation order")
+def test_two_ranks_with_gptqs_activation_order(tmp_path):
+    plain = plain_model("qwen2_moe")
+    model = nn.quantize_model(copy.deepcopy(plain), "int4_1x128", progress=False)
+    shuffle_columns(model)
+    nn.save_checkpoint(model, tmp_path, "gptq")
+    check(serve(tmp_path, PROMPT, ranks=2), with_the_values_of(model, plain), BF16_INPUTS)
+
+
+def with_quantised_outputs(folder, formats):
+    """The first block's config asks for something that scalemm refuses, and that vLLM's FP8 kernels ignore."""
+    reference = saved(folder, "llama", formats, calibrated=True, share_scales=True)
+    config = json.loads((folder / "config.json").read_text())
+    group = config["quantization_config"]["config_groups"]["group_0"]
+    group["output_activations"] = group["input_activations"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return reference
+
+
+@in_the_oldest
+def test_a_layer_that_we_cannot_run_stays_with_vllm(tmp_path):
+    reference = with_quantised_outputs(tmp_path, [("fp8", None), ("nvfp4", None)])
+    served = serve(tmp_path, PROMPT)
+    check(served, reference, FP8_INPUTS)
+    assert served.formats == {("bfloat16", "nvfp4")}
+    assert re.search(r"kernels: 4 linear in nvfp4\. .* on vLLM's: 4 linear \(.*output_activations", *served.log)
+
+
+@in_the_oldest
+def test_a_checkpoint_with_no_layer_for_us_is_refused(tmp_path):
+    with_quantised_outputs(tmp_path, [("fp8", None)])
+    with pytest.raises(EngineError, match=r"can read no layer of this checkpoint: .*output_activations"):
+        serve(tmp_path, PROMPT)
+
+
 @pytest.mark.parametrize(
     ("kind", "family", "format", "calibrated", "inputs"),
     [
@@ -82,6 +120,8 @@ def test_two_ranks_whose_shares_start_inside_blocks(tmp_path, by_expert):
         pytest.param("qwen3_moe", "modelopt", "fp8", True, "fp8", marks=in_the_oldest),
         pytest.param("qwen2", "modelopt", "nvfp4", True, "bfloat16", marks=in_the_oldest),
         pytest.param("gpt_oss", "gpt-oss", "mxfp4", False, "bfloat16", marks=in_the_oldest),
+        pytest.param("qwen2_moe", "awq", "int4_1x128", False, "bfloat16", marks=in_the_oldest),
+        pytest.param("qwen2_moe", "gptq", "int8_1x32", False, "bfloat16", marks=only_in_full),
         pytest.param("phi3", "compressed-tensors", "mxfp8", False, "bfloat16", marks=only_in_full),
     ],
 )
@@ -113,7 +153,7 @@ def test_a_real_model(tmp_path):
     "is_invariant", [pytest.param(False, marks=in_the_oldest), pytest.param(True, marks=only_in_full)]
 )
 def test_under_compilation(tmp_path, is_invariant):
-    reference = saved(tmp_path, "llama" if is_invariant else "qwen2_moe", EVERY_FORMAT[2::3])
+    reference = saved(tmp_path, "llama" if is_invariant else "qwen2_moe", [EVERY_FORMAT[2], EVERY_FORMAT[-1]])
     environment = {"VLLM_BATCH_INVARIANT": str(int(is_invariant))}
     served = serve(tmp_path, PROMPT, enforce_eager=False, environment=environment)
     check(served, reference, FP8_INPUTS)

@@ -11,8 +11,10 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import modeling_utils
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils import cached_file
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.hub import cached_file
+from transformers.utils.loading_report import LoadStateDictInfo
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from scalemm import FORMATS, nn
@@ -30,6 +32,8 @@ class ScalemmConfig(QuantizationConfigMixin):
 
     The arguments are those of `scalemm.nn.quantize_model`.
     """
+
+    quant_method: Any
 
     def __init__(
         self,
@@ -140,10 +144,8 @@ class ScalemmQuantizer(HfQuantizer):
         _check_placement(layers, device_map)
         for name in layers:
             model.get_submodule(name).to(_device_of(name, device_map))
-        info = modeling_utils.LoadStateDictInfo
-        return info(
-            **{name: set() for name in info.__dataclass_fields__} | {"error_msgs": [], "conversion_errors": {}}
-        ), None
+        nothing: dict[str, Any] = {name: set() for name in LoadStateDictInfo.__dataclass_fields__}
+        return LoadStateDictInfo(**nothing | {"error_msgs": [], "conversion_errors": {}}), None
 
     def finalize(self, stock: Callable[[], Any], model: Any, info: Any) -> Any:
         steps, self._steps, self._sizes, self.has_finished = self._steps, None, {}, True

@@ -47,6 +47,10 @@ def _map_slots(query_start_loc, positions, block_table, slots, block_size):
         slots[start:stop] = block_table[request, own // block_size] * block_size + own % block_size
 
 
+def _quantize(output, values, scale, group_shape=None):
+    output.copy_((values.float() / scale).clamp(-448, 448))
+
+
 def register():
     ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
     ops.cpu_attn_get_scheduler_metadata = lambda **settings: None
@@ -56,6 +60,11 @@ def register():
     # Its batch-invariant versions of PyTorch's operators are Triton kernels.
     home = "determinism" if find_spec("vllm.model_executor.determinism") else "layers"
     import_module(f"vllm.model_executor.{home}.batch_invariant").enable_batch_invariant_mode = lambda: None
+    import_module("vllm.v1.attention.backends.cpu_attn").CPUAttentionBackend.supports_batch_invariance = lambda *cls: (
+        True
+    )
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
+    torch.ops._C.static_scaled_fp8_quant = _quantize
+    torch.ops._C.cpu_topk_topp_exact = lambda logits, k, p: None  # Only the warm-up samples.
     torch.ops._C.silu_and_mul = None  # It is looked up, but with custom operators off it is never called.

@@ -39,7 +39,9 @@ def _invariant_linear(
     return result
 
 
-_invariant_linear.register_fake(lambda x, format, parts, *rest: x.new_empty(*x.shape[:-1], parts[0].shape[0]))
+@_invariant_linear.register_fake
+def _empty_result(x: Tensor, format: str, parts: list[Tensor], *rest: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], parts[0].shape[0])
 
 
 class ScalemmLinearMethod(LinearMethodBase):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -17,6 +18,14 @@ from scalemm.nn import Family, Plain
 
 _DUMMY_LIMIT = 1e-3
 """That of the values in vLLM's own dummy weights."""
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """vLLM warns of each tensor whose dtype is not its parameter's, but our empty parameters convert nothing."""
+    return not ("into parameter with dtype" in str(record.msg) and record.getMessage().endswith("torch.uint8"))
+
+
+logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_worth_logging)
 
 
 class Receiver:
