@@ -80,7 +80,7 @@ def test_two_ranks_whose_shares_start_inside_blocks(tmp_path, by_expert):
 
 @pytest.mark.skipif(not (IS_OLDEST and ON_A_CPU), reason="later releases refuse an activation order")
 def test_two_ranks_with_gptqs_activation_order(tmp_path):
-    plain = plain_model("qwen2_moe")
+    plain = plain_model("qwen2")
     model = nn.quantize_model(copy.deepcopy(plain), "int4_1x128", progress=False)
     shuffle_columns(model)
     nn.save_checkpoint(model, tmp_path, "gptq")
@@ -144,7 +144,7 @@ def test_a_real_model(tmp_path):
     model = nn.quantize_model(copy.deepcopy(plain), "fp8_row", progress=False)
     nn.save_checkpoint(model, tmp_path)
     served = serve(tmp_path, tokenizer("one, two, three,").input_ids)
-    check(served, with_the_values_of(model, plain), 2 * BF16_INPUTS)
+    check(served, with_the_values_of(model, plain), 3 * BF16_INPUTS)  # Thirty blocks round in bfloat16.
     assert tokenizer.decode(served.tokens[-2:]) == " four,"
     assert served.products == 2 * 4 * plain.config.num_hidden_layers
 

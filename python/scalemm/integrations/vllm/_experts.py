@@ -59,7 +59,10 @@ class ScalemmMoEMethod(FusedMoEMethodBase):
         schemes = {family.scheme(f"{name}.0.{projection}") for projection in self.projections.values()}
         if len(schemes) > 1:
             raise NotImplementedError("their projections are quantised in different ways")
-        self.formats = schemes.pop().format
+        (scheme,) = schemes
+        if scheme.has_order or family.settings.get("desc_act"):
+            raise NotImplementedError("they have an activation order")
+        self.formats = scheme.format
         self.is_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self.products: list[Product] | None = None
 
