@@ -32,7 +32,7 @@ class Piece(NamedTuple):
         if plain.input_scale is not None and FORMATS[plain.format].data_dtype == "float8_e4m3fn":
             return Piece(plain, "fp8")
         # One scale for a whole batch would make each request's result depend on the others.
-        format = "fp8_row" if scheme.input_format == "fp8" else scheme.input_format
+        format = f"{scheme.input_format}_row" if scheme.input_format in ("fp8", "int8") else scheme.input_format
         return Piece(plain._replace(input_scale=None), None if format and FORMATS[format].has_tiled_scales else format)
 
     def rows(self, start: int, stop: int) -> Piece:
@@ -48,7 +48,7 @@ class Piece(NamedTuple):
         return self._replace(plain=self.plain.to(device))
 
     def columns(self, start: int, stop: int) -> Piece:
-        """As they are stored. Under an activation order, the caller must give them the inputs that it names."""
+        """These count stored columns, so the caller sees to any activation order."""
         return self._replace(plain=self.plain._replace(k_order=None).columns(start, stop))
 
     def product(self) -> Product:

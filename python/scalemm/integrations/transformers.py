@@ -145,7 +145,8 @@ class ScalemmQuantizer(HfQuantizer):
         for name in layers:
             model.get_submodule(name).to(_device_of(name, device_map))
         nothing: dict[str, Any] = {name: set() for name in LoadStateDictInfo.__dataclass_fields__}
-        return LoadStateDictInfo(**nothing | {"error_msgs": [], "conversion_errors": {}}), None
+        nothing.update(error_msgs=[], conversion_errors={})
+        return LoadStateDictInfo(**nothing), None
 
     def finalize(self, stock: Callable[[], Any], model: Any, info: Any) -> Any:
         steps, self._steps, self._sizes, self.has_finished = self._steps, None, {}, True

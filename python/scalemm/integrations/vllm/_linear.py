@@ -48,7 +48,7 @@ class ScalemmLinearMethod(LinearMethodBase):
     """`names` are those that the checkpoint has for the layer's projections."""
 
     def __init__(self, layer: Any, family: Family, names: list[str]) -> None:
-        if getattr(type(layer), "weight_loader", None) not in _KNOWN_LOADERS or getattr(layer, "padding_size", 0):
+        if getattr(type(layer), "weight_loader", None) not in _KNOWN_LOADERS or vars(layer).get("padding_size"):
             raise NotImplementedError(f"{type(layer).__name__} arranges its weights in its own way")
         self.formats = "+".join(dict.fromkeys(family.scheme(name).format for name in names))
         self.names, self.receiver = names, Receiver(family)
