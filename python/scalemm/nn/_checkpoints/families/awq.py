@@ -19,7 +19,7 @@ _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 def _codes_in(words: Tensor) -> Tensor:
     """With N first."""
     fields = integers.codes_in(words, 4, 8 * words.shape[-1])
-    return fields.unflatten(-1, (-1, 8))[..., _FIELD_OF_OUTPUT].flatten(-2).mT
+    return fields.reshape(*words.shape, 8)[..., _FIELD_OF_OUTPUT].flatten(-2).mT
 
 
 def _words_of(codes: Tensor) -> Tensor:

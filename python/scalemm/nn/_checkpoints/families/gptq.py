@@ -101,7 +101,7 @@ class GptqV2(Family):
     def describe(cls, contents: Contents) -> Config:
         schemes = contents.schemes
         ((usual, _),) = Counter(scheme.format for scheme in schemes.values()).most_common(1)
-        dynamic = {f"-:^{re.escape(name)}$": {} for name in contents.unquantized if name != _HEAD}
+        dynamic: Config = {f"-:^{re.escape(name)}$": {} for name in contents.unquantized if name != _HEAD}
         dynamic |= {f"+:^{re.escape(name)}$": _fields(x.format) for name, x in schemes.items() if x.format != usual}
         return _fields(usual) | {
             "quant_method": "gptq",
