@@ -47,7 +47,7 @@ typedef struct smm_conversion {
     bool is_gated;  ///< `from` has 2k columns, which SwiGLU joins before they are quantised.
     bool compute_global_scale;
     bool owns_padding;  ///< Each row of `to` is a multiple of 128 bytes, all of which may be written.
-    bool interleaves;   ///< A fold is SMM_PREPASS_FOLD_INTERLEAVED.
+    bool interleaves;   ///< A fold or an expansion is one of the SMM_PREPASS_..._INTERLEAVED.
     uint32_t *workspace;
     int8_t *zero_points;  ///< Of the side that has the scales, if their layout has a type.
     smm_matrix zero_points_layout;

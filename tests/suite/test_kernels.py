@@ -116,6 +116,24 @@ def test_split_k(kernel):
     )
 
 
+def test_split_k_of_groups_whose_sizes_only_the_device_knows(kernel):
+    # Some clusters get a tile and the others none.
+    def ragged(sizes, split, **options):
+        return lambda family: grouped(
+            kernel.case(family, 0, kernel.n + 8, 9 * kernel.k, f":split={split}", **options), Grouping.OFFSETS, sizes
+        )
+
+    kernel.check(
+        kernel.one_each(
+            ragged([1, 0, 0, 1, 1], 2, data="exact"),
+            ragged([0, kernel.m + 1, 0, 2], 3, zero_unused_rows=True, d_type=Type.BF16),
+            ragged([3, 0, 5], 4, **EPILOGUES["swiglu"]),
+        )
+        if kernel.name.startswith("hopper")
+        else []
+    )
+
+
 def test_multicast(kernel):
     m, n, k = kernel.m, kernel.n, kernel.k
     settings = ":multicast=2"

@@ -192,6 +192,22 @@ def test_fp8_inputs_with_scales_over_all_of_k_take_no_general_kernel_on_ampere(a
         assert "general" not in plan.kernel, str(plan)
 
 
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [
+        ("bf16_by_int4", "hopper_int4_\\d"),
+        ("f16_by_int4_awq", "hopper_int4_f16_"),
+        ("bf16_by_int4_1x32_awq", "hopper_int4_g32_"),
+        ("f16_by_int4_1x96", "hopper_int4_g32_f16_"),
+        ("bf16_by_int8_row", "hopper_int8_"),
+        ("cast_int8_row", "hopper_i8_"),
+    ],
+)
+def test_hopper_has_its_own_kernels_for_integers(h200, family, kernel):
+    for m in ROWS:
+        assert re.match(kernel, case_of(family, m, 2880, 4096).plan(h200).kernel)
+
+
 @pytest.mark.parametrize("name", ["H200", "A100"])
 @pytest.mark.parametrize("family", [family for family in FAMILIES if "int" in family])
 def test_no_integer_format_takes_the_general_kernel(name, family):

@@ -66,6 +66,7 @@ static void describe_decoding(const smm_conversion *conversion, smm_sweep *sweep
     sweep->decode.global_scale_stride = from->layout.global_scale_per_group;
     sweep->decode.global_scale_kind = from->layout.global_scale;
     sweep->decode.result_type = conversion->to.layout.type;
+    sweep->decode.interleaves = conversion->interleaves;
 }
 
 static void describe_cast(const smm_conversion *conversion, smm_sweep *sweep) {

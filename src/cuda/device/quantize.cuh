@@ -1,4 +1,4 @@
-// Quantising pairs of f16 or bf16 to e4m3 with f32 scales, as a model's activations are, wherever that is done in
+// Quantising pairs of f16 or bf16 to e4m3 or i8 with f32 scales, as a model's activations are, wherever that is done in
 // passing. The elements and scales are those of smm_quantize(), to the bit.
 #pragma once
 
@@ -23,22 +23,23 @@ static __device__ __forceinline__ uint32_t smm_largest_magnitude(const uint32_t 
 }
 
 /// The scale for such a magnitude, under SMM_SCALE_AMAX or SMM_SCALE_POW2.
-static __device__ __forceinline__ smm_block_scale smm_e4m3_scale_for(smm_type source, uint32_t magnitude,
-                                                                     smm_scale_rule rule, float amax_floor) {
+template <smm_type kTo = SMM_TYPE_E4M3>
+static __device__ __forceinline__ smm_block_scale smm_scale_for(smm_type source, uint32_t magnitude,
+                                                                smm_scale_rule rule, float amax_floor) {
     const smm_scaling scaling = {.rule = rule == SMM_SCALE_POW2 ? SMM_SCALE_POW2 : SMM_SCALE_AMAX,
                                  .type = SMM_TYPE_F32,
-                                 .largest = smm_type_largest(SMM_TYPE_E4M3),
+                                 .largest = smm_reach_of(kTo),
                                  .amax_floor = amax_floor};
     return smm_find_scale(&scaling, smm_magnitude_bits(smm_widen_half(source, magnitude, 0)), 1.0F);
 }
 
 /// Two pairs, times `factor`, as a word of codes.
-template <smm_type kSource>
-static __device__ __forceinline__ uint32_t smm_quantize_to_e4m3(const uint32_t *pairs, float factor) {
+template <smm_type kSource, smm_type kTo = SMM_TYPE_E4M3>
+static __device__ __forceinline__ uint32_t smm_quantize_pairs(const uint32_t *pairs, float factor) {
     float values[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         values[i] = __fmul_rn(smm_widen_half(kSource, pairs[i / 2], i % 2), factor);
     }
-    return smm_encode_word<SMM_TYPE_E4M3>(values);
+    return smm_encode_word<kTo>(values);
 }

@@ -20,7 +20,7 @@ typedef struct loop_costs {
 
 // Written by tools/tune/fit.py, from the timings beside it.
 static const struct {
-    loop_costs loops[5];
+    loop_costs loops[SMM_LOOP_I8 + 1];
     loop_costs promoted;  // SMM_LOOP_DECODE with an f32 total.
     float unscaled;       // The share of the FP8 loop's time that remains with no scales to apply.
     float b_scale;        // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
@@ -51,28 +51,31 @@ static const struct {
 } costs = {
     .loops = {[SMM_LOOP_FP8] = {26.3F, 19.7F, 115, 2.07F, 167, 435, 499, 1600, 767},
               [SMM_LOOP_FP8_SWAPPED] = {48, 24, 49.1F, 14.4F, 250, 538, 664, 530, 767},
-              [SMM_LOOP_16BIT] = {65.6F, 16.6F, 22.1F, 65.6F, 164, 453, 899, 514, 400},
+              [SMM_LOOP_16BIT] = {67.7F, 12.1F, 8.37F, 88.2F, 60.6F, 1100, 478, 529, 444},
               [SMM_LOOP_DECODE] = {58.3F, 26, 164, 62.3F, 64.6F, 250, 302, 789, 767},
-              [SMM_LOOP_FOLD] = {27.4F, 57.9F, 372, 60.7F, 700, 250, 302, 789, 767}},
-    .promoted = {62.0F, 26, 164, 62.3F, 64.6F, 250, 302, 789, 767},
+              [SMM_LOOP_FOLD] = {27.4F, 57.9F, 372, 60.7F, 700, 250, 302, 789, 767},
+              [SMM_LOOP_GROUPS] = {64.1F, 64.4F, 397, 38.2F, 183, 247, 931, 578, 519},
+              [SMM_LOOP_SHORT_GROUPS] = {108, 81.4F, 513, 77.8F, 69.8F, 276, 946, 647, 361},
+              [SMM_LOOP_I8] = {29.6F, 9.3F, 19.7F, 33.6F, 115, 562, 812, 616, 657}},
+    .promoted = {60.9F, 18, 349, 71.4F, 534, 213, 769, 553, 510},
     .unscaled = 0.94F,
     .b_scale = 5,
-    .decode_fp8 = 1.75F,
+    .decode_fp8 = 3.33F,
     .l2_kib = 0.0734F,
     .feed_kib = 4.28F,
     .memory_latency = 896,
     .memory_share = 0.87F,
     .sm_memory_kib = 17,
     .contended = 0.25F,
-    .fixed = 1320,
+    .fixed = 2460,
     .tile_fixed = 300,
     .last_store = 99.7F,
-    .staged = 300,
-    .activation = 690,
-    .activation_in_registers = 150,
-    .gate = 150,
-    .inputs = 30,
-    .element_stores = 150,
+    .staged = 3360,
+    .activation = 543,
+    .activation_in_registers = 223,
+    .gate = 197,
+    .inputs = 164,
+    .element_stores = 275,
     .lockstep = 0.0378F,
     .team_fixed = 152,
     .ragged_rounds = 0.5F,
@@ -185,7 +188,7 @@ static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
     const float columns = (float)kernel->tile_n / 64;
     const float left_squares = smm_hopper_is_swapped(kernel->loop) ? columns : rows / 64;
     const bool converts_fp8 =
-        smm_hopper_converts_b(kernel->loop) && kernel->b_type != SMM_TYPE_E2M1 && kernel->a_type != SMM_TYPE_F16;
+        smm_hopper_converts_b(kernel->loop) && kernel->b_type == SMM_TYPE_E4M3 && kernel->a_type != SMM_TYPE_F16;
     const float of_fp8 = kernel->loop == SMM_LOOP_FOLD ? costs.fold_fp8 : costs.decode_fp8;
     const float weights = loop->weights * (converts_fp8 ? of_fp8 : 1);
     return (loop->product * columns * rows / 64 + weights * left_squares) * (float)kernel->tile_k / 64;
@@ -284,12 +287,12 @@ static float slowest_share_ns(const workload *load, const smm_candidate *launch,
     return slowest;
 }
 
-// The time of the busiest block's tiles, of which there are `waves` on average.
-static float busiest_ns(const workload *load, const smm_candidate *launch, float waves) {
+// The time of the busiest block's tiles, of which there are `waves` on average and never more than `most_waves`.
+static float busiest_ns(const workload *load, const smm_candidate *launch, float waves, float most_waves) {
     const smm_dealing dealing = launch->settings.dealing;
     if (!load->is_static) {
         const bool sorts = dealing == SMM_DEAL_TALLEST_FIRST && waves < SMM_MOST_SORTED_ROUNDS;
-        return fmaxf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), 1) *
+        return fmaxf(fminf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), most_waves), 1) *
                tile_ns(load, launch, load->padded_rows);
     }
     const int64_t parts = smm_ceil_div(load->desc->m, smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m));
@@ -322,7 +325,8 @@ static bool predict(const workload *load, smm_candidate *launch) {
     launch->blocks = (int32_t)clusters * cluster;
     const float at_once = fmaxf(fminf((float)clusters, floorf((float)room * cluster_reach[cluster])), 1);
     const float finish = finish_ns(load, load->padded_rows);
-    const float busy = fmaxf(busiest_ns(load, launch, load->row_tiles * (float)columns / at_once) - finish, 0);
+    const float waves = load->row_tiles * (float)columns / at_once;
+    const float busy = fmaxf(busiest_ns(load, launch, waves, ceilf((float)most_tiles / at_once)) - finish, 0);
     const float contended = load->a_share * (1 - 1 / (float)smm_max(columns, 1)) + load->contended_b_share;
     const float memory = fmaxf(load->memory_ns * (1 + costs.contended * contended),
                                costs.sm_memory_kib * load->memory_kib / (float)launch->blocks);

@@ -147,12 +147,12 @@ static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand 
     if (scales->type == SMM_TYPE_NONE) {
         return (smm_scale_words){0};
     }
-    if (scales->type == SMM_TYPE_F32) {
+    if (smm_type_is_in(scales->type, SMM_TYPES_WIDE)) {
         return (smm_scale_words){
             .data = data,
-            .row_stride = (uint32_t)(4 * scales->row_stride),
-            .word_stride = (uint32_t)(4 * scales->k_stride),
-            .group_stride = 4 * scales->group_stride,
+            .row_stride = (uint32_t)smm_type_bytes(scales->type, scales->row_stride),
+            .word_stride = (uint32_t)smm_type_bytes(scales->type, scales->k_stride),
+            .group_stride = smm_type_bytes(scales->type, scales->group_stride),
             .row_shift = __builtin_ctzll((unsigned long long)scales->block_rows),  // The stride is 0 for all rows.
             .row_order = operand->row_order,
         };
@@ -171,6 +171,21 @@ static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand 
                    smm_gating_of(desc->activation) != SMM_GATING_HALVES &&
                    ((uintptr_t)data | (uint64_t)scales->group_stride) % 16 == 0,
         .row_order = operand->row_order,
+    };
+}
+
+static smm_integer_groups integer_groups(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
+                                         const int8_t *zero_points) {
+    const smm_scales *scales = &desc->b.scales;
+    const smm_matrix *layout = &desc->b_zero_points;
+    const int64_t units = scales->block_k / smm_hopper_traits_of(kernel->loop).unit_k;
+    return (smm_integer_groups){
+        .zero_points = layout->type == SMM_TYPE_NONE ? NULL : zero_points,
+        .group_stride = layout->group_stride,
+        .row_stride = (uint32_t)layout->row_stride,
+        .block_stride = (uint32_t)layout->column_stride,
+        .units_reciprocal = scales->block_k >= desc->k ? 0 : (uint32_t)smm_ceil_div(INT64_C(1) << 31, units),
+        .scale_type = scales->type == SMM_TYPE_NONE ? SMM_TYPE_F32 : scales->type,
     };
 }
 
@@ -277,11 +292,10 @@ static void plan_way_out(const smm_hopper_kernel *kernel, const smm_call *call, 
     params->has_inputs = in_registers && (needs.row_scales || needs.column_inputs);
     params->stores_vectors = in_registers && (uintptr_t)call->args.d % 16 == 0 && smm_hopper_stores_vectors(desc);
     params->tma_store = params->stores_vectors && !is_last;
+    params->is_plain = params->stores_vectors && epilogue->only_factors;
     params->only_rounds =
         params->tma_store && epilogue->only_factors && !epilogue->has_factors && kernel->b_scale_type != SMM_TYPE_E4M3;
-    const bool is_small = kernel->loop == SMM_LOOP_16BIT && kernel->tile_m * kernel->tile_n <= 128 * 128;
-    params->rehearses =
-        in_registers && is_last && params->split == 1 && (is_small || desc->activation != SMM_ACTIVATION_NONE);
+    params->rehearses = in_registers && is_last;
 }
 
 // Queues the pre-pass that adapts the maps in `params` to each group.
@@ -340,6 +354,9 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
     if (smm_hopper_casts(kernel)) {
         params.cast = (smm_cast_source){args->a.data, 2 * desc->a.group_stride, 2 * desc->a.row_stride,
                                         smm_epilogue_input_of(&call->product->deferred.a, args->a.scales)};
+    }
+    if (smm_hopper_is_in_groups(kernel->loop)) {
+        params.groups = integer_groups(kernel, desc, args->b_zero_points);
     }
     plan_way_out(kernel, call, &params);
     if (desc->k > 0 && desc->groups > 0) {

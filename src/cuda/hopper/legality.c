@@ -6,6 +6,8 @@
 
 // TMA coordinates are int32, and run a little past the last tile.
 #define LARGEST_ROWS (INT32_MAX - 1024)
+#define LONGEST_I8_K (INT32_MAX / (128 * 128))
+#define LONGEST_K_IN_GROUPS (1 << 20)  // Up to here a reciprocal of 31 bits finds a unit's group.
 #define LARGEST_TMA_STRIDE ((INT64_C(1) << 40) - 1)
 
 // ---- What TMA can reach ----
@@ -91,15 +93,32 @@ static bool takes_type(smm_type taken, smm_type type) {
     return taken == SMM_TYPE_NONE || taken == type;
 }
 
+// Whether a pre-pass can make A what a kernel that decodes B wants, and leave no scales but f32 ones.
+static bool can_expand(const smm_hopper_kernel *kernel, const smm_product *given) {
+    const smm_operand *a = &given->desc.a;
+    return kernel->a_type == (a->type == SMM_TYPE_F16 ? SMM_TYPE_F16 : SMM_TYPE_BF16) &&
+           (given->a.expands_exactly || has_float_scales(a, &given->a));
+}
+
+// Each size of group has one loop, so that batch-invariant mode has one order of sums.
+static bool takes_groups(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
+    const smm_scales *scales = &desc->b.scales;
+    const smm_matrix *zero_points = &desc->b_zero_points;
+    const int64_t block_k = scales->block_k >= desc->k ? 0 : scales->block_k;
+    const double zero_points_span = (double)desc->n * (double)zero_points->row_stride +
+                                    (double)smm_ceil_div(desc->k, scales->block_k) * (double)zero_points->column_stride;
+    return block_k % 32 == 0 && (block_k % 128 == 0) == (kernel->loop == SMM_LOOP_GROUPS) &&
+           desc->k <= LONGEST_K_IN_GROUPS && zero_points_span < (double)INT32_MAX &&
+           (scales->block_rows == SMM_WHOLE_AXIS || 128 % scales->block_rows == 0);
+}
+
 static bool can_decode(const smm_hopper_kernel *kernel, const smm_product *given) {
     const smm_gemm_desc *desc = &given->desc;
     const bool takes_b = smm_type_is_in(kernel->b_scale_type, SMM_TYPES_BYTE_SCALES)
                              ? kernel->b_scale_type == desc->b.scales.type
                              : is_plain_fp8(&desc->b, &given->b) && !is_plain_fp8(&desc->a, &given->a);
     // Batch-invariant mode needs one order of sums for all m, and only the loop that promotes has small tiles.
-    return takes_b && kernel->a_type == (desc->a.type == SMM_TYPE_F16 ? SMM_TYPE_F16 : SMM_TYPE_BF16) &&
-           (given->a.expands_exactly || has_float_scales(&desc->a, &given->a)) &&
-           !(desc->batch_invariant && kernel->b_scale_type == SMM_TYPE_NONE);
+    return takes_b && can_expand(kernel, given) && !(desc->batch_invariant && kernel->b_scale_type == SMM_TYPE_NONE);
 }
 
 static bool can_fold(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
@@ -132,6 +151,11 @@ static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *gi
             return can_decode(kernel, given);
         case SMM_LOOP_FOLD:
             return can_fold(kernel, desc);
+        case SMM_LOOP_GROUPS:
+        case SMM_LOOP_SHORT_GROUPS:
+            return takes_groups(kernel, desc) && can_expand(kernel, given);
+        case SMM_LOOP_I8:
+            return desc->a.type == SMM_TYPE_I8 && desc->k <= LONGEST_I8_K;
     }
     return false;
 }
@@ -149,9 +173,11 @@ bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given,
         // An outlier of 30 times keeps a row of e4m3 from folding, and the exact route is then slower than decoding.
         // So that is folded only where a forced name leaves no other kernel.
         route->rank = desc->a.type == SMM_TYPE_E2M1 ? 0 : 1;
-    } else if (kernel->loop == SMM_LOOP_DECODE) {
+    } else if (kernel->b_type == SMM_TYPE_I4) {
+        route->a = desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER_INTERLEAVED : SMM_PREPASS_EXPAND_INTERLEAVED;
+    } else if (smm_hopper_converts_b(kernel->loop)) {
         route->a = desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER : SMM_PREPASS_EXPAND;
-    } else if (smm_prepass_can_dequantize(desc)) {
+    } else if (kernel->loop == SMM_LOOP_16BIT && smm_prepass_can_dequantize(desc)) {
         route->a = SMM_PREPASS_DEQUANTIZE;
     } else {
         route->a = prepass_for(desc, &desc->a, tma_takes_k_major(&desc->a, desc->m, desc->k));
@@ -190,8 +216,9 @@ bool smm_hopper_takes(const smm_hopper_kernel *kernel, const smm_product *produc
     // The FP8 loops and that for FP8 weights stand in ones for scales that a product lacks.
     const bool takes_a_scales = desc->a.scales.type == kernel->a_scale_type || kernel->loop == SMM_LOOP_FOLD ||
                                 (desc->a.scales.type == SMM_TYPE_NONE && kernel->loop != SMM_LOOP_DECODE);
-    if (!takes_a_scales || (desc->b.scales.type != SMM_TYPE_NONE && desc->b.scales.type != kernel->b_scale_type) ||
-        (product->b.has_byte_scales && !takes_byte_scales(product)) ||
+    const bool takes_b_scales = desc->b.scales.type == SMM_TYPE_NONE || desc->b.scales.type == kernel->b_scale_type ||
+                                smm_hopper_is_in_groups(kernel->loop);
+    if (!takes_a_scales || !takes_b_scales || (product->b.has_byte_scales && !takes_byte_scales(product)) ||
         (desc->b.row_order == SMM_ROWS_SHUFFLED && kernel->tile_n % 32 != 0) ||
         (kernel->tile_n % 64 != 0 && smm_hopper_b_is_n_major(desc))) {
         return false;
@@ -228,6 +255,11 @@ static bool may_deal(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
                                             : desc->groups <= SMM_MOST_SORTED_GROUPS && !is_static;
 }
 
+// Each cluster has at most one tile, so a bound on their count will do. A few tokens' experts have a tight one.
+static bool may_split(const smm_gemm_desc *desc) {
+    return smm_may_split_k(desc) || (desc->grouping == SMM_GROUPING_OFFSETS && !desc->batch_invariant);
+}
+
 static bool partials_fit(const smm_hopper_kernel *kernel, int32_t split) {
     const int32_t team_size = smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
     return smm_hopper_inbox_bytes(kernel->tile_m, kernel->tile_n, team_size, kernel->teams, split) <=
@@ -238,5 +270,5 @@ bool smm_hopper_allows(const smm_hopper_kernel *kernel, const smm_gemm_desc *des
     const int32_t split = settings->cluster_split;
     return (settings->per_sm == 1 || desc->sm_limit == 0) && (settings->multicast == 1 || kernel->tile_m >= 64) &&
            (settings->dealing == SMM_DEAL_WHOLE_TILES || (split == 1 && may_deal(kernel, desc, settings->dealing))) &&
-           (split * kernel->teams == 1 || (smm_may_split_k(desc) && partials_fit(kernel, split)));
+           (split * kernel->teams == 1 || (may_split(desc) && partials_fit(kernel, split)));
 }

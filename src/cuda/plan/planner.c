@@ -103,7 +103,10 @@ static bool streams_first(const smm_gemm_desc *desc, const smm_device *device, c
     }
     if (desc->a.cast_type != SMM_TYPE_NONE) {
         // They save two launches where B must be decoded. For FP8, Hopper's own are quicker even after one more.
-        return desc->b.scales.type != SMM_TYPE_F32 && rows <= (desc->a.cast_rule == SMM_SCALE_GIVEN ? 16 : 8);
+        // Every block finds A's scales anew, which pays only for short blocks of K and a small B.
+        const bool finds_scales_quickly = rows <= 8 && desc->a.scales.block_k < desc->k && desc->n * desc->k <= 1 << 25;
+        return desc->b.scales.type != SMM_TYPE_F32 &&
+               (desc->a.cast_rule == SMM_SCALE_GIVEN ? rows <= 16 : finds_scales_quickly);
     }
     return rows <= (desc->b.type == SMM_TYPE_E2M1 ? 4 : 8) &&
            !(desc->a.scales.type == SMM_TYPE_F32 && desc->b.scales.type == SMM_TYPE_F32);

@@ -17,14 +17,17 @@ typedef struct rewrites {
 static const struct {
     const char *name;
     smm_conversion_kind conversion;
+    bool interleaves;
 } kinds[] = {
-    [SMM_PREPASS_REALIGN] = {"realign", SMM_CONVERSION_COPY},
-    [SMM_PREPASS_CAST] = {"cast", SMM_CONVERSION_QUANTIZE},
-    [SMM_PREPASS_DEQUANTIZE] = {"dequantise", SMM_CONVERSION_DEQUANTIZE},
-    [SMM_PREPASS_EXPAND] = {"expand", SMM_CONVERSION_EXPAND},
-    [SMM_PREPASS_REORDER] = {"reorder", SMM_CONVERSION_EXPAND},
-    [SMM_PREPASS_FOLD] = {"fold", SMM_CONVERSION_FOLD},
-    [SMM_PREPASS_FOLD_INTERLEAVED] = {"fold", SMM_CONVERSION_FOLD},
+    [SMM_PREPASS_REALIGN] = {"realign", SMM_CONVERSION_COPY, false},
+    [SMM_PREPASS_CAST] = {"cast", SMM_CONVERSION_QUANTIZE, false},
+    [SMM_PREPASS_DEQUANTIZE] = {"dequantise", SMM_CONVERSION_DEQUANTIZE, false},
+    [SMM_PREPASS_EXPAND] = {"expand", SMM_CONVERSION_EXPAND, false},
+    [SMM_PREPASS_REORDER] = {"reorder", SMM_CONVERSION_EXPAND, false},
+    [SMM_PREPASS_EXPAND_INTERLEAVED] = {"expand", SMM_CONVERSION_EXPAND, true},
+    [SMM_PREPASS_REORDER_INTERLEAVED] = {"reorder", SMM_CONVERSION_EXPAND, true},
+    [SMM_PREPASS_FOLD] = {"fold", SMM_CONVERSION_FOLD, false},
+    [SMM_PREPASS_FOLD_INTERLEAVED] = {"fold", SMM_CONVERSION_FOLD, true},
 };
 
 const char *smm_prepass_name(smm_prepass_kind kind) {
@@ -63,14 +66,14 @@ static void describe_dequantizing(const smm_gemm_desc *desc, smm_rewrite *rewrit
 
 static smm_rewrite *add_rewrite(const smm_gemm_desc *desc, int operand, smm_prepass_kind kind, rewrites *all) {
     smm_rewrite *rewrite = &all->of[operand];
-    if (kind == SMM_PREPASS_REORDER) {
+    if (kind == SMM_PREPASS_REORDER || kind == SMM_PREPASS_REORDER_INTERLEAVED) {
         describe_reordering(desc, rewrite);
     } else if (kind == SMM_PREPASS_DEQUANTIZE) {
         describe_dequantizing(desc, rewrite);
     } else {
         smm_rewrite_describe(desc, operand == 0 ? &desc->a : &desc->b, kinds[kind].conversion, rewrite);
     }
-    rewrite->elements.interleaves = kind == SMM_PREPASS_FOLD_INTERLEAVED;
+    rewrite->elements.interleaves = kinds[kind].interleaves;
     all->conversions[all->count++] = &rewrite->elements;
     if (rewrite->scales.groups) {
         all->conversions[all->count++] = &rewrite->scales;

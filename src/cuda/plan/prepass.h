@@ -23,6 +23,9 @@ typedef enum smm_prepass_kind {
     SMM_PREPASS_EXPAND,
     /// The same order for a 16-bit A that keeps its type.
     SMM_PREPASS_REORDER,
+    /// Those two, in runs of 32: element 32w + 8q + 4h + i moves to 32w + 8i + 2q + h. The padding is the same.
+    SMM_PREPASS_EXPAND_INTERLEAVED,
+    SMM_PREPASS_REORDER_INTERLEAVED,
     /// For the main loop that folds B in registers, on Hopper alone; an A that smm_prepass_can_fold(). With K128 for K
     /// rounded up to 128, a row is K128 e4m3 elements (zeros past K), then room for K128 / 16 code bytes. Each row has
     /// a packed f32 scale. The global scale stays, and nothing is written for rows past a mask.

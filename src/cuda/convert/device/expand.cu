@@ -8,6 +8,21 @@
 
 constexpr int elements = SMM_QUANTIZE_CHUNK;
 
+/// For the interleaved order, gives thread q the run's eights number q and 4 + q, in place of 2q and 2q + 1.
+SMM_DEVICE void interleave(float (&values)[elements]) {
+    const int q = threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const float own[2] = {values[i], values[8 + i]};
+#pragma unroll
+        for (int w = 0; w < 2; w++) {
+            const float even = __shfl_sync(smm_all_lanes, own[0], 2 * w + q / 2, 4);
+            const float odd = __shfl_sync(smm_all_lanes, own[1], 2 * w + q / 2, 4);
+            values[8 * w + i] = q % 2 == 0 ? even : odd;
+        }
+    }
+}
+
 SMM_DEVICE void write_run(const float (&values)[elements], char *run, bool exists) {
 #pragma unroll
     for (int w = 0; w < 2; w++) {
@@ -16,7 +31,7 @@ SMM_DEVICE void write_run(const float (&values)[elements], char *run, bool exist
         for (int i = 0; i < 4; i++) {
             words[i] = smm_encode_pair<SMM_TYPE_BF16>(values[8 * w + i], values[8 * w + 4 + i]);
         }
-        smm_transpose_quad<1>(words);
+        smm_transpose_quad(words, 1);
         if (exists) {
             smm_store_vectors(run + 64 * w + 16 * (threadIdx.x % 4), words);
         }
@@ -56,6 +71,9 @@ SMM_DEVICE void expand(const smm_convert_job &job) {
 #pragma unroll
             for (int i = 0; i < elements; i++) {
                 values[i] = i < place.elements ? __fmul_rn(values[i], scales[r]) : 0.0F;
+            }
+            if (job.conversion.interleaves) {
+                interleave(values);
             }
             if (splits) {
                 write_split_runs(values, run, r < place.rows);

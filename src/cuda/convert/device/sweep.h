@@ -63,6 +63,7 @@ typedef struct smm_sweep {
             uint32_t global_scale_stride;
             smm_global_scale global_scale_kind;
             smm_type result_type;
+            bool interleaves;
         } decode;
         struct {
             smm_sweep_scales scales;

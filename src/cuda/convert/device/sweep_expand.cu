@@ -2,7 +2,7 @@
 //
 // Eight neighbouring threads hold a run, thread 2q + w its elements 16q + 8w onwards. Elements i and i + 4 of those
 // make word q of the output's vector 4w + i. So the four threads of each w transpose their words, and write a vector
-// each.
+// each. Interleaved, that thread is number 4w + q.
 #include "cuda/convert/device/expand.cuh"
 #include "cuda/convert/device/pieces.cuh"
 
@@ -37,15 +37,16 @@ SMM_DEVICE void make_pairs(const Piece &piece, uint32_t (&pairs)[terms][4]) {
 extern "C" __global__ void __launch_bounds__(SMM_SWEEP_MAX_THREADS)
     SMM_KERNEL_NAME(const __grid_constant__ smm_sweep sweep) {
     constexpr int run_bytes = 2 * SMM_EXPAND_RUN;
-    const uint32_t vector = threadIdx.x % 2 * 4 + threadIdx.x / 2 % 4;
+    const int spacing = sweep.decode.interleaves ? 1 : 2;
+    const uint32_t vector = sweep.decode.interleaves ? threadIdx.x % 8 : threadIdx.x % 2 * 4 + threadIdx.x / 2 % 4;
     const uint32_t target_offset = smm_lane() / 8 * (terms * run_bytes) + 16 * vector;
     smm_for_each_task(sweep.tasks, [&](uint32_t index) {
-        const auto write = [](const smm_piece &piece, char *target, bool is_written) {
+        const auto write = [spacing](const smm_piece &piece, char *target, bool is_written) {
             uint32_t pairs[terms][4];
             make_pairs(piece, pairs);
 #pragma unroll
             for (int term = 0; term < terms; term++) {
-                smm_transpose_quad<2>(pairs[term]);
+                smm_transpose_quad(pairs[term], spacing);
                 if (is_written) {
                     smm_store_vectors(target + term * run_bytes, pairs[term]);
                 }

@@ -1,5 +1,5 @@
-// From SMM_SOURCE_TYPE to e4m3 with an f32 scale for each 128 of a row, or for the whole row, as a sweep. These stand
-// before nearly every FP8 product of a model.
+// From SMM_SOURCE_TYPE to SMM_RESULT_TYPE with an f32 scale for each 128 of a row, or for the whole row, as a sweep.
+// These stand before nearly every 8-bit product of a model.
 //
 // Eight lanes hold 128 elements. With whole rows, a block's warps are the spans of one row.
 // Assumes (checked by the host): rows of both sides are whole aligned vectors.
@@ -7,6 +7,7 @@
 #include "cuda/device/quantize.cuh"
 
 constexpr smm_type source_type = SMM_SOURCE_TYPE;
+constexpr smm_type result_type = SMM_RESULT_TYPE;
 constexpr int elements = SMM_SWEEP_SPAN / 32;
 
 /// The largest of all the block's threads. `turn` counts the calls.
@@ -52,11 +53,11 @@ extern "C" __global__ void __launch_bounds__(SMM_SWEEP_MAX_THREADS)
             const uint32_t largest =
                 sweep.quantize.has_whole_rows ? largest_in_block(own, turn++) : largest_in_eight_lanes(own);
             const smm_block_scale found =
-                smm_e4m3_scale_for(source_type, largest, sweep.quantize.rule, sweep.quantize.amax_floor);
+                smm_scale_for<result_type>(source_type, largest, sweep.quantize.rule, sweep.quantize.amax_floor);
             uint32_t codes[elements / 4];
 #pragma unroll
             for (int i = 0; i < elements / 4; i++) {
-                codes[i] = smm_quantize_to_e4m3<source_type>(pairs + 2 * i, k < sweep.k ? found.factor : 0);
+                codes[i] = smm_quantize_pairs<source_type, result_type>(pairs + 2 * i, k < sweep.k ? found.factor : 0);
             }
             if (k < sweep.written_k) {
                 smm_store_vectors(cursor.target, codes);

@@ -6,16 +6,29 @@
 
 #include "cuda/device/ptx/convert.cuh"
 
+/// Decoding is limited by the pipe for logic, which a multiplication spares. ptxas gives a shift to whichever pipe the
+/// whole kernel uses less, and in Hopper's the epilogues mislead it. It cannot know that gridDim.z is 1.
+template <int kBits>
+static __device__ __forceinline__ uint32_t smm_shift_left(uint32_t bits) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    uint32_t shifted;
+    asm("mul.lo.u32 %0, %1, %2;" : "=r"(shifted) : "r"(bits), "r"(gridDim.z + ((1U << kBits) - 1)));
+    return shifted;
+#else
+    return bits << kBits;
+#endif
+}
+
 /// Eight e2m1 codes, each times 2^-126: the magnitude goes to bf16's lowest exponent bits and top mantissa bit, where
 /// 0.5 is a subnormal and needs no special case. The two codes of a byte move their magnitudes and signs together.
 static __device__ __forceinline__ void smm_place_e2m1(uint32_t codes, uint32_t (&pairs)[4]) {
     constexpr uint32_t kMagnitudes = 0x03FF03FF;
     constexpr uint32_t kSignAndMagnitude = 0x81C081C0;
-    const uint32_t bytes[2] = {smm_select_bits(kMagnitudes, codes << 2, codes << 8),
+    const uint32_t bytes[2] = {smm_select_bits(kMagnitudes, smm_shift_left<2>(codes), smm_shift_left<8>(codes)),
                                smm_select_bits(kMagnitudes, codes >> 6, codes)};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        pairs[i] = bytes[i / 2] << (i % 2 == 0 ? 4 : 0) & kSignAndMagnitude;
+        pairs[i] = (i % 2 == 0 ? smm_shift_left<4>(bytes[i / 2]) : bytes[i / 2]) & kSignAndMagnitude;
     }
 }
 
@@ -23,10 +36,10 @@ static __device__ __forceinline__ void smm_place_e2m1(uint32_t codes, uint32_t (
 static __device__ __forceinline__ void smm_place_e2m1_in_f16(uint32_t codes, uint32_t (&pairs)[4]) {
     constexpr uint32_t kSigns = 0x80808080;
     constexpr uint32_t kSignAndMagnitude = 0x8E008E00;
-    const uint32_t even = smm_select_bits(kSigns, codes << 4, codes << 1);
+    const uint32_t even = smm_select_bits(kSigns, smm_shift_left<4>(codes), codes << 1);
     const uint32_t odd = smm_select_bits(kSigns, codes, codes >> 3);
-    pairs[0] = even << 8 & kSignAndMagnitude;
-    pairs[1] = odd << 8 & kSignAndMagnitude;
+    pairs[0] = smm_shift_left<8>(even) & kSignAndMagnitude;
+    pairs[1] = smm_shift_left<8>(odd) & kSignAndMagnitude;
     pairs[2] = even & kSignAndMagnitude;
     pairs[3] = odd & kSignAndMagnitude;
 }
@@ -49,6 +62,6 @@ static __device__ __forceinline__ void smm_e2m1_to_e4m3(uint32_t codes, uint32_t
     const uint32_t low = 0x6C686000 - shift * 0x08080800;
     const uint32_t high = 0x7C787470 - shift * 0x08080808;
     const uint32_t magnitudes = codes & 0x77777777;
-    first = smm_prmt(low, high, magnitudes) | (smm_prmt(codes << 4, codes, 0x5140) & 0x80808080);
-    second = smm_prmt(low, high, magnitudes >> 16) | (smm_prmt(codes << 4, codes, 0x7362) & 0x80808080);
+    first = smm_prmt(low, high, magnitudes) | (smm_prmt(smm_shift_left<4>(codes), codes, 0x5140) & 0x80808080);
+    second = smm_prmt(low, high, magnitudes >> 16) | (smm_prmt(smm_shift_left<4>(codes), codes, 0x7362) & 0x80808080);
 }

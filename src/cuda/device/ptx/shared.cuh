@@ -51,18 +51,23 @@ static __device__ __forceinline__ void smm_ldmatrix_x4(uint32_t address, uint32_
 
 /// Stores four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
-static __device__ __forceinline__ void smm_stmatrix_x4(uint32_t address, const uint32_t (&pairs)[4]) {
+static __device__ __forceinline__ void smm_stmatrix_x4_if(bool wanted, uint32_t address, const uint32_t (&pairs)[4]) {
     static constexpr char kPlain[] = "";
     static constexpr char kTrans[] = ".trans";
-    asm volatile("stmatrix.sync.aligned.m8n8.x4%5.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :
-                 : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]),
-                   "C"(kTransposed ? +kTrans : +kPlain)
-                 : "memory");
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %6, 0;\n"
+        "@p stmatrix.sync.aligned.m8n8.x4%5.shared.b16 [%0], {%1, %2, %3, %4};\n}"
+        :
+        : "r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]),
+          "C"(kTransposed ? +kTrans : +kPlain), "r"(int{wanted})
+        : "memory");
 }
 
-static __device__ __forceinline__ void smm_store_shared_half(uint32_t address, uint32_t low_half) {
-    asm volatile("st.shared.b16 [%0], %1;" : : "r"(address), "h"(static_cast<uint16_t>(low_half)) : "memory");
+static __device__ __forceinline__ void smm_store_shared_half_if(bool wanted, uint32_t address, uint32_t low_half) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.shared.b16 [%0], %1;\n}"
+                 :
+                 : "r"(address), "h"(static_cast<uint16_t>(low_half)), "r"(int{wanted})
+                 : "memory");
 }
 
 /// Starts copying the first `bytes` (0 to 4) of an aligned word from global memory, and zeros the rest.
@@ -112,4 +117,22 @@ static __device__ __forceinline__ void smm_store_global_if(bool wanted, void *ta
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}"
                  :
                  : "l"(target), "h"(half), "r"(int{wanted}));
+}
+
+/// Widens a Value into `word`, or leaves that alone. Nothing waits for the load until `word` is used.
+template <typename Value>
+static __device__ __forceinline__ void smm_load_global_if(bool wanted, const void *source, uint32_t &word) {
+#define SMM_LOAD_IF(type)                                                                      \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global." type " %0, [%1];\n}" \
+                 : "+r"(word)                                                                  \
+                 : "l"(source), "r"(int{wanted})                                               \
+                 : "memory")
+    if constexpr (sizeof(Value) == 4) {
+        SMM_LOAD_IF("b32");
+    } else if constexpr (sizeof(Value) == 2) {
+        SMM_LOAD_IF("u16");
+    } else {
+        SMM_LOAD_IF("s8");
+    }
+#undef SMM_LOAD_IF
 }

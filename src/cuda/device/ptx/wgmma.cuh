@@ -27,6 +27,7 @@ SMM_WGMMA_FORM(F16, F16, false, "k16.f32.f16.f16", ", 0, 0", ", 0")
 SMM_WGMMA_FORM(F16, F16, true, "k16.f32.f16.f16", ", 0, 1", ", 1")
 SMM_WGMMA_FORM(BF16, BF16, false, "k16.f32.bf16.bf16", ", 0, 0", ", 0")
 SMM_WGMMA_FORM(BF16, BF16, true, "k16.f32.bf16.bf16", ", 0, 1", ", 1")
+SMM_WGMMA_FORM(I8, I8, false, "k32.s32.s8.s8", "", "")
 #undef SMM_WGMMA_FORM
 
 /// The instructions of 64 x kWidth. The build writes one specialisation for each width from wgmma_width.cuh.in.
@@ -63,6 +64,14 @@ static __device__ __forceinline__ void smm_pin_registers(float *values) {
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
         asm volatile("" : "+f"(values[i]) : : "memory");
+    }
+}
+
+template <int kCount>
+static __device__ __forceinline__ void smm_pin_registers(int32_t *values) {
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+        asm volatile("" : "+r"(values[i]) : : "memory");
     }
 }
 

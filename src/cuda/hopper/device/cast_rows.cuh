@@ -44,7 +44,7 @@ struct CastStep {
             const auto codes = [&](int i) {
                 const uint4 &half = words[pass][i / 2];
                 const uint32_t pairs[2] = {i % 2 == 0 ? half.x : half.z, i % 2 == 0 ? half.y : half.w};
-                return smm_quantize_to_e4m3<kSource>(pairs, factors[pass]);
+                return smm_quantize_pairs<kSource>(pairs, factors[pass]);
             };
             *reinterpret_cast<uint4 *>(box + row * kBoxBytes + (smm_lane() ^ row) % 8 * 16) = {codes(0), codes(1),
                                                                                                codes(2), codes(3)};

@@ -4,10 +4,11 @@
 #include "cuda/device/ptx/grid.cuh"
 #include "cuda/hopper/device/add_shares.cuh"
 #include "cuda/hopper/device/epilogue_in_registers.cuh"
-#include "cuda/hopper/device/loop_16bit.cuh"
 #include "cuda/hopper/device/loop_decode.cuh"
 #include "cuda/hopper/device/loop_fold.cuh"
 #include "cuda/hopper/device/loop_fp8.cuh"
+#include "cuda/hopper/device/loop_groups.cuh"
+#include "cuda/hopper/device/loop_queued.cuh"
 #include "cuda/hopper/device/store_general.cuh"
 #include "cuda/hopper/device/store_rounded.cuh"
 
@@ -27,7 +28,7 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
         smm_with_constant<Consumer::kLeastActive, Consumer::kMostActive>(
             consumer.active_count(work.rows), [&](auto count) __attribute__((always_inline)) {
                 constexpr int kUsed = decltype(count)::value * (kSwapped ? kPartRows : kWidth) / 2;
-                smm_clear_sums<0, kUsed>(sums);
+                smm_clear_sums<0, kWhich == SMM_LOOP_I8 ? 0 : kUsed>(sums);
                 if constexpr (kUsed == 0) {
                     consumer.skip(steps);
                 } else {
@@ -43,6 +44,11 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
     } else if constexpr (kWhich == SMM_LOOP_16BIT) {
         with_active_count(
             [&](auto count) { smm_main_loop_16bit<decltype(count)::value>(params, consumer, steps, sums); });
+    } else if constexpr (kWhich == SMM_LOOP_I8) {
+        with_active_count([&](auto count) { smm_main_loop_i8<decltype(count)::value>(consumer, steps, sums); });
+    } else if constexpr (smm_hopper_is_in_groups(kWhich)) {
+        with_active_count(
+            [&](auto count) { smm_main_loop_groups<decltype(count)::value>(params, consumer, work, steps, sums); });
     } else if constexpr (kWhich == SMM_LOOP_FOLD) {
         smm_main_loop_fold(params, consumer, work, with_active_count, sums);
     } else if constexpr (kPromotes) {
@@ -64,8 +70,8 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
 
 template <bool kGated>
 static __device__ __forceinline__ void smm_store_rounded(const smm_hopper_params &params, const Consumer &consumer,
-                                                         const Work &work, uint32_t lap, Sums &sums) {
-    smm_stage_rounded<kGated>(params, consumer, work.rows, params.tma_store, lap, sums);
+                                                         const Work &work, int lap, Sums &sums) {
+    smm_stage_rounded<kGated>(params, consumer, work.rows, params.tma_store && lap >= 0, lap, sums);
     if (!params.stores_vectors) {
         smm_copy_strip<kGated, uint16_t>(params.epilogue, consumer, work);
     } else if (work.first_own_row != work.rows) {
@@ -77,8 +83,17 @@ static __device__ __forceinline__ void smm_store_rounded(const smm_hopper_params
 static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &params, const Consumer &consumer,
                                                        const Work &work, int lap, float factor, Sums &sums) {
     const smm_activation activation = params.epilogue.activation;
-    if (params.split * kTeams > 1 && !smm_add_shares(params, consumer, work.rows, sums)) {
+    if (params.split * kTeams > 1 && lap >= 0 && !smm_add_shares(params, consumer, work.rows, sums)) {
         return false;
+    }
+    // Code that runs once costs a miss in the instruction cache at every jump, so the plain case has a run of its own.
+    if (__builtin_expect(params.is_plain, true)) {
+        smm_apply_factor(factor, work.rows, sums);
+        smm_stage_rounded<false>(params, consumer, work.rows, params.tma_store && lap >= 0, lap, sums);
+        if (work.first_own_row != work.rows) {
+            smm_copy_strip<false, uint4>(params.epilogue, consumer, work);
+        }
+        return true;
     }
     if (!params.rounds_in_registers) {
         smm_store_general(params, consumer, work, factor, sums);
@@ -86,8 +101,8 @@ static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &
     }
     if (params.has_inputs && lap >= 0) {
         smm_apply_inputs(consumer, work.rows, lap, sums);
-    } else if (factor != 1.0F) {
-        smm_for_sums(work.rows, sums, [factor](float sum) { return __fmul_rn(sum, factor); });
+    } else {
+        smm_apply_factor(factor, work.rows, sums);
     }
     if (smm_is_gated(activation)) {
         smm_apply_gate(params.epilogue, work.rows, sums);
@@ -103,9 +118,10 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
     Consumer consumer(params, warp);
     const ScaleRows scale_rows(params, consumer);
     float factor = kDecodingFactor;
-    // A tile of nothing, while there is nothing else to do, brings a long epilogue into the instruction cache.
-    for (int lap = !kSwapped && params.rehearses ? -1 : 0;; lap++) {
-        Work work = {.column = params.epilogue.n, .first_own_row = -1};
+    // A tile of nothing, while there is nothing else to do, brings the epilogue into the instruction cache.
+    for (int lap = smm_hopper_can_rehearse(kLoop, kTeams) && params.rehearses ? -1 : 0;; lap++) {
+        Work work = {
+            .rows = kSwapped ? min(params.schedule.m, kTileM) : 0, .column = params.epilogue.n, .first_own_row = -1};
         if (lap >= 0) {
             if (lap == 0) {
                 smm_grid_dependency_wait();

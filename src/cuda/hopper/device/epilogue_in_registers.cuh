@@ -27,6 +27,12 @@ static __device__ __forceinline__ void smm_for_sums(int rows, Sums &sums, Functi
     });
 }
 
+static __device__ __forceinline__ void smm_apply_factor(float factor, int rows, Sums &sums) {
+    if (factor != 1.0F) {
+        smm_for_sums(rows, sums, [factor](float sum) { return __fmul_rn(sum, factor); });
+    }
+}
+
 /// Applies what smm_load_inputs() has fetched for this block's tile number `lap`.
 static __device__ __forceinline__ void smm_apply_inputs(const Consumer &consumer, int rows, uint32_t lap, Sums &sums) {
     const Shared &shared = smm_shared();

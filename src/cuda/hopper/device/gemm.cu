@@ -115,7 +115,7 @@ static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &param
             smm_shared().loading = 0;
         }
     }
-    if constexpr (kHasScales && !kByteScales) {
+    if constexpr (kHasScales && !kByteScales && !kInGroups) {
         smm_fill_unit_scales(params);
     }
     __syncwarp();

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cuda/device/ptx/grid.cuh"
+#include "cuda/hopper/device/group_scales.cuh"
 #include "cuda/hopper/device/load_byte_scales.cuh"
 #include "cuda/hopper/device/load_float_scales.cuh"
 
@@ -23,7 +24,8 @@ static __device__ __forceinline__ void smm_fill_unit_scales(const smm_hopper_par
     }
 }
 
-using TileScales = std::conditional_t<kByteScales, ByteScales, FloatScales>;
+using TileScales =
+    std::conditional_t<kInGroups, GroupPrefetcher, std::conditional_t<kByteScales, ByteScales, FloatScales>>;
 
 static __device__ __forceinline__ void smm_load_scales(const smm_hopper_params &params) {
     StageRing stages;

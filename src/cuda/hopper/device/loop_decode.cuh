@@ -55,35 +55,19 @@ static __device__ __forceinline__ void smm_main_loop_decode(Consumer &consumer, 
     }
 }
 
-/// What a step's sums are multiplied by: B's scales for the thread's two rows, or else A's for its columns.
+/// Adds a step's sums to the total, times A's scales for the thread's columns, or else B's for its two rows.
 template <int kCount>
-class DecodedScales {
-  public:
-    __device__ __forceinline__ DecodedScales(const StepWeights &weights, uint32_t slot) {
-        if constexpr (kOfA) {
+static __device__ __forceinline__ void smm_add_step(const float (&step_sums)[kCount], float2 of_b, uint32_t slot,
+                                                    Sums &sums) {
+    constexpr bool kOfA = kAScaleType == SMM_TYPE_F32;
 #pragma unroll
-            for (int i = 0; i < kCount / 4; i++) {
-                pairs_[i] = reinterpret_cast<const float2 *>(smm_shared().a_scales[slot])[4 * i + smm_lane() % 4];
-            }
-            __syncwarp();
-        } else {
-            pairs_[0] = {weights.row_scales[0], weights.row_scales[1]};
-        }
+    for (int i = 0; i < kCount; i++) {
+        const float2 pair =
+            kOfA ? reinterpret_cast<const float2 *>(smm_shared().a_scales[slot])[i / 4 * 4 + smm_lane() % 4] : of_b;
+        sums[0][i] = fmaf((kOfA ? i : i / 2) % 2 == 0 ? pair.x : pair.y, step_sums[i], sums[0][i]);
     }
-
-    __device__ __forceinline__ void add(const float (&step_sums)[kCount], Sums &sums) const {
-#pragma unroll
-        for (int i = 0; i < kCount; i++) {
-            const float2 pair = pairs_[kOfA ? i / 4 : 0];
-            sums[0][i] = fmaf((kOfA ? i : i / 2) % 2 == 0 ? pair.x : pair.y, step_sums[i], sums[0][i]);
-        }
-        smm_pin_registers<kCount>(sums[0]);
-    }
-
-  private:
-    static constexpr bool kOfA = kAScaleType == SMM_TYPE_F32;
-    float2 pairs_[kOfA ? kCount / 4 : 1];
-};
+    smm_pin_registers<kCount>(sums[0]);
+}
 
 /// The first half of the next step is decoded before this one's sums are awaited, so that only adding them stands
 /// between one step's wgmmas and the next's. No wgmma runs at the loop's end, or ptxas would serialise them all.
@@ -110,7 +94,7 @@ static __device__ __forceinline__ void smm_main_loop_promoted(Consumer &consumer
         smm_multiply_decoded<kActiveParts>(consumer, 0, fragments[0], step_sums);
         weights.decode(kHalfStep, fragments[1]);
         smm_multiply_decoded<kActiveParts>(consumer, kHalfStep, fragments[1], step_sums);
-        const DecodedScales<kCount> scales(weights, consumer.slot());
+        const float2 of_b = {weights.row_scales[0], weights.row_scales[1]};
         const bool ends_step = !weights.needs_pass(consumer);
         const uint32_t slot = ends_step ? consumer.next_stage() : consumer.slot();
         steps -= ends_step;
@@ -120,10 +104,14 @@ static __device__ __forceinline__ void smm_main_loop_promoted(Consumer &consumer
         }
         smm_wgmma_wait<0>();
         smm_pin_registers<kCount>(step_sums);
-        if (ends_step) {
+        if (kAScaleType != SMM_TYPE_F32 && ends_step) {
             consumer.release_stage(slot);
         }
-        scales.add(step_sums, sums);
+        smm_add_step(step_sums, of_b, slot, sums);
+        if constexpr (kAScaleType == SMM_TYPE_F32) {  // The stage holds its scales.
+            __syncwarp();
+            consumer.release_stage(slot);
+        }
     }
 }
 

@@ -8,11 +8,14 @@
 #include "cuda/device/problem.h"
 
 typedef enum smm_hopper_loop {
-    SMM_LOOP_FP8,          ///< FP8, with A on the 64-row side of wgmma.
-    SMM_LOOP_FP8_SWAPPED,  ///< FP8, with B on the 64-row side, so that A may have as few as 8 rows.
-    SMM_LOOP_16BIT,        ///< f16 or bf16.
-    SMM_LOOP_DECODE,       ///< Swapped, with B decoded to bf16 in registers.
-    SMM_LOOP_FOLD,         ///< Swapped, with B's e8m0 scales folded into e4m3 values in registers.
+    SMM_LOOP_FP8,           ///< FP8, with A on the 64-row side of wgmma.
+    SMM_LOOP_FP8_SWAPPED,   ///< FP8, with B on the 64-row side, so that A may have as few as 8 rows.
+    SMM_LOOP_16BIT,         ///< f16 or bf16.
+    SMM_LOOP_DECODE,        ///< Swapped, with B decoded to bf16 in registers.
+    SMM_LOOP_FOLD,          ///< Swapped, with B's e8m0 scales folded into e4m3 values in registers.
+    SMM_LOOP_GROUPS,        ///< Swapped, with integer B decoded in registers, and a scale for each 128 of K or more.
+    SMM_LOOP_SHORT_GROUPS,  ///< The same for each 32.
+    SMM_LOOP_I8,            ///< i8, summed as i32.
 } smm_hopper_loop;
 
 enum {
@@ -32,21 +35,29 @@ typedef struct smm_hopper_traits {
     bool converts_b;   ///< B passes through registers. A then comes from a pre-pass,
     int a_run;         ///< which pads its rows to a multiple of this, and may move elements into the padding.
     bool sums_in_fp8;  ///< On the FP8 tensor cores, which keep fewer bits than f32.
+    int unit_k;        ///< If B is integers in groups, what their size is a multiple of.
 } smm_hopper_traits;
 
 SMM_VARIANT_FACT smm_hopper_traits smm_hopper_traits_of(smm_hopper_loop loop) {
     const smm_hopper_traits rows[] = {
-        {false, false, 1, true},              // SMM_LOOP_FP8
-        {true, false, 1, true},               // SMM_LOOP_FP8_SWAPPED
-        {false, false, 1, false},             // SMM_LOOP_16BIT
-        {true, true, SMM_EXPAND_RUN, false},  // SMM_LOOP_DECODE
-        {true, true, SMM_FOLD_RUN, true},     // SMM_LOOP_FOLD
+        {false, false, 1, true, 0},                // SMM_LOOP_FP8
+        {true, false, 1, true, 0},                 // SMM_LOOP_FP8_SWAPPED
+        {false, false, 1, false, 0},               // SMM_LOOP_16BIT
+        {true, true, SMM_EXPAND_RUN, false, 0},    // SMM_LOOP_DECODE
+        {true, true, SMM_FOLD_RUN, true, 0},       // SMM_LOOP_FOLD
+        {true, true, SMM_EXPAND_RUN, false, 128},  // SMM_LOOP_GROUPS
+        {true, true, SMM_EXPAND_RUN, false, 32},   // SMM_LOOP_SHORT_GROUPS
+        {false, false, 1, false, 0},               // SMM_LOOP_I8
     };
     return rows[loop];
 }
 
 SMM_VARIANT_FACT bool smm_hopper_converts_b(smm_hopper_loop loop) {
     return smm_hopper_traits_of(loop).converts_b;
+}
+
+SMM_VARIANT_FACT bool smm_hopper_is_in_groups(smm_hopper_loop loop) {
+    return smm_hopper_traits_of(loop).unit_k > 0;
 }
 
 SMM_VARIANT_FACT bool smm_hopper_is_swapped(smm_hopper_loop loop) {
@@ -101,11 +112,12 @@ SMM_VARIANT_FACT bool smm_hopper_casts_a(smm_hopper_loop loop, smm_type a) {
     return loop == SMM_LOOP_FP8_SWAPPED && a == SMM_TYPE_BF16;
 }
 
-/// Whether each 128 of K is summed from zero and then joins an f32 total, in place of tensor cores keeping the total.
+/// Whether each step or unit of K is summed from zero and then joins an f32 total, in place of tensor cores keeping the
+/// total.
 SMM_VARIANT_FACT bool smm_hopper_promotes(smm_hopper_loop loop, smm_type a, smm_type a_scales, smm_type b_scales) {
     return loop == SMM_LOOP_DECODE ? a_scales == SMM_TYPE_F32 || b_scales == SMM_TYPE_F32 ||
                                          (a == SMM_TYPE_F16 && b_scales == SMM_TYPE_E8M0)
-                                   : loop != SMM_LOOP_16BIT;
+                                   : loop != SMM_LOOP_16BIT && loop != SMM_LOOP_I8;
 }
 
 /// Whether a loop with f32 scales of B can give SwiGLU's gates, which alternate with their partners, scales of their
@@ -119,12 +131,17 @@ SMM_VARIANT_FACT bool smm_hopper_has_room_for_row_scales(smm_hopper_loop loop, i
     return loop != SMM_LOOP_FP8 || tile_m < 256 || b_scales == SMM_TYPE_NONE;
 }
 
+/// See smm_consume(). The folding loop reads A's scales even in a tile of no steps.
+SMM_VARIANT_FACT bool smm_hopper_can_rehearse(smm_hopper_loop loop, int teams) {
+    return loop != SMM_LOOP_FOLD && teams == 1;
+}
+
 /// A CUtensorMap.
 typedef struct smm_tensor_map {
     alignas(128) uint64_t opaque[16];
 } smm_tensor_map;
 
-/// An operand's scales as aligned words: one f32, or four one-byte scales along K. Strides are in bytes, and
+/// An operand's scales as aligned words: one float, or four one-byte scales along K. Strides are in bytes, and
 /// a group's scales span less than 4 GiB.
 typedef struct smm_scale_words {
     const unsigned char *data;  ///< NULL for all ones.
@@ -163,6 +180,16 @@ typedef struct smm_cast_source {
     int64_t row_stride;
     smm_epilogue_input scales;
 } smm_cast_source;
+
+/// What integer weights have besides `b_scales`. Strides are in bytes.
+typedef struct smm_integer_groups {
+    const int8_t *zero_points;  ///< NULL for all zeros.
+    int64_t group_stride;
+    uint32_t row_stride;
+    uint32_t block_stride;
+    uint32_t units_reciprocal;  ///< 2^31 over the units of K that share a scale, rounded up; 0 if all do.
+    smm_type scale_type;        ///< F32 if there are none.
+} smm_integer_groups;
 
 /// Roughly where the tiles lie, in a dense product with a block for each. It fits one line of the constant cache.
 typedef struct smm_first_wave {
@@ -214,11 +241,13 @@ typedef struct smm_hopper_params {
     bool has_inputs;           ///< That, and there is a bias, or a scale for each row or column.
     bool stores_vectors;       ///< That, and D's rows are whole, aligned runs of 16 bytes.
     bool tma_store;            ///< That, and whole parts of D are left to TMA.
-    bool only_rounds;          ///< That, and nothing is applied to the sums.
+    bool is_plain;             ///< `stores_vectors`, and at most a factor is applied to the sums.
+    bool only_rounds;          ///< `tma_store`, and nothing is applied to the sums.
     bool rehearses;            ///< See smm_consume().
     union {
         smm_row_codes a_codes;
         smm_cast_source cast;
+        smm_integer_groups groups;
     };
 } smm_hopper_params;
 

@@ -71,7 +71,7 @@ template <int kStageBytes>
 struct SharedLayout {
     static constexpr int kStages = smm_least(kStageBytes / smm_stage_bytes(1), kStagesVary ? 12 : 16) / kTeams * kTeams;
     /// f32 scales arrive up to two chunks before their stage, so they have a longer ring, which shares its barriers.
-    static constexpr int kScaleSlots = !kHasScales                           ? 1
+    static constexpr int kScaleSlots = !kHasScales || kInGroups              ? 1
                                        : kByteScales                         ? kStages
                                        : kStages + 2 * kChunkSteps - 1 <= 16 ? 16
                                                                              : 32;

@@ -39,7 +39,8 @@ struct Staging {
 };
 
 template <smm_type kType>
-static __device__ __forceinline__ void smm_stage_slab(uint32_t piece, const float (&sums)[kWidth / 2], int rows) {
+static __device__ __forceinline__ void smm_stage_slab(bool writes, uint32_t piece, const float (&sums)[kWidth / 2],
+                                                      int rows) {
     using Layout = Staging<false>;
     const uint32_t lane = smm_lane();
     const uint32_t warp = threadIdx.x % 128 / 32;
@@ -56,13 +57,13 @@ static __device__ __forceinline__ void smm_stage_slab(uint32_t piece, const floa
         const uint32_t offset =
             kSwapped ? Layout::offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * j * Layout::kRowBytes
                      : Layout::offset(16 * warp + lane % 16, 2 * j + lane / 16);
-        smm_stmatrix_x4<kSwapped>(piece + offset, pairs);
+        smm_stmatrix_x4_if<kSwapped>(writes, piece + offset, pairs);
     }
 }
 
 /// No thread has neighbouring results of a gate, so they are staged one at a time.
 template <smm_type kType>
-static __device__ __forceinline__ void smm_stage_gated(const Consumer &consumer, int rows, Sums &sums) {
+static __device__ __forceinline__ void smm_stage_gated(bool writes, const Consumer &consumer, int rows, Sums &sums) {
     using Layout = Staging<true>;
     const uint32_t lane = smm_kept(smm_lane());
     smm_for_quads(rows, sums, [&](int slab, int eight, float *quad) {
@@ -73,27 +74,29 @@ static __device__ __forceinline__ void smm_stage_gated(const Consumer &consumer,
                                                    8 * eight * Layout::kRowBytes + 2 * smm_gated_column(lane)
                                              : Layout::offset(16 * consumer.warp + lane / 4, eight / 2) +
                                                    8 * i * Layout::kRowBytes + 2 * (eight % 2 * 4 + lane % 4);
-            smm_store_shared_half(smm_shared_address(Layout::piece(consumer.index, slab)) + offset, pair >> 16 * i);
+            smm_store_shared_half_if(writes, smm_shared_address(Layout::piece(consumer.index, slab)) + offset,
+                                     pair >> 16 * i);
         }
     });
 }
 
-/// Stages this warp's sums, and if `hands_over` tells the store warp. `lap` counts this block's tiles.
+/// Stages this warp's sums, and if `hands_over` tells the store warp. `lap` counts this block's tiles. A rehearsal
+/// writes nothing, since another block's share of the sums may be arriving.
 template <bool kGated>
 static __device__ __forceinline__ void smm_stage_rounded(const smm_hopper_params &params, const Consumer &consumer,
-                                                         int rows, bool hands_over, uint32_t lap, Sums &sums) {
-    const Ring<&Shared::staged> staged = {static_cast<uint32_t>(consumer.index), lap % 2};
+                                                         int rows, bool hands_over, int lap, Sums &sums) {
+    const Ring<&Shared::staged> staged = {static_cast<uint32_t>(consumer.index), static_cast<uint32_t>(lap) % 2};
     if (hands_over) {
         staged.wait_empty();
     }
     smm_with_type<SMM_TYPES_16_BIT>(params.epilogue.d_layout.type, [&]<smm_type kType>() {
         if constexpr (kGated) {
-            smm_stage_gated<kType>(consumer, rows, sums);
+            smm_stage_gated<kType>(lap >= 0, consumer, rows, sums);
         } else {
 #pragma unroll
             for (int slab = 0; slab < kSlabs; slab++) {
-                smm_stage_slab<kType>(smm_shared_address(Staging<false>::piece(consumer.index, slab)), sums[slab],
-                                      rows);
+                smm_stage_slab<kType>(lap >= 0, smm_shared_address(Staging<false>::piece(consumer.index, slab)),
+                                      sums[slab], rows);
             }
         }
     });
@@ -171,9 +174,20 @@ static __device__ __forceinline__ void smm_send_tile(const smm_hopper_params &pa
     }
 }
 
-/// The store warp.
+/// The store warp. One thread is quicker by itself, so the others stay only if there are inputs to fetch.
 static __device__ __forceinline__ void smm_serve_epilogues(const smm_hopper_params &params) {
     WorkRing works;
+    if (!params.has_inputs && !smm_is_gated(params.epilogue.activation)) {
+        if (smm_elect_one()) {
+            uint32_t lap = 0;
+            for (Work work = smm_take_work(works); work.rows != 0; work = smm_take_work(works)) {
+                if (params.tma_store) {
+                    smm_send_tile<false>(params, work, lap++);
+                }
+            }
+        }
+        return;
+    }
     InputRing inputs;
     for (uint32_t lap = 0;; lap++) {
         const Work work = smm_read_work(works);

@@ -62,9 +62,9 @@ constexpr int kPairSwap = kPromotes;
 
 constexpr int kBoxBytes = SMM_HOPPER_BOX_BYTES;
 constexpr bool kIsFp8 = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED;
-constexpr int kABytesPerK = kIsFp8 || kLoop == SMM_LOOP_FOLD ? 1 : 2;
+constexpr int kABytesPerK = kIsFp8 || kLoop == SMM_LOOP_FOLD || kLoop == SMM_LOOP_I8 ? 1 : 2;
 constexpr int kABoxes = kTileK * kABytesPerK / kBoxBytes;
-constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 ? 4 : 8;
+constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 || kBType == SMM_TYPE_I4 ? 4 : 8;
 constexpr int kBRowBytes = kTileK * kBBits / 8;
 constexpr int kBStageBytes = kTileN * kBRowBytes;
 
@@ -88,15 +88,16 @@ static_assert(kBRowBytes <= kBoxBytes && kPartRows % 8 == 0 && kParts <= SMM_HOP
 // ---- A step's scales: an f32 for each of A's entries and then B's, or for B, 128x4 units of bytes ----
 
 constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE;
+constexpr bool kInGroups = smm_hopper_is_in_groups(kLoop);  ///< Then they do not pass through shared memory.
 constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
 constexpr int kAScaleEntries = kAScaleType == SMM_TYPE_F32 || kCastsA || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
 constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
-constexpr int kBScaleEntries = kHasScales ? kTileN / kColumnsPerBScale : 0;
+constexpr int kBScaleEntries = kHasScales && !kInGroups ? kTileN / kColumnsPerBScale : 0;
 /// Whether an entry of B's can be a pair: the scale of the gates among its columns, and that of their partners.
 constexpr bool kCanPairScales = kBScaleType == SMM_TYPE_F32 && smm_hopper_can_pair_scales(kLoop, kTileN);
 constexpr int kMostBScales = kBScaleEntries << (kCanPairScales && !kSwapped);
 constexpr int kScaleUnitBytes = 512;
-static_assert(!kPromotes || kTileK == SMM_HOPPER_SCALE_K);
+static_assert(!kPromotes || kInGroups || kTileK == SMM_HOPPER_SCALE_K);
 static_assert(!kByteScales || 128 % kTileN == 0);
 
 template <int kValue>

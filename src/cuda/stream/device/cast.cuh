@@ -65,7 +65,7 @@ class Caster {
         smm_with_type<SMM_TYPES_16_BIT>(params_.cast_source, [&]<smm_type kSource>() {
 #pragma unroll
             for (int i = 0; i < 16; i += 2) {
-                const uint32_t codes = smm_quantize_to_e4m3<kSource>(words + i, scale.factor);
+                const uint32_t codes = smm_quantize_pairs<kSource>(words + i, scale.factor);
                 words[i] = smm_decode_fp8_half<SMM_TYPE_E4M3, kMultiplied>(codes, 0);
                 words[i + 1] = smm_decode_fp8_half<SMM_TYPE_E4M3, kMultiplied>(codes, 1);
             }
@@ -74,7 +74,7 @@ class Caster {
 
   private:
     __device__ __forceinline__ smm_block_scale scale_for(uint32_t magnitude) const {
-        return smm_e4m3_scale_for(params_.cast_source, magnitude, params_.cast_rule, 0);
+        return smm_scale_for(params_.cast_source, magnitude, params_.cast_rule, 0);
     }
 
     const smm_stream_params &params_;
