@@ -24,6 +24,8 @@ FOLDERS = {"hopper": "hopper_", "stream": "portable_stream_", "portable": "porta
 COSTS = re.compile(r"static const (struct \{(?:(?!static).)*?\n\}|\w+) costs = (\{.*?\});\n", re.DOTALL)
 NUMBER = re.compile(r"//.*|(?<![\w.\[])(\d+\.?\d*)(F?)(?![\w\]])")
 PRIOR = 0.3  # What doubling a constant costs, as an error in the logarithm of one time. It holds the ill-determined.
+CHOICE = 8  # What a time lost by choosing badly counts for, beside an error of that size in a prediction.
+DOUBT = 0.02  # Predictions this close, in their logarithms, count as nearly a tie.
 
 
 class Model:
@@ -110,9 +112,18 @@ class Launches:
 
     def errors(self, constants):
         """Weighted towards each shape's fastest launches. An error that they all share counts less."""
-        errors = np.log(self.predict(constants) / self.times)
+        predicted = np.log(self.predict(constants))
+        errors = predicted - np.log(self.times)
         shared = np.add.reduceat(self.weights * errors, self.starts) / np.add.reduceat(self.weights, self.starts)
-        return np.sqrt(self.weights) * (errors - 0.75 * shared[self.shape_of])
+        weighted = np.sqrt(self.weights) * (errors - 0.75 * shared[self.shape_of])
+        return np.concatenate([weighted, CHOICE * self.regrets(predicted)])
+
+    def regrets(self, predicted):
+        """The logarithm of each shape's loss, made smooth by choosing at random among near ties."""
+        predicted = np.where(self.outranked, np.inf, predicted)
+        odds = np.exp((np.minimum.reduceat(predicted, self.starts)[self.shape_of] - predicted) / DOUBT)
+        lost = odds * np.log(self.times / self.best[self.shape_of])
+        return np.add.reduceat(lost, self.starts) / np.add.reduceat(odds, self.starts)
 
     def losses(self, constants):
         order = np.lexsort((self.predict(constants), self.outranked, self.shape_of))

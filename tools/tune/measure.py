@@ -24,7 +24,7 @@ PIECE_BYTES = 16 << 20
 def pool(type_, of_scales=False):
     """Values of a type, in which any operand can lie. They are typical, since they affect the clock."""
     normal = torch.randn(PIECE_BYTES, device="cuda")
-    if type_ == Type.E2M1:
+    if type_ in (Type.E2M1, Type.I4, Type.I8):
         piece = torch.randint(256, normal.shape, dtype=torch.uint8, device="cuda")
     elif type_ == Type.E8M0:
         piece = torch.randint(119, 122, normal.shape, dtype=torch.uint8, device="cuda")
@@ -51,6 +51,7 @@ def rotating_args(case, info, counts, output, workspace):
         binding.GemmArgs(
             a=operand(case.a, copy * (a + b), copy * (a_scales + b_scales)),
             b=operand(case.b, copy * (a + b) + a, copy * (a_scales + b_scales) + a_scales),
+            b_zero_points=pool(Type.I8).data_ptr() + copy * b_scales,
             counts=counts.data_ptr(),
             bias=pool(Type.BF16).data_ptr(),
             d=output.data_ptr(),

@@ -17,7 +17,8 @@ FAMILIES = {
     **dict.fromkeys(["bf16_by_nvfp4", "bf16_by_mxfp4", "mxfp4", "bf16_by_fp8_row", "bf16_by_fp8_128x128"], 2),
     **dict.fromkeys(["fp8_tensor", "nvfp4", "bf16_by_mxfp8", "f16_by_nvfp4", "f16_by_mxfp4", "f16_by_fp8_1x128"], 1),
     **dict.fromkeys(["fp8_row_by_mxfp4", "fp8_1x128_by_nvfp4", "fp8_1x128_by_mxfp4", "fp8_1x128_by_mxfp8"], 1),
-    **dict.fromkeys(["f16_by_fp8_row", "f16_by_mxfp8"], 1),
+    **dict.fromkeys(["f16_by_fp8_row", "f16_by_mxfp8", "bf16_by_int8_row"], 1),
+    **dict.fromkeys(["bf16_by_int4", "f16_by_int4_awq", "bf16_by_int4_1x32_awq", "int8_row"], 2),
 }
 EPILOGUES = {
     "plain": {},
