@@ -43,7 +43,8 @@ def run(case, is_stock):
     kind, family, formats, compilation = CASES[case]
     ours = {"enforce_eager": False, "compilation_config": compilation | {"cudagraph_capture_sizes": [1]}}
     with tempfile.TemporaryDirectory() as folder:
-        reference = models.saved(Path(folder), kind, [formats], family, share_scales=True)
+        # Stock vLLM cannot load a projection that is narrower than a block of scales.
+        reference = models.saved(Path(folder), kind, [formats], family, share_scales=True, head_dim=128)
         served = serving.generate(folder, models.PROMPT, **{"quantization": None} if is_stock else ours)
     assert bool(served.products) != is_stock
     distance = models.distance(torch.tensor(served.logprobs), models.logits(reference, served.tokens[:-1]))

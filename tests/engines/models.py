@@ -83,9 +83,9 @@ def with_the_values_of(model, plain):
     return twin
 
 
-def saved(folder, kind, formats, family=None, calibrated=False, share_scales=False):
+def saved(folder, kind, formats, family=None, calibrated=False, share_scales=False, **changes):
     """Writes a checkpoint with one of `formats` in each block, and returns an unquantised model of its values."""
-    plain = plain_model(kind, num_hidden_layers=len(formats))
+    plain = plain_model(kind, num_hidden_layers=len(formats), **changes)
     model = copy.deepcopy(plain)
     for block, (format, input_format, *_) in zip(model.model.layers, formats, strict=True):
         nn.quantize_model(block.mlp if kind == "gpt_oss" else block, format, input_format=input_format, progress=False)
