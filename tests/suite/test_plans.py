@@ -192,6 +192,13 @@ def test_fp8_inputs_with_scales_over_all_of_k_take_no_general_kernel_on_ampere(a
         assert "general" not in plan.kernel, str(plan)
 
 
+@pytest.mark.parametrize("m", [512, 2048, 3000])
+@pytest.mark.parametrize("k", [512, 1024, 1536])
+def test_blocks_do_not_pair_up_for_one_column_of_tiles(h200, m, k):
+    plan = case_of("f16_by_transposed", m, 64, k, d_type=Type.F16, activation=binding.Activation.GELU).plan(h200)
+    assert "multicast=1" in str(plan)
+
+
 @pytest.mark.parametrize(
     ("family", "kernel"),
     [

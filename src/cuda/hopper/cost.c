@@ -287,12 +287,12 @@ static float slowest_share_ns(const workload *load, const smm_candidate *launch,
     return slowest;
 }
 
-// The time of the busiest block's tiles, of which there are `waves` on average and never more than `most_waves`.
-static float busiest_ns(const workload *load, const smm_candidate *launch, float waves, float most_waves) {
+// The time of the busiest block's tiles, of which there are `waves` on average.
+static float busiest_ns(const workload *load, const smm_candidate *launch, float waves) {
     const smm_dealing dealing = launch->settings.dealing;
     if (!load->is_static) {
         const bool sorts = dealing == SMM_DEAL_TALLEST_FIRST && waves < SMM_MOST_SORTED_ROUNDS;
-        return fmaxf(fminf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), most_waves), 1) *
+        return fmaxf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), 1) *
                tile_ns(load, launch, load->padded_rows);
     }
     const int64_t parts = smm_ceil_div(load->desc->m, smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m));
@@ -326,10 +326,15 @@ static bool predict(const workload *load, smm_candidate *launch) {
     const float at_once = fmaxf(fminf((float)clusters, floorf((float)room * cluster_reach[cluster])), 1);
     const float finish = finish_ns(load, load->padded_rows);
     const float waves = load->row_tiles * (float)columns / at_once;
-    const float busy = fmaxf(busiest_ns(load, launch, waves, ceilf((float)most_tiles / at_once)) - finish, 0);
+    const bool has_one_round = load->desc->grouping == SMM_GROUPING_OFFSETS && (float)most_tiles <= at_once;
+    const float busiest = has_one_round ? tile_ns(load, launch, load->padded_rows) : busiest_ns(load, launch, waves);
+    const float busy = fmaxf(busiest - finish, 0);
     const float contended = load->a_share * (1 - 1 / (float)smm_max(columns, 1)) + load->contended_b_share;
-    const float memory = fmaxf(load->memory_ns * (1 + costs.contended * contended),
-                               costs.sm_memory_kib * load->memory_kib / (float)launch->blocks);
+    // Where one tile spans N, the second block of a pair that multicasts has nothing of its own to fetch.
+    const float fetching =
+        (float)launch->blocks / (load->desc->n <= load->kernel->tile_n ? (float)settings->multicast : 1);
+    const float memory =
+        fmaxf(load->memory_ns * (1 + costs.contended * contended), costs.sm_memory_kib * load->memory_kib / fetching);
     launch->nanoseconds = overhead_ns(load, launch) + 1000 * soft_max(busy / 1000, memory / 1000) + finish;
     return true;
 }

@@ -182,6 +182,9 @@ bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given,
     } else {
         route->a = prepass_for(desc, &desc->a, tma_takes_k_major(&desc->a, desc->m, desc->k));
     }
+    if (kernel->loop == SMM_LOOP_I8) {
+        route->rank = -1;  // The loop over groups could take it too, with one more launch and other bits.
+    }
     route->b = prepass_for(desc, &desc->b, tma_takes_b(desc));
     route->defers_scales = kernel->loop != SMM_LOOP_FOLD;  // That one reads what its pre-pass writes as scales.
     return true;

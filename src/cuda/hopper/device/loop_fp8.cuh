@@ -97,7 +97,9 @@ class Fp8Loop {
     static constexpr int kSets =
         kWantsTwoSets && kWidth / 2 + kWidth / kPieces + kSpareRegisters <= kConsumerRegisters ? 2 : 1;
     /// No wgmma may be running at a loop's end, or ptxas serialises them all. The pause there is for others to fill.
-    static constexpr int kStepsAtOnce = kSets == 1 ? 1 : kConsumers == 1 || (kPieces == 1 && !kSwapped) ? 4 : 2 / kPieces;
+    static constexpr int kStepsAtOnce = kSets == 1                                       ? 1
+                                        : kConsumers == 1 || (kPieces == 1 && !kSwapped) ? 4
+                                                                                         : 2 / kPieces;
     static constexpr int kStepBatches = kActiveSlabs * kPieces;
     using BatchSums = float[kPieceColumns / 2];
 
