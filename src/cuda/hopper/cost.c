@@ -265,7 +265,7 @@ static float tile_ns(const workload *load, const smm_candidate *launch, float ro
 // The slowest of the shares of `length` parts, cut as TileScheduler::find_in_share() does. A column has `parts`.
 static float slowest_share_ns(const workload *load, const smm_candidate *launch, uint32_t length, uint32_t parts) {
     const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
-    const uint32_t tile_parts = (uint32_t)(load->kernel->tile_m / part_rows);
+    const uint32_t tile_parts = (uint32_t)smm_max(load->kernel->tile_m / part_rows, 1);
     float of_height[SMM_HOPPER_MOST_PARTS + 1] = {0};
     for (uint32_t height = 1; height <= tile_parts; height++) {
         of_height[height] = tile_ns(load, launch, (float)height * (float)part_rows);
