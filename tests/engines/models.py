@@ -23,6 +23,21 @@ _KINDS = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 4, "layer_types": ["full_attention"]},
 }
 
+BF16_INPUTS, FP8_INPUTS = 0.02, 0.08
+"""The limits on `distance`. A wrong scale or shard gives 0.3 or more."""
+
+# The formats of a layer's weights and inputs in the checkpoint, and of the inputs in an engine.
+EVERY_FORMAT = [
+    ("fp8", "fp8", "fp8_row"),
+    ("fp8_row", "fp8_row", "fp8_row"),
+    ("fp8_128x128", "fp8_1x128", "fp8_1x128"),
+    ("mxfp8", "mxfp8", "bfloat16"),
+    ("mxfp4", None, "bfloat16"),
+    ("int4_1x128", None, "bfloat16"),
+    ("int8_row", "int8_row", "int8_row"),
+    ("nvfp4", None, "bfloat16"),
+]
+
 
 def plain_model(kind, **changes):
     """Projections differ in magnitude, so that one's scale is wrong for the next. Two ranks split blocks of 128."""
@@ -106,3 +121,19 @@ def distance(found, expected):
     """Relative, and blind to a constant in each row, so that log-probabilities can be compared with logits."""
     found, expected = (each - each.mean(-1, keepdim=True) for each in (found, expected))
     return float((found - expected).norm() / expected.norm())
+
+
+def check(served, reference, limit):
+    found = distance(served.logprobs, logits(reference, served.tokens[:-1]))
+    print("distance", found)
+    assert found < limit
+
+
+def with_quantised_outputs(folder, formats):
+    """The first block's config asks for something that scalemm refuses, and that the engines' FP8 kernels ignore."""
+    reference = saved(folder, "llama", formats, calibrated=True, share_scales=True)
+    config = json.loads((folder / "config.json").read_text())
+    group = config["quantization_config"]["config_groups"]["group_0"]
+    group["output_activations"] = group["input_activations"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return reference

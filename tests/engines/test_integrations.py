@@ -41,7 +41,8 @@ def test_it_uses_only_public_names(module):
 
 
 def test_importing_scalemm_imports_no_engine():
-    program = "import sys, scalemm.nn, scalemm.integrations.vllm; print(*{name.split('.')[0] for name in sys.modules})"
+    modules = "scalemm.nn, scalemm.integrations.sglang, scalemm.integrations.vllm"
+    program = f"import sys, {modules}; " + "print(*{name.split('.')[0] for name in sys.modules})"
     environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent)}
     imported = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).split()
     assert "scalemm" in imported

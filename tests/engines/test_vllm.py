@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-if "SCALEMM_ENGINE_TESTS" not in os.environ:
+if os.environ.get("SCALEMM_ENGINE") != "vllm":
     pytest.skip("vLLM needs the environment of tests/engines/run", allow_module_level=True)
 
 import transformers
@@ -17,34 +17,24 @@ from huggingface_hub import snapshot_download
 
 from scalemm import nn
 
-from .models import PROMPT, distance, logits, plain_model, saved, shuffle_columns, with_the_values_of
+from .models import (
+    BF16_INPUTS,
+    EVERY_FORMAT,
+    FP8_INPUTS,
+    PROMPT,
+    check,
+    plain_model,
+    saved,
+    shuffle_columns,
+    with_quantised_outputs,
+    with_the_values_of,
+)
 from .serving import ON_A_CPU, EngineError, serve
 
 IS_OLDEST = vllm.__version__.startswith("0.26")
 IS_FULL = os.environ["SCALEMM_ENGINE_TESTS"] == "all"
 in_the_oldest = pytest.mark.skipif(not (IS_OLDEST or IS_FULL), reason="needs ENGINE_TESTS=all in this release")
 only_in_full = pytest.mark.skipif(not IS_FULL, reason="needs ENGINE_TESTS=all")
-
-BF16_INPUTS, FP8_INPUTS = 0.02, 0.08
-"""The limits on `distance`. A wrong scale or shard gives 0.3 or more."""
-
-# The formats of a layer's weights and inputs in the checkpoint, and of the inputs in vLLM.
-EVERY_FORMAT = [
-    ("fp8", "fp8", "fp8_row"),
-    ("fp8_row", "fp8_row", "fp8_row"),
-    ("fp8_128x128", "fp8_1x128", "fp8_1x128"),
-    ("mxfp8", "mxfp8", "bfloat16"),
-    ("mxfp4", None, "bfloat16"),
-    ("int4_1x128", None, "bfloat16"),
-    ("int8_row", "int8_row", "int8_row"),
-    ("nvfp4", None, "bfloat16"),
-]
-
-
-def check(served, reference, limit):
-    found = distance(served.logprobs, logits(reference, served.tokens[:-1]))
-    print("distance", found)
-    assert found < limit
 
 
 @pytest.fixture(scope="module")
@@ -85,16 +75,6 @@ def test_two_ranks_with_gptqs_activation_order(tmp_path):
     shuffle_columns(model)
     nn.save_checkpoint(model, tmp_path, "gptq")
     check(serve(tmp_path, PROMPT, ranks=2), with_the_values_of(model, plain), BF16_INPUTS)
-
-
-def with_quantised_outputs(folder, formats):
-    """The first block's config asks for something that scalemm refuses, and that vLLM's FP8 kernels ignore."""
-    reference = saved(folder, "llama", formats, calibrated=True, share_scales=True)
-    config = json.loads((folder / "config.json").read_text())
-    group = config["quantization_config"]["config_groups"]["group_0"]
-    group["output_activations"] = group["input_activations"]
-    (folder / "config.json").write_text(json.dumps(config))
-    return reference
 
 
 @in_the_oldest

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-SUPPORTED = {"vLLM": ((0, 26), (0, 36)), "transformers": ((5, 17), (5, 27))}
+SUPPORTED = {"vLLM": ((0, 26), (0, 36)), "SGLang": ((1, 0), (1, 0)), "transformers": ((5, 17), (5, 27))}
 """The first and the last. The tests run both."""
 
 
 def check_version(engine: str, version: str) -> None:
     first, last = SUPPORTED[engine]
     if not first <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= last:
-        supported = " to ".join(".".join(map(str, each)) for each in (first, last))
+        supported = " to ".join(".".join(map(str, each)) for each in sorted({first, last}))
         raise ValueError(f"{engine} is version {version}, but scalemm supports {supported}")

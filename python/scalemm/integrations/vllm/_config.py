@@ -78,7 +78,7 @@ class ScalemmConfig(QuantizationConfig):
             raise ValueError(f"scalemm cannot read this checkpoint: {error}") from error
         method = config.get(_STOCK_KEY) or _stock_method(settings, None)
         stock = get_quantization_config(method).from_config(deepcopy(settings))
-        chooser = import_module("scalemm.integrations.vllm._choosing").Chooser(stock, family)
+        chooser = import_module("scalemm.integrations.vllm._choosing").VllmChooser(stock, family)
         stock.get_quant_method, stock.apply_vllm_mapper = chooser.get_quant_method, chooser.apply_vllm_mapper
         stock.get_supported_act_dtypes, stock.get_min_capability = cls.get_supported_act_dtypes, cls.get_min_capability
         return stock

@@ -1,0 +1,138 @@
+"""An engine's linear layers, whole or cut by rows or columns, and with any number of projections fused."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import scalemm
+from scalemm import Quantized
+from scalemm.integrations._receiving import Receiver
+from scalemm.integrations._shares import Piece, Product, covering_blocks, joined
+
+_QKV = {"q": 0, "k": 1, "v": 2}
+
+
+@torch.library.custom_op("scalemm_engines::invariant_linear", mutates_args=())
+def _invariant_linear(
+    x: Tensor,
+    format: str,
+    parts: list[Tensor | None],
+    bias: Tensor | None,
+    input_format: str | None,
+    input_scale: Tensor | None,
+) -> Tensor:
+    """An operator, as options hold for one thread, and a compiled graph cannot set them."""
+    weight = Quantized.from_parts(format, dict(zip(Quantized.PARTS, parts, strict=True)))
+    with scalemm.options(batch_invariant=True):
+        result: Tensor = scalemm.linear(x, weight, bias, input_format=input_format, input_scale=input_scale)
+    return result
+
+
+@_invariant_linear.register_fake
+def _empty_result(x: Tensor, format: str, parts: list[Tensor], *rest: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], parts[0].shape[0])
+
+
+class LinearMethod(ABC):
+    """`names` are those that the checkpoint has for the layer's projections."""
+
+    def __init__(self, receiver: Receiver, names: list[str], is_invariant: bool) -> None:
+        self.formats = "+".join(dict.fromkeys(receiver.family.scheme(name).format for name in names))
+        self.names, self.receiver, self.is_invariant = names, receiver, is_invariant
+        self.products: list[Product] = []
+        self.padding = (0, 0)
+        """A rank keeps whole blocks of scales, and multiplies the columns in them that are not its own by zeros."""
+        self.features: Tensor | None = None
+        """Under GPTQ's activation order, a rank's stored columns meet these inputs, which come from every rank."""
+
+    @abstractmethod
+    def rank(self, layer: Any) -> int:
+        """Among the ranks that share the layer."""
+
+    @abstractmethod
+    def gather(self, layer: Any, x: Tensor) -> Tensor:
+        """Those ranks' inputs, side by side."""
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **more: Any,
+    ) -> None:
+        layer.input_size_per_partition = input_size_per_partition
+        self.own_rows, self.own_columns = output_partition_sizes, input_size_per_partition
+        self.ranks = output_size // sum(self.own_rows)
+        self.whole_rows = [rows * self.ranks for rows in self.own_rows]
+        # With more ranks than heads, several hold the same keys and values.
+        if replicas := getattr(layer, "num_kv_head_replicas", None):
+            self.whole_rows[1:] = [rows // replicas for rows in self.whole_rows[1:]]
+        self.receiver.add_parameters(layer, "", (), self._load)
+
+    def _load(self, part: str, param: Any, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
+        """The checkpoint may hold one projection, several as one matrix, or all."""
+        which = range(len(self.own_rows)) if loaded_shard_id is None else _QKV.get(loaded_shard_id, loaded_shard_id)
+        self.receiver.keep((which,) if isinstance(which, int) else tuple(which), part, loaded_weight)
+
+    def _own_rows(self, layer: Any) -> Iterator[Piece]:
+        first, count = 0, len(self.own_rows)
+        while first < count:
+            stored = next((key for key in self.receiver.tensors if key[0] == first), (first,))
+            name = self.names[first if len(self.names) == count else 0]
+            piece = self.receiver.decode(stored, name, (sum(self.whole_rows[i] for i in stored), layer.input_size))
+            # vLLM reads this weight by multiplying a unit matrix, which a calibrated scale would round.
+            if name.endswith("kv_b_proj") and piece.plain.input_scale is not None:
+                piece = Piece(piece.plain._replace(input_scale=None), "fp8_row")
+            if self.ranks == 1:
+                yield piece
+            for index in stored if self.ranks > 1 else ():
+                own, shares = self.own_rows[index], self.whole_rows[index] // self.own_rows[index]
+                start = sum(self.whole_rows[first:index]) + self.rank(layer) * shares // self.ranks * own
+                yield piece.rows(start, start + own)
+            first += len(stored)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.products:
+            return
+        pieces = list(self._own_rows(layer))
+        if self.own_columns != layer.input_size:
+            (piece,) = pieces
+            start, stop = (self.own_columns * rank for rank in (self.rank(layer), self.rank(layer) + 1))
+            first, last = covering_blocks(piece.plain, start, stop)
+            if (order := piece.plain.k_order) is not None:
+                self.features = order[start:stop].to(self.receiver.device, copy=True)
+            pieces, self.padding = [piece.columns(first, last)], (start - first, last - stop)
+        pieces = joined(piece.to(self.receiver.device) for piece in pieces)
+        self.products = [piece.product() for piece in pieces]
+        self.receiver.close(layer)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.features is not None:
+            x = self.gather(layer, x.contiguous()).index_select(-1, self.features)
+        if self.padding != (0, 0):
+            x = torch.nn.functional.pad(x, self.padding)
+        if len(self.products) == 1:
+            return self._multiply(x, self.products[0], bias)
+        results, start = [], 0
+        for product in self.products:
+            stop = start + product.weight.shape[0]
+            results.append(self._multiply(x, product, None if bias is None else bias[start:stop]))
+            start = stop
+        return torch.cat(results, -1)
+
+    def _multiply(self, x: Tensor, product: Product, bias: Tensor | None) -> Tensor:
+        weight, format, scale, _ = product
+        result: Tensor
+        if self.is_invariant:
+            result = _invariant_linear(x, weight.format, list(weight.parts().values()), bias, format, scale)
+        else:
+            result = scalemm.linear(x, weight, bias, input_format=format, input_scale=scale)
+        return result

@@ -1,0 +1,44 @@
+"""Claims a checkpoint when the user asks for scalemm. Any release of SGLang must be able to import this module.
+
+SGLang resolves the checkpoint's method and builds its config as it does without the flag, as models ask for both by
+name. Only that config's choice of a method for each layer becomes ours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from importlib import import_module
+from typing import Any
+
+import sglang
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.server_args import add_quantization_method_choices
+
+from scalemm.integrations._versions import check_version
+
+NAME = "scalemm"
+
+
+def register() -> None:
+    add_quantization_method_choices([NAME])
+    HookRegistry.register("sglang.srt.configs.model_config.ModelConfig._verify_quantization", _claim, HookType.AROUND)
+
+
+def _claim(verify: Callable[[Any], None], model: Any) -> None:
+    if str(model.quantization).lower() == NAME:
+        check_version("SGLang", sglang.__version__)
+        model.quantization = None
+        if settings := getattr(model.hf_config, "quantization_config", None):
+            try:
+                model.scalemm_family = import_module("scalemm.nn").family_of(deepcopy(settings))
+            except ValueError as error:
+                raise ValueError(f"scalemm cannot read this checkpoint: {error}") from error
+            # Each worker builds its model's config anew, so only those that have the flag import the rest.
+            import_module("scalemm.integrations.sglang._choosing")
+        elif not model.is_draft_model:  # A draft inherits the flag, and is often unquantised.
+            raise ValueError(
+                "scalemm needs a quantised checkpoint, but this model's config has no quantization_config: "
+                "make one with scalemm.nn.quantize_model and save_checkpoint"
+            )
+    verify(model)
