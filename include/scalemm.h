@@ -271,6 +271,9 @@ typedef struct smm_gemm_desc {
     /// NONE (absent), or I8 for an integer B, whose values are then (element - zero point) * scale. It has a row for
     /// each of B's, and a column for each block of scales. B's rows must be in order, with strided scales for each.
     smm_matrix b_zero_points;
+    /// 0, or the `packing` from smm_pack_query() if `b.data` is a buffer that smm_pack() wrote. B keeps its types,
+    /// blocks and global scale here. Its strides, and the arguments for its scales and zero points, are not used.
+    uint32_t b_packing;
 } smm_gemm_desc;
 
 /// The buffers of a quantised or plain operand.
@@ -345,6 +348,45 @@ SMM_API size_t smm_plan_describe(const smm_plan *plan, char *text, size_t capaci
 /// @return SMM_ERROR_INVALID for a missing, misaligned or overlapping buffer, or bad counts on the CPU (D is
 ///         untouched); SMM_ERROR_DEVICE if a launch failed.
 SMM_API smm_status smm_gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream);
+
+// ---- Packed weights ----
+//
+// A 4-bit B can be rearranged once, into the order in which a card's tensor cores want it. One layout serves every m
+// and every grouping of rows. It is private to a build and a kind of card: never store it.
+//
+// These calls take the descriptor of a product with the plain B, and read only its n, k, groups, grouping, B and zero
+// points. smm_pack_query() also suits the layout to A's types and to the activation. A product that has others is
+// still right, but its plan unpacks B first.
+
+typedef struct smm_pack_info {
+    size_t size;
+    uint32_t packing;     ///< For `b_packing`. It is 0 where B is best left plain.
+    size_t packed_bytes;  ///< About those of the plain B, were n a multiple of 64. Groups take equal parts.
+} smm_pack_info;
+
+/// Chooses a layout for the device that will multiply; set `info->size` first. It touches no GPU.
+SMM_API smm_status smm_pack_query(const smm_gemm_desc *desc, const smm_device *device, smm_pack_info *info);
+
+typedef struct smm_pack_args {
+    size_t size;
+    void *data;  ///< With the next two, the plain B: read by smm_pack(), and written by smm_unpack().
+    void *scales;
+    void *zero_points;
+    void *packed;  ///< Aligned to 16 bytes.
+    /// For smm_pack() alone: an int32 on the device, which the caller has zeroed. It becomes 1 if the layout cannot
+    /// hold some value exactly, as with a NaN scale. Then discard `packed`, and keep B plain.
+    int32_t *changed;
+} smm_pack_args;
+
+/// Packs B as `desc->b_packing` says, on the device that holds the buffers: a GPU, under the contract of smm_gemm(), or
+/// NULL for the CPU. Set `b_is_constant` in later products only once this has finished.
+SMM_API smm_status smm_pack(const smm_gemm_desc *desc, const smm_device *device, const smm_pack_args *args,
+                            void *stream);
+
+/// The inverse. It gives the bytes that were packed, but for an E4M3 scale that was zero or negative, whose block has
+/// the same values in other bytes. The padding of tiled scales is not written.
+SMM_API smm_status smm_unpack(const smm_gemm_desc *desc, const smm_device *device, const smm_pack_args *args,
+                              void *stream);
 
 // ---- A mixture-of-experts layer ----
 

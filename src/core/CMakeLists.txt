@@ -9,6 +9,7 @@ target_sources(scalemm_objects PRIVATE
     moe_descriptor.c
     moe_plan.c
     operand.c
+    pack.c
     plan.c
     quantize.c
     rewrite.c

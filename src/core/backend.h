@@ -10,6 +10,7 @@
 
 typedef struct smm_backend smm_backend;
 struct smm_conversion;
+struct smm_pack_job;
 
 struct smm_plan {
     // Valid, and with every default spelled out:
@@ -46,6 +47,8 @@ struct smm_backend {
     // ones, even if there are no elements.
     size_t (*convert_workspace)(const struct smm_conversion *conversion);
     smm_status (*convert)(const struct smm_conversion *conversion, const smm_device *device, void *stream);
+    // One step of packing or unpacking (core/pack_job.h), on checked buffers.
+    smm_status (*pack)(const struct smm_pack_job *job, const smm_device *device, void *stream);
 };
 
 extern const smm_backend smm_cpu_backend;

@@ -2,6 +2,7 @@
 
 #include "core/checks.h"
 #include "core/features.h"
+#include "core/pack.h"
 #include "core/scaling.h"
 
 enum { DEFAULT_GROUP_ALIGNMENT = 128 };
@@ -72,6 +73,19 @@ static smm_status check_cast_of_a(const smm_gemm_desc *desc) {
     return SMM_OK;
 }
 
+static smm_status resolve_b(smm_gemm_desc *desc, smm_operand_footprints *footprints) {
+    if (desc->b.scales.layout == SMM_SCALES_TILED_128X4_PER_GROUP) {
+        return smm_fail(SMM_ERROR_INVALID, "b.scales.layout is tiled per group, which is for a only");
+    }
+    const smm_shape b = {.rows = desc->n,
+                         .columns = desc->k,
+                         .groups = desc->groups,
+                         .has_group_axis = smm_b_has_group_axis(desc->grouping),
+                         .zero_strides_repeat = desc->zero_strides_repeat};
+    SMM_TRY(smm_operand_resolve("b.", b, &desc->b, footprints));
+    return smm_zero_points_resolve("b_zero_points.", b, &desc->b, &desc->b_zero_points, &footprints->zero_points);
+}
+
 static smm_status resolve_operands(smm_gemm_desc *desc, smm_gemm_footprints *footprints) {
     if (desc->a.row_order == SMM_ROWS_SHUFFLED) {
         return smm_fail(SMM_ERROR_INVALID, "a.row_order is shuffled, which is for b only");
@@ -79,9 +93,6 @@ static smm_status resolve_operands(smm_gemm_desc *desc, smm_gemm_footprints *foo
     if (desc->a.scales.layout == SMM_SCALES_TILED_128X4_PER_GROUP && desc->grouping != SMM_GROUPING_OFFSETS) {
         return smm_fail(SMM_ERROR_INVALID, "a.scales.layout is tiled per group but needs grouping by offsets, not %d",
                         (int)desc->grouping);
-    }
-    if (desc->b.scales.layout == SMM_SCALES_TILED_128X4_PER_GROUP) {
-        return smm_fail(SMM_ERROR_INVALID, "b.scales.layout is tiled per group, which is for a only");
     }
     if (desc->grouping == SMM_GROUPING_K_PACKED) {
         SMM_TRY(check_packed_groups("a.", desc, &desc->a));
@@ -92,18 +103,17 @@ static smm_status resolve_operands(smm_gemm_desc *desc, smm_gemm_footprints *foo
                          .groups = desc->groups,
                          .has_group_axis = smm_a_has_group_axis(desc->grouping),
                          .zero_strides_repeat = desc->zero_strides_repeat};
-    const smm_shape b = {.rows = desc->n,
-                         .columns = desc->k,
-                         .groups = desc->groups,
-                         .has_group_axis = smm_b_has_group_axis(desc->grouping),
-                         .zero_strides_repeat = desc->zero_strides_repeat};
     SMM_TRY(smm_operand_resolve("a.", a, &desc->a, &footprints->a));
     SMM_TRY(check_cast_of_a(desc));
     if (desc->a_computes_global_scale) {
         footprints->a.global_scale = (smm_footprint){0};
     }
-    SMM_TRY(smm_operand_resolve("b.", b, &desc->b, &footprints->b));
-    return smm_zero_points_resolve("b_zero_points.", b, &desc->b, &desc->b_zero_points, &footprints->b.zero_points);
+    if (desc->b_packing == 0) {
+        return resolve_b(desc, &footprints->b);
+    }
+    smm_packing_clear_strides(desc);
+    SMM_TRY(resolve_b(desc, &footprints->b));
+    return smm_packing_resolve(desc, &footprints->b);
 }
 
 static smm_status check_nested(const char *strides, const smm_footprint *footprint) {
@@ -197,9 +207,19 @@ static int64_t counts_length(const smm_gemm_desc *desc) {
     return desc->groups;
 }
 
-smm_status smm_gemm_resolve(const smm_gemm_desc *given, smm_gemm_desc *desc, smm_gemm_footprints *footprints) {
+static smm_status read_desc(const smm_gemm_desc *given, smm_gemm_desc *desc) {
     SMM_TRY(smm_read_struct("desc", given, SMM_FIRST_SIZE(smm_gemm_desc, kernel), desc, sizeof *desc));
-    SMM_TRY(resolve_sizes(desc));
+    return resolve_sizes(desc);
+}
+
+smm_status smm_gemm_resolve_plain_b(const smm_gemm_desc *given, smm_gemm_desc *desc,
+                                    smm_operand_footprints *footprints) {
+    SMM_TRY(read_desc(given, desc));
+    return resolve_b(desc, footprints);
+}
+
+smm_status smm_gemm_resolve(const smm_gemm_desc *given, smm_gemm_desc *desc, smm_gemm_footprints *footprints) {
+    SMM_TRY(read_desc(given, desc));
     SMM_TRY(resolve_options(desc));
     SMM_TRY(resolve_operands(desc, footprints));
     SMM_TRY(resolve_epilogue(desc, footprints));

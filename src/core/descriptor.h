@@ -19,4 +19,8 @@ typedef struct smm_gemm_footprints {
 /// Checks the caller's descriptor and copies it to `desc` with its defaults spelled out.
 smm_status smm_gemm_resolve(const smm_gemm_desc *given, smm_gemm_desc *desc, smm_gemm_footprints *footprints);
 
+/// The same for its sizes and its B alone, which is taken as plain whatever `b_packing` says.
+smm_status smm_gemm_resolve_plain_b(const smm_gemm_desc *given, smm_gemm_desc *desc,
+                                    smm_operand_footprints *footprints);
+
 #endif

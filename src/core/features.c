@@ -9,7 +9,7 @@ static_assert(SMM_AT_UNKNOWN < 8 * sizeof(smm_features), "the features need a wi
 
 // This lists every field, so a new one is a missing initialiser. Give it a feature before adding it here.
 __attribute__((unused)) static const smm_gemm_desc fields_with_features = {
-    0, 0, 0, 0, 0, 0, 0, {0}, {0}, {0}, {0}, {0}, {0}, 0, 0, 0, 0, 0, 0, 0, NULL, {0}, 0, 0, 0, 0, {0}};
+    0, 0, 0, 0, 0, 0, 0, {0}, {0}, {0}, {0}, {0}, {0}, 0, 0, 0, 0, 0, 0, 0, NULL, {0}, 0, 0, 0, 0, {0}, 0};
 
 static const char *const layouts[] = {"strided", "128x4", "8x4", "128x4 per group"};
 static const char *const global_scales[] = {"none", "multiplies", "divides"};
@@ -60,6 +60,7 @@ static_assert(LAST(layouts) == SMM_LAST_LAYOUT && LAST(global_scales) == SMM_LAS
         desc->zero_unused_rows && desc->grouping == SMM_GROUPING_ROW_INDEX) \
     ROW(SMM_AT_BATCH_INVARIANT, 1, set, "batch_invariant", desc->batch_invariant) \
     ROW(SMM_AT_GATE_LIMIT, 1, set, "gate_limit", desc->gate_limit != 0) \
+    ROW(SMM_AT_B_PACKED, 1, set, "b_packing", desc->b_packing != 0) \
     ROW(SMM_AT_B_ZERO_POINTS, 1, set, "b_zero_points", presence(desc->b_zero_points.type, SMM_TYPE_BIT(SMM_TYPE_I8)))
 // clang-format on
 

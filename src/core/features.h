@@ -50,6 +50,7 @@ enum {
     SMM_AT_BATCH_INVARIANT,
     SMM_AT_GATE_LIMIT,
     SMM_AT_B_ZERO_POINTS,
+    SMM_AT_B_PACKED,
     SMM_AT_UNKNOWN,
 };
 
@@ -93,6 +94,8 @@ enum {
 #define SMM_FEATURE_GATE_LIMIT ((smm_features)1 << SMM_AT_GATE_LIMIT)
 /// An i8 for each block of an integer B's scales.
 #define SMM_FEATURE_B_ZERO_POINTS ((smm_features)1 << SMM_AT_B_ZERO_POINTS)
+/// Any `b_packing`. A back end unpacks B for kernels that do not list it.
+#define SMM_FEATURE_B_PACKED ((smm_features)1 << SMM_AT_B_PACKED)
 /// A value that has no bit of its own. No kernel lists it.
 #define SMM_FEATURE_UNKNOWN ((smm_features)1 << SMM_AT_UNKNOWN)
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "core/error.h"
+#include "core/pack.h"
 #include "cpu/device.h"
 #include "cpu/epilogue.h"
 #include "cpu/kernel.h"
@@ -65,14 +66,16 @@ static smm_status choose_kernel(const char *prefix, smm_features features, const
 
 static smm_status make_plan(smm_plan *plan) {
     cpu_plan *state = (cpu_plan *)plan->state;
-    SMM_TRY(choose_kernel(plan->desc.kernel ? plan->desc.kernel : "", plan->features, &state->kernel));
+    SMM_TRY(choose_kernel(plan->desc.kernel ? plan->desc.kernel : "", plan->features & ~SMM_FEATURE_B_PACKED,
+                          &state->kernel));
     plan->info.kernel = state->kernel->name;
     return SMM_OK;
 }
 
 static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
     const cpu_plan *state = (const cpu_plan *)plan->state;
-    return (size_t)snprintf(text, capacity, "%s (%s)\n", state->kernel->name, state->kernel->summary);
+    return (size_t)snprintf(text, capacity, "%s%s (%s)\n", plan->desc.b_packing != 0 ? "unpack b\n" : "",
+                            state->kernel->name, state->kernel->summary);
 }
 
 static void zero_unused_rows(const smm_gemm_desc *desc, const smm_gemm_args *args) {
@@ -97,25 +100,59 @@ static void zero_unused_rows(const smm_gemm_desc *desc, const smm_gemm_args *arg
     }
 }
 
+static smm_status check_no_stream(void *stream) {
+    return stream ? smm_fail(SMM_ERROR_INVALID, "stream is %p but must be NULL for a CPU plan", stream) : SMM_OK;
+}
+
+static void run_job(const smm_pack_job *job, int threads) {
+    const int64_t items = smm_pack_items(job);
+#pragma omp parallel for num_threads(threads)
+    for (int64_t item = 0; item < items; item++) {
+        smm_pack_item(job, item);
+    }
+}
+
+static smm_status pack(const smm_pack_job *job, const smm_device *device, void *stream) {
+    SMM_TRY(check_no_stream(stream));
+    run_job(job, smm_cpu_threads(device->processors));
+    return SMM_OK;
+}
+
+static smm_status unpack_b(smm_gemm_desc *desc, smm_gemm_args *args, int threads, void **memory) {
+    if (desc->b_packing == 0 || desc->groups == 0) {
+        return SMM_OK;
+    }
+    *memory = malloc(smm_unpacked_bytes(desc));
+    if (!*memory) {
+        return smm_fail(SMM_ERROR_MEMORY, "no memory for the %zu bytes of an unpacked b", smm_unpacked_bytes(desc));
+    }
+    const smm_pack_job job = smm_unpacking_job(desc, *memory, args);
+    run_job(&job, threads);
+    desc->b_packing = 0;
+    return SMM_OK;
+}
+
 static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
     const cpu_plan *state = (const cpu_plan *)plan->state;
     const smm_gemm_desc *desc = &plan->desc;
-    if (stream) {
-        return smm_fail(SMM_ERROR_INVALID, "stream is %p but must be NULL for a CPU plan", stream);
-    }
+    SMM_TRY(check_no_stream(stream));
     SMM_TRY(smm_check_counts(desc, args->counts));
     const int threads = smm_cpu_threads(desc->sm_limit ? desc->sm_limit : plan->device.processors);
-    smm_gemm_desc cast_desc = *desc;
-    smm_gemm_args cast_args = *args;
-    void *cast_memory = NULL;
-    SMM_TRY(smm_cpu_cast_operands(&cast_desc, &cast_args, threads, &cast_memory));
-    const smm_status status = smm_cpu_schedule(state->kernel, &cast_desc, &cast_args, threads);
-    free(cast_memory);
-    SMM_TRY(status);
-    if (desc->zero_unused_rows) {
+    smm_gemm_desc rewritten = *desc;
+    smm_gemm_args buffers = *args;
+    void *unpacked = NULL;
+    void *cast = NULL;
+    SMM_TRY(unpack_b(&rewritten, &buffers, threads, &unpacked));
+    smm_status status = smm_cpu_cast_operands(&rewritten, &buffers, threads, &cast);
+    if (status == SMM_OK) {
+        status = smm_cpu_schedule(state->kernel, &rewritten, &buffers, threads);
+    }
+    free(cast);
+    free(unpacked);
+    if (status == SMM_OK && desc->zero_unused_rows) {
         zero_unused_rows(desc, args);
     }
-    return SMM_OK;
+    return status;
 }
 
 const smm_backend smm_cpu_backend = {.device_count = smm_cpu_device_count,
@@ -126,4 +163,5 @@ const smm_backend smm_cpu_backend = {.device_count = smm_cpu_device_count,
                                      .describe = describe,
                                      .gemm = gemm,
                                      .convert_workspace = smm_cpu_convert_workspace,
-                                     .convert = smm_cpu_convert};
+                                     .convert = smm_cpu_convert,
+                                     .pack = pack};

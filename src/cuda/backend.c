@@ -6,9 +6,12 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "core/pack.h"
 #include "cuda/convert/quantize.h"
 #include "cuda/plan/planner.h"
 #include "cuda/plan/postpass.h"
+
+extern smm_cuda_image smm_image_convert_pack;
 
 static_assert(sizeof(smm_choice) <= SMM_PLAN_STATE_BYTES, "a choice must fit in a plan");
 
@@ -47,8 +50,9 @@ static void describe_prepasses(const smm_prepasses *prepasses, char steps[STEPS_
 
 static size_t describe(const smm_plan *plan, char *text, size_t capacity) {
     const smm_choice *choice = (const smm_choice *)plan->state;
-    char steps[STEPS_TEXT_BYTES] = "";
+    char steps[STEPS_TEXT_BYTES];
     char settings[SMM_SETTINGS_TEXT_BYTES];
+    (void)snprintf(steps, sizeof steps, "%s", choice->unpacks ? "unpack b\n" : "");
     describe_prepasses(&choice->offer.casts, steps);
     describe_prepasses(&choice->routed.prepasses, steps);
     smm_settings_print(&choice->launch.settings, settings);
@@ -63,11 +67,35 @@ static char *workspace_at(const smm_gemm_args *args, size_t offset) {
     return start == NULL ? NULL : start + -(uintptr_t)start % SMM_WORKSPACE_ALIGNMENT + offset;
 }
 
+// Under an SM limit, only one block to an SM is sure to keep to it.
+static smm_status queue_job(const smm_pack_job *job, const smm_device *device, int32_t sm_limit, void *stream) {
+    enum { THREADS = 128, BLOCKS_ON_SM = 64 };
+    const int64_t most = sm_limit != 0 ? sm_limit : (int64_t)device->processors * BLOCKS_ON_SM;
+    const smm_cuda_launch launch = {.image = &smm_image_convert_pack,
+                                    .blocks = (uint32_t)smm_min(smm_max(smm_pack_items(job) / THREADS, 1), most),
+                                    .threads = THREADS,
+                                    .params = job};
+    return smm_cuda_run(device, &launch, stream);
+}
+
+static smm_status pack(const smm_pack_job *job, const smm_device *device, void *stream) {
+    bool pushed = false;
+    SMM_TRY(smm_cuda_enter(device, &pushed));
+    const smm_status status = queue_job(job, device, 0, stream);
+    smm_cuda_leave(pushed);
+    return status;
+}
+
 static smm_status queue_steps(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
     const smm_choice *choice = (const smm_choice *)plan->state;
     const smm_routed *routed = &choice->routed;
     const smm_gemm_desc *desc = &routed->product.desc;
     smm_call call = {&routed->product, &routed->route, &choice->launch, *args, .stream = stream};
+    if (choice->unpacks) {
+        const smm_pack_job job =
+            smm_unpacking_job(&plan->desc, workspace_at(args, choice->unpacked_offset), &call.args);
+        SMM_TRY(queue_job(&job, &plan->device, plan->desc.sm_limit, stream));
+    }
     call.args.workspace = workspace_at(args, 0);
     SMM_TRY(smm_prepasses_run(&plan->desc, &choice->offer.casts, &plan->device, &call.args, stream));
     call.args.workspace = workspace_at(args, choice->prepasses_offset);
@@ -101,4 +129,5 @@ const smm_backend smm_cuda_backend = {
     .gemm = gemm,
     .convert_workspace = smm_cuda_convert_workspace,
     .convert = smm_cuda_convert,
+    .pack = pack,
 };

@@ -98,6 +98,8 @@ QuantizeArgs = _struct("smm_quantize_args")
 DequantizeArgs = _struct("smm_dequantize_args")
 RepackDesc = _struct("smm_repack_desc")
 RepackArgs = _struct("smm_repack_args")
+PackInfo = _struct("smm_pack_info")
+PackArgs = _struct("smm_pack_args")
 
 
 @functools.cache
@@ -143,6 +145,13 @@ def kernel_table():
     for index, info in enumerate(table):
         raise_for(library().smm_kernel_query(index, byref(info)))
     return table
+
+
+def query_packing(desc):
+    """The smm_pack_info of a product on Hopper, whose layouts any device can make."""
+    info, hopper = PackInfo(), Device(kind=DeviceKind.CUDA, capability=90, processors=1)
+    raise_for(library().smm_pack_query(byref(desc), byref(hopper), byref(info)))
+    return info
 
 
 class Plan:

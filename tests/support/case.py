@@ -80,6 +80,7 @@ class Format(_Record):
     cast_rule: ScaleRule = ScaleRule.GIVEN
     computes_global_scale: bool = False  # For A, where every row is in use.
     zero_points: str | None = None  # For B: their layout.
+    prepacked: bool = False  # For B: all that, and then smm_pack().
 
     @property
     def multiplied_type(self):
@@ -205,7 +206,7 @@ class Case(_Record):
     def descriptor(self):
         c_layout = self.d_layout if self.c_layout == "in_place" else self.c_layout
         same_names = "m n k groups grouping group_alignment activation batch_invariant b_is_constant zero_unused_rows"
-        return binding.GemmDesc(
+        desc = binding.GemmDesc(
             **{name: getattr(self, name) for name in (*same_names.split(), "sm_limit", "expected_rows", "gate_limit")},
             a=self.a.descriptor(self.a_shape),
             b=self.b.descriptor(self.b_shape),
@@ -222,6 +223,11 @@ class Case(_Record):
                 Type.I8 if self.b.zero_points else Type.NONE, self.b.zero_points, self.b.scale_shape(self.b_shape)
             ),
         )
+        if self.b.prepacked:
+            desc.b_packing = binding.query_packing(desc).packing
+            if not desc.b_packing:
+                raise binding.UnsupportedError("no packed layout holds this B")
+        return desc
 
     def plan(self, device):
         return binding.Plan(self.descriptor(), device)

@@ -39,6 +39,10 @@ def cast_to(format_, rule=ScaleRule.AMAX, source=Type.BF16):
     return format_.but(type=source, cast_type=format_.type, cast_rule=rule, scale_layout="packed")
 
 
+def prepacked(format_, **changes):
+    return format_.but(prepacked=True, **changes)
+
+
 FAMILIES = {
     "groupwise": (FP8_1X128, FP8_128X128),
     "groupwise_mn_major": (FP8_1X128.but(scale_layout="transposed"), FP8_128X128.but(scale_layout="transposed")),
@@ -102,6 +106,21 @@ FAMILIES = {
     "cast_int8_row": (cast_to(INT8_ROW), INT8_ROW),
     "cast_int8_row_by_int4": (cast_to(INT8_ROW, source=Type.F16), INT4_1X128),
     "fp8_row_by_int4": (FP8_ROW, INT4_1X128),
+    "bf16_by_packed_nvfp4": (BF16, prepacked(NVFP4)),
+    "f16_by_packed_nvfp4": (F16, prepacked(NVFP4, scale_layout="packed")),
+    "nvfp4_by_packed_nvfp4": (NVFP4, prepacked(NVFP4)),
+    "bf16_by_packed_mxfp4": (BF16, prepacked(MXFP4)),
+    "f16_by_packed_mxfp4": (F16, prepacked(MXFP4, layout="padded")),
+    "fp8_row_by_packed_mxfp4": (FP8_ROW, prepacked(MXFP4)),
+    "fp8_1x128_by_packed_mxfp4": (FP8_1X128, prepacked(MXFP4, scale_layout="packed")),
+    "cast_rows_by_packed_mxfp4": (cast_to(FP8_ROW), prepacked(MXFP4)),
+    "cast_groupwise_by_packed_mxfp4": (cast_to(FP8_1X128, ScaleRule.POW2, Type.F16), prepacked(MXFP4)),
+    "cast_given_by_packed_mxfp4": (cast_to(FP8_TENSOR, ScaleRule.GIVEN), prepacked(MXFP4)),
+    "bf16_by_packed_int4": (BF16, prepacked(INT4_1X128)),
+    "f16_by_packed_int4_awq": (F16, prepacked(INT4_AWQ)),
+    "bf16_by_packed_int4_1x256_awq": (BF16, prepacked(INT4_AWQ, block_k=256, scale_layout="transposed")),
+    "bf16_by_packed_int4_1x32": (BF16, prepacked(INT4_1X128, block_k=32)),
+    "f16_by_packed_int4_1x32_awq": (F16, prepacked(INT4_AWQ, block_k=32, zero_points="odd")),
 }
 
 BIAS = Spread(Type.BF16, "n")
@@ -136,4 +155,5 @@ def case_of(family, m, n, k, **options):
     a, b = FAMILIES[family]
     n += -n % 32 if b.shuffled else 0
     k += k % 2 if a.type in NIBBLES or b.type in NIBBLES else 0
+    k += -k % (128 if b.block_k % 128 == 0 else 64) if b.prepacked else 0
     return Case(m, n, k, a, b, **options)

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from support import binding, gpu, oracle
+from support import binding, gpu, oracle, packing
 from support.binding import GlobalScale, Grouping, ScaleRule, Type
 from support.case import K_GROUPINGS
 from support.checker import (
@@ -38,7 +38,7 @@ class Input:
     def __init__(self, format_, shape, groups, source):
         self.format = format_
         self.codes = source.elements(shape, format_.type)
-        self.scale_codes = self.global_scale = self.data = self.scales = None
+        self.scale_codes = self.global_scale = self.data = self.scales = self.packed = None
         if format_.passes_scales:
             self.scale_codes = source.scales(format_.scale_shape(shape), format_.scale_type)
         self.zero_point_codes = self.zero_points = None
@@ -73,9 +73,13 @@ class Input:
             if format_.scale_layout == "128x4_per_group":
                 scale_codes = pad_rows_per_group(scale_codes, segments, case.groups, case.padding)
             self.scales = store_scales(scale_codes, format_.scale_type, format_.scale_layout, case.padding)
+        if format_.prepacked:
+            self.packed = packing.pack(case.descriptor(), self)
 
     def args(self):
         global_scale = None if self.format.computes_global_scale else _address(self.global_scale)
+        if self.format.prepacked:
+            return binding.OperandArgs(data=self.packed.address, global_scale=global_scale)
         return binding.OperandArgs(data=self.data.address, scales=_address(self.scales), global_scale=global_scale)
 
     def _global_values(self):
@@ -180,7 +184,7 @@ class Problem:
     def inputs(self):
         """Each Array that a run only reads."""
         operands = [array for each in (self.a, self.b) for array in (each.data, each.scales, each.global_scale)]
-        arrays = [*operands, self.b.zero_points, self.alpha, self.bias, self.c, self.output_scale]
+        arrays = [*operands, self.b.packed, self.b.zero_points, self.alpha, self.bias, self.c, self.output_scale]
         return [array for array in arrays if array is not None and array is not self.d]
 
     def outputs(self):

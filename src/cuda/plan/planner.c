@@ -4,6 +4,7 @@
 
 #include "core/backend.h"
 #include "core/error.h"
+#include "core/pack.h"
 #include "cuda/plan/postpass.h"
 
 // The first that has a launch gets the product.
@@ -183,35 +184,55 @@ static smm_status refuse(const char *forced, const smm_forcing *forcing, smm_fea
 
 // ---- The workspace ----
 
-static void lay_out_workspace(smm_choice *choice) {
+static void lay_out_workspace(const smm_gemm_desc *desc, smm_choice *choice) {
     const smm_prepasses *prepasses = &choice->routed.prepasses;
     const size_t schedule_bytes = smm_schedule_workspace_bytes(&choice->routed.product.desc);
     choice->result_offset = choice->offer.casts.workspace_bytes;
     choice->prepasses_offset = choice->result_offset + choice->offer.result_bytes;
     choice->schedule_offset = choice->prepasses_offset + prepasses->workspace_bytes;
-    choice->family_offset = choice->schedule_offset + schedule_bytes;
+    choice->unpacked_offset = choice->schedule_offset + schedule_bytes;
+    choice->family_offset = choice->unpacked_offset + (choice->unpacks ? smm_unpacked_bytes(desc) : 0);
     const size_t end = choice->family_offset + choice->launch.workspace_bytes;
     choice->workspace_bytes = end == 0 ? 0 : end + SMM_WORKSPACE_ALIGNMENT;
-    choice->launches = choice->offer.casts.launches + prepasses->launches + (schedule_bytes > 0) + 1 +
+    choice->launches = choice->unpacks + choice->offer.casts.launches + prepasses->launches + (schedule_bytes > 0) + 1 +
                        choice->launch.helpers + (choice->offer.result_bytes > 0);
 }
 
-smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *device, smm_choice *choice) {
-    smm_forcing forcing;
-    SMM_TRY(smm_forcing_parse(desc->kernel, &forcing));
+// Returns the features of the offer that asks the least.
+static smm_features search(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
+                           smm_choice *choice) {
     smm_offer offers[MOST_OFFERS];
     const int count = list_offers(desc, device, offers);
     choice->family = NULL;
     for (int i = 0; i < FAMILY_COUNT && choice->family == NULL; i++) {
         for (int offer = 0; offer < count; offer++) {
-            if (families[i] != &smm_stream_family || streams_first(&offers[offer].product.desc, device, &forcing)) {
-                consider_offer(families[i], &offers[offer], &forcing, choice);
+            if (families[i] != &smm_stream_family || streams_first(&offers[offer].product.desc, device, forcing)) {
+                consider_offer(families[i], &offers[offer], forcing, choice);
             }
         }
     }
-    if (choice->family == NULL) {
-        return refuse(desc->kernel, &forcing, offers[count - 1].features);
+    return offers[count - 1].features;
+}
+
+smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *device, smm_choice *choice) {
+    smm_forcing forcing;
+    SMM_TRY(smm_forcing_parse(desc->kernel, &forcing));
+    if (desc->b_packing != 0 && device->capability != SMM_HOPPER_CAPABILITY) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED,
+                        "b_packing was made for a card of compute capability 9.0, but this one has %d.%d; unpack b",
+                        device->capability / 10, device->capability % 10);
     }
-    lay_out_workspace(choice);
+    smm_features features = search(desc, device, &forcing, choice);
+    if (choice->family == NULL && desc->b_packing != 0) {
+        smm_gemm_desc plain = *desc;
+        plain.b_packing = 0;
+        plain.b_is_constant = false;
+        features = search(&plain, device, &forcing, choice);
+        choice->unpacks = true;
+    }
+    if (choice->family == NULL) {
+        return refuse(desc->kernel, &forcing, features);
+    }
+    lay_out_workspace(desc, choice);
     return SMM_OK;
 }

@@ -26,6 +26,7 @@ typedef struct smm_routed {
 typedef struct smm_choice {
     const smm_family *family;
     int32_t kernel;  ///< Among the family's.
+    bool unpacks;    ///< No kernel takes the packed B, so all else here is about a plain copy.
     smm_offer offer;
     smm_routed routed;
     smm_candidate launch;
@@ -34,6 +35,7 @@ typedef struct smm_choice {
     size_t result_offset;
     size_t prepasses_offset;
     size_t schedule_offset;
+    size_t unpacked_offset;
     size_t family_offset;
     size_t workspace_bytes;  ///< With room for that rounding.
 } smm_choice;
