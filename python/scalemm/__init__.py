@@ -19,6 +19,8 @@ from scalemm._options import Plan as Plan
 from scalemm._options import explain as explain
 from scalemm._options import kernels as kernels
 from scalemm._options import options as options
+from scalemm._prepacked import Prepacked as Prepacked
+from scalemm._prepacked import prepack as prepack
 from scalemm._quantized import Quantized as Quantized
 from scalemm._quantized import dequantize as dequantize
 from scalemm._quantized import pack_weight as pack_weight

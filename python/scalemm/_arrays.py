@@ -46,6 +46,7 @@ class New(NamedTuple):
     dtype: DType
     pitched: bool = False
     """One-byte elements whose rows are `ROW_PITCH` apart."""
+    zeroed: bool = False
 
 
 class Framework(ABC):
@@ -85,6 +86,18 @@ class Framework(ABC):
     def needs_gradient(self, x: Any, bias: Any) -> bool:
         return False
 
+    def has_values(self, tensor: Tensor) -> bool:
+        """False for a tensor that has no memory, or is being traced."""
+        return True
+
+    def is_capturing(self, like: Tensor) -> bool:
+        """Whether work on the device of `like` is going into a CUDA graph."""
+        return False
+
+    @abstractmethod
+    def wait(self, like: Tensor) -> None:
+        """Returns once the work that was queued for the device of `like` is done."""
+
     @abstractmethod
     def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
         """Runs a form, and returns `args` with each `New` replaced by its result, on the device of `like`.
@@ -97,7 +110,9 @@ class Framework(ABC):
         """Runs a product into `out` or, if that is None, a new array of `shape` and `dtype`. `args` start with A."""
 
     def allocate(self, like: Tensor, new: New) -> Tensor:
-        shape, dtype, pitched = new
+        shape, dtype, pitched, zeroed = new
+        if zeroed:
+            return self.full(like, shape, 0, dtype)
         if pitched and self.mutable and shape[-1] % ROW_PITCH:
             return self.empty(like, (*shape[:-1], round_up(shape[-1], ROW_PITCH)), dtype)[..., : shape[-1]]
         return self.empty(like, shape, dtype)

@@ -80,6 +80,9 @@ class NumPy(_LikeNumPy):
     def full(self, like: Tensor, shape: Sequence[int], value: float, dtype: DType) -> Tensor:
         return self._numpy.full(shape, value, self._dtype(dtype))
 
+    def wait(self, like: Tensor) -> None:
+        """Its work is done when a call returns."""
+
     def _check_output(self, out: Tensor, name: str) -> None:
         if not isinstance(out, self._numpy.ndarray):
             raise ValueError(f"{name} is a {type(out).__name__} but must be a NumPy array, as the first operand is")
@@ -149,6 +152,14 @@ class CuPy(_WithStreams):
         with self._cupy.cuda.Device(device):
             return self._cupy.asarray(tensor)
 
+    def is_capturing(self, like: Tensor) -> bool:
+        with like.device:
+            return bool(self._cupy.cuda.get_current_stream().is_capturing())
+
+    def wait(self, like: Tensor) -> None:
+        with like.device:
+            self._cupy.cuda.get_current_stream().synchronize()
+
     def _check_output(self, out: Tensor, name: str) -> None:
         """Every CuPy array can be written."""
 
@@ -210,6 +221,9 @@ class Jax(_WithStreams):
 
     def full(self, like: Tensor, shape: Sequence[int], value: float, dtype: DType) -> Tensor:
         return self._filler(self._device(like))(tuple(shape), value, self._dtype(dtype))
+
+    def wait(self, like: Tensor) -> None:
+        """Every call waits for its inputs."""
 
     def _check_output(self, out: Tensor, name: str) -> None:
         raise ValueError(f"{name} is given but must be None: JAX arrays cannot be written")

@@ -36,7 +36,9 @@ def moe_flops(form: str, slots: str, tensors: list[Tensor], numbers: list[int], 
     args: list[Any] = [next(given) if word.startswith("in:") else None for word in slots.split()]
     weights = 0
     for name, data in zip(("gate_up", "up", "down"), args[_SLOT_OF_GATE_UP::_SLOTS_OF_A_PRODUCT], strict=True):
-        if data is not None:
+        if f"{name}.packing.code" in settings:
+            weights += int(settings[f"{name}.packing.rows"]) * int(settings[f"{name}.packing.k"])
+        elif data is not None:
             is_4_bit = settings.get(f"{name}.types.allowed") in (1 << Type.E2M1, 1 << Type.I4)
             weights += data.shape[1] * data.shape[2] * (2 if is_4_bit else 1)
     return 2 * args[_SLOT_OF_INDICES].numel() * weights

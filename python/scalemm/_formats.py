@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from scalemm._arrays import Tensor, half_dtype_of
 from scalemm._checks import ceil_div, choose, round_up
-from scalemm._forms import FP4, FP8, TYPE_NAMES, WIDE, Operand, ScaleLayout, ScaleRule, Type, Types
+from scalemm._forms import F32, FP4, FP8, TYPE_NAMES, WIDE, Operand, ScaleLayout, ScaleRule, Type, Types
 
 TILE_ROWS, TILE_BLOCKS = 128, 4
 
@@ -137,3 +137,13 @@ def operand_in(spec: Format, name: str, scale_name: str) -> Operand:
         spec.block_k,
         ScaleLayout.TILED_128X4 if spec.has_tiled_scales else ScaleLayout.STRIDED,
     )
+
+
+def cast_operand(format: str, has_scale: bool, is_f16: bool) -> Operand:
+    """An `x` that the library quantises inside the product."""
+    spec = FORMATS[format]
+    cast = Operand("x", WIDE, "input_scale", block_rows=spec.block_rows, block_k=spec.block_k, cast_type=spec.element)
+    if has_scale and not spec.has_global_scale:
+        return replace(cast, scale_types=F32)
+    scale_type = Type.F16 if spec.keeps_scale_dtype and is_f16 else spec.scale
+    return replace(cast, global_name="input_scale", scale_rule=spec.scale_rule, cast_scale_type=scale_type)

@@ -173,6 +173,21 @@ WIDE = Types.of(Type.F32, Type.F16, Type.BF16)
 REAL = Types(WIDE.allowed | FP8.allowed)
 
 
+Packing = tuple[int, int, int, int, bool]
+"""The fields of a `Packed`, as torch.compile can hold them."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    """All that the bytes of a packed weight do not tell."""
+
+    code: int = 0
+    rows: int = 0
+    k: int = 0
+    scale_type: int = Type.NONE
+    has_zero_points: bool = False
+
+
 @dataclass(frozen=True)
 class Operand:
     name: str
@@ -192,6 +207,8 @@ class Operand:
     cast_scale_type: Type = Type.NONE
     has_pooled_scale: bool = False
     scale_may_be_per_row: bool = False
+    is_constant: bool = False
+    packing: Packed = Packed()
 
 
 @cache
@@ -226,6 +243,9 @@ class Gemm(Form):
     def out_shape(self) -> Callable[[Any, Any], tuple[int, ...]]:
         n_axis = -1 if self.b.axes == Axes.COLUMNS_FIRST else -2
         halves = int(self.activation in GATED)
+        if self.b.packing.code:
+            columns = self.b.packing.rows >> halves
+            return lambda a, b: (*a[:-1], columns)
         if self.out_axes == Axes.FOLDED:
             return lambda a, b: (*a[:-1], b[n_axis] >> halves)
         if self.grouping in (Grouping.BATCHED, Grouping.MASKED):

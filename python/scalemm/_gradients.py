@@ -16,8 +16,9 @@ from torch.nn import functional
 
 from scalemm._forms import GATED, Activation, parse_activation
 from scalemm._product import product
-from scalemm._quantized import Quantized, dequantize
+from scalemm._quantized import Quantized, Weight, dequantize
 from scalemm._torch import refuse_gradient, refuse_tangent, refuse_transforms
+from scalemm._tracing import COMPOSITES
 
 _MOST_EXPANDED = 1 << 28
 """A stack of experts is expanded to 16 bits in pieces of about this many elements."""
@@ -55,23 +56,24 @@ def _through_activation(activation: str, sums: Tensor, grad: Tensor) -> Tensor:
     return torch.autograd.grad(result, sums, grad.float())[0]
 
 
-def _x_gradient(grad: Tensor, weight: Tensor | Quantized, m_indptr: Tensor | None, dtype: torch.dtype) -> Any:
+def _x_gradient(grad: Tensor, weight: Any, m_indptr: Tensor | None, dtype: torch.dtype) -> Any:
     # float16 has the finer steps, but too little range for what came from another dtype.
-    fits_float16 = dtype == torch.float16 and (isinstance(weight, Quantized) or weight.dtype == dtype)
+    fits_float16 = dtype == torch.float16 and (isinstance(weight, Weight) or weight.dtype == dtype)
     half = torch.float16 if fits_float16 else torch.bfloat16
     grad = grad.to(half).contiguous()
 
-    def transposed(matrices: Tensor | Quantized) -> Tensor:
-        values: Tensor = dequantize(matrices, half) if isinstance(matrices, Quantized) else matrices.to(half)
+    def transposed(matrices: Any) -> Tensor:
+        values: Tensor = dequantize(matrices, half) if isinstance(matrices, Weight) else matrices.to(half)
         return values.mT
 
-    if m_indptr is None or not isinstance(weight, Quantized):
+    if m_indptr is None or not isinstance(weight, Weight):
         return product(grad, transposed(weight), m_indptr, out_dtype=dtype)
-    groups, n, k = weight.shape
+    stack: Any = weight
+    groups, n, k = stack.shape
     step, out = max(1, _MOST_EXPANDED // max(1, n * k)), None
     for first in range(0, max(1, groups), step):
         # The first piece zeroes the rows of all other groups, and each later one fills its own.
-        piece, offsets = weight.matrices(slice(first, first + step)), m_indptr[first : first + step + 1]
+        piece, offsets = stack.matrices(slice(first, first + step)), m_indptr[first : first + step + 1]
         out = product(grad, transposed(piece), offsets, out_dtype=dtype, out=out)
     return out
 
@@ -112,28 +114,24 @@ class _Product(torch.autograd.Function):
         return x_grad, None, None, bias_grad, None, None, None, None
 
 
-def _tensors_in(value: Any) -> dict[str, Tensor]:
-    if isinstance(value, Quantized):
-        return {name: part for name, part in value.parts().items() if part is not None}
-    return {"tensor": value} if isinstance(value, Tensor) else {}
+def _fields(value: Any) -> tuple[Any, ...]:
+    return value._flatten() if isinstance(value, Weight) else (value,)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [field for field in _fields(value) if isinstance(field, Tensor)]
 
 
 def _save(ctx: Any, values: list[Any]) -> None:
     """Autograd must hold every tensor itself, to notice a later write and to let checkpointing free it."""
-    held = [_tensors_in(value) for value in values]
-    ctx.save_for_backward(*(tensor for tensors in held for tensor in tensors.values()))
-    ctx.outlines = [
-        (list(tensors), getattr(value, "format", None) if tensors else value)
-        for value, tensors in zip(values, held, strict=True)
-    ]
+    ctx.save_for_backward(*(tensor for value in values for tensor in _tensors_in(value)))
+    ctx.outlines = [[Tensor if isinstance(field, Tensor) else field for field in _fields(value)] for value in values]
 
 
 def _load(ctx: Any) -> list[Any]:
-    saved, values = iter(ctx.saved_tensors), []
-    for names, rest in ctx.outlines:
-        tensors = {name: next(saved) for name in names}
-        values.append(Quantized.from_parts(rest, tensors) if "data" in tensors else tensors.get("tensor", rest))
-    return values
+    saved = iter(ctx.saved_tensors)
+    filled = [[next(saved) if field is Tensor else field for field in outline] for outline in ctx.outlines]
+    return [COMPOSITES[first](*rest) if rest else first for first, *rest in filled]
 
 
 def differentiable_product(
@@ -142,10 +140,10 @@ def differentiable_product(
     # The refusals within `product` would see nothing, since `forward` runs with derivatives off.
     refuse_transforms()
     for frozen in (weight, input_scale, x if isinstance(x, Quantized) else None):
-        for tensor in _tensors_in(frozen).values():
+        for tensor in _tensors_in(frozen):
             refuse_gradient(tensor)
     for value in (x, weight, bias, input_scale):
-        for tensor in _tensors_in(value).values():
+        for tensor in _tensors_in(value):
             refuse_tangent(tensor)
     args = x, weight, m_indptr, bias, activation, input_format, input_scale, out_dtype
     return _Product.apply(*args)  # type: ignore[no-untyped-call]

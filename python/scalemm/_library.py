@@ -73,6 +73,8 @@ class Form:
     entry: ClassVar[str]
     takes_parameters: ClassVar[bool] = True
     """Whether a tensor may be a parameter that requires grad. To convert a weight is no step of a backward pass."""
+    is_work: ClassVar[bool] = True
+    """Whether a call is a step that a tracer or a dispatch mode should see."""
     out_name: str = "out"
 
     @cached_property
@@ -83,3 +85,15 @@ class Form:
     @cached_property
     def function(self) -> Callable[..., None]:
         return bind(self.entry, self.text)
+
+
+class Question(Form):
+    """Frameworks drop what the library returns, so this keeps it."""
+
+    is_work = False
+
+    def __init__(self, ask: Callable[..., Any]) -> None:
+        self._ask, self.answer = ask, 0
+
+    def function(self, *args: Any) -> None:
+        self.answer = int(self._ask(*args))

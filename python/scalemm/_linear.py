@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 from scalemm._arrays import DType, Tensor, framework_of, is_contiguous, spell_dtype
+from scalemm._prepacked import Prepacked
 from scalemm._product import product
 from scalemm._quantized import Quantized
 from scalemm._tracing import traceable
@@ -50,7 +51,7 @@ def _quantized(parts: tuple[Tensor, Tensor], format: str, x: Any, dtype: DType |
 
 def linear(
     x: Tensor | Quantized,
-    weight: Tensor | Quantized,
+    weight: Tensor | Quantized | Prepacked,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -80,7 +81,7 @@ def linear(
 
 def grouped_linear(
     x: Tensor | Quantized,
-    weight: Tensor | Quantized,
+    weight: Tensor | Quantized | Prepacked,
     m_indptr: Tensor,
     bias: Tensor | None = None,
     *,

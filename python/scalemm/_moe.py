@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of, is_contiguous, strides_of
 from scalemm._checks import choose
-from scalemm._formats import FORMATS, check_given_scale
+from scalemm._formats import FORMATS, cast_operand, check_given_scale
 from scalemm._forms import (
     HALVES,
     TYPE_NAMES,
@@ -21,9 +20,10 @@ from scalemm._forms import (
     is_gated,
     type_named,
 )
-from scalemm._library import Form, bind
-from scalemm._product import cast_operand, result_dtype, stored_operand
-from scalemm._quantized import Quantized
+from scalemm._library import Form, Question, bind
+from scalemm._prepacked import Prepacked
+from scalemm._product import result_dtype, stored_operand
+from scalemm._quantized import Kind, Quantized, operand_of
 from scalemm._tracing import traceable
 
 _WIDE = (Type.F32, Type.F16, Type.BF16)
@@ -74,7 +74,7 @@ def _form(
     hidden_dtype: DType,
     input_formats: tuple[str | None, str | None],
     has_scales: tuple[bool, bool],
-    weight_formats: tuple[str | None, ...],
+    weight_kinds: tuple[Kind | None, ...],
     has_up: bool,
     activation: str | None,
     weights_on_input: bool,
@@ -86,12 +86,12 @@ def _form(
     if x_format is not None:
         if input_formats[0] not in (None, x_format) or has_scales[0]:
             raise ValueError(f"x is already in {x_format}, so its input_format must be that or None, with no scale")
-        x, x_finds = replace(stored_operand("x", x_format), has_pooled_scale=has_pooled_scale), False
+        x, x_finds = replace(stored_operand("x", (x_format, False, None)), has_pooled_scale=has_pooled_scale), False
     hidden, hidden_finds = _input("hidden", input_formats[1], has_scales[1], is_f16)
     hidden_type = type_named("the dtype of x", hidden_dtype, *_WIDE)
     if hidden_type == Type.F32 and input_formats[1] is None:
         hidden_type = Type.BF16
-    gate_up, up, down = map(stored_operand, ("gate_up", "up", "down"), weight_formats)
+    gate_up, up, down = map(stored_operand, ("gate_up", "up", "down"), weight_kinds)
     x = replace(x, axes=Axes.FOLDED)
     settings = activation_settings(activation)
     return _Moe(x, hidden, gate_up, up, down, x_finds, hidden_finds, hidden_type, weights_on_input, **settings)
@@ -114,10 +114,16 @@ def _parts(operand: Any) -> tuple[Any, ...]:
     return operand, None, None
 
 
-def _of_product(weight: Any, bias: Any = None) -> tuple[Any, ...]:
-    if getattr(weight, "k_order", None) is not None:
-        raise ValueError("a weight has a k_order, which moe cannot follow: use scalemm.nn.Experts or grouped_linear")
-    return *_parts(weight), bias, getattr(weight, "zero_points", None)
+def _products(weights: tuple[Any, ...], biases: tuple[Any, ...]) -> tuple[tuple[Kind | None, ...], list[Any]]:
+    """The kind of each weight, and the arguments of all."""
+    kinds, args = [], []
+    for weight, bias in zip(weights, biases, strict=True):
+        kind, data, scales, global_scale, zero_points, k_order = operand_of(weight)
+        if k_order is not None:
+            raise ValueError("a weight has a k_order, which moe cannot follow: use nn.Experts or grouped_linear")
+        kinds.append(kind)
+        args += data, scales, global_scale, bias, zero_points
+    return tuple(kinds), args
 
 
 def _format(operand: Any) -> str | None:
@@ -146,12 +152,12 @@ def _as_rows(x: Tensor) -> Tensor:
 @traceable
 def moe(
     x: Tensor | Quantized,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
+    gate_up: Tensor | Quantized | Prepacked,
+    down: Tensor | Quantized | Prepacked,
     indices: Tensor,
     weights: Tensor,
     *,
-    up: Tensor | Quantized | None = None,
+    up: Tensor | Quantized | Prepacked | None = None,
     gate_up_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -195,13 +201,14 @@ def moe(
     x_scale, hidden_scale = (None, None) if input_scales is None else _pair("input_scales", input_scales)
     if x_scale is not None:
         x_scales, x_global = _given_scale(x_scale, formats[0], elements)
+    kinds, products = _products((gate_up, up, down), (gate_up_bias, up_bias, down_bias))
     form = _form(
         _format(x),
         isinstance(x, Quantized) and x.has_pooled_scale,
         result_dtype(x.dtype),
         formats,
         (x_scale is not None, hidden_scale is not None),
-        (_format(gate_up), _format(up), _format(down)),
+        kinds,
         up is not None,
         activation,
         bool(weights_on_input),
@@ -210,14 +217,14 @@ def moe(
     new_dtype = ""
     if out is None:
         # If the shapes are wrong, the library will say how.
-        shape = (*elements.shape[:-1], *getattr(_parts(down)[0], "shape", ())[1:2])
+        shape = (*elements.shape[:-1], *getattr(down, "shape", ())[1:2])
         new_dtype = _result_name(result_dtype(x.dtype) if out_dtype is None else out_dtype)
     elif out_dtype is not None and dtype_name(getattr(out, "dtype", out_dtype)) != dtype_name(out_dtype):
         raise ValueError(f"out has dtype {out.dtype} but must have the dtype asked for, {out_dtype}")
     args = (
         *(_as_rows(elements), x_scales, x_global, *_given_scale(hidden_scale, formats[1], elements)),
         *(_contiguous(indices), _contiguous(weights), expert_map, workspace),
-        *(*_of_product(gate_up, gate_up_bias), *_of_product(up, up_bias), *_of_product(down, down_bias)),
+        *products,
     )
     return framework.multiply(form, out, shape, new_dtype, args)
 
@@ -227,24 +234,13 @@ def _result_name(dtype: DType) -> str:
     return TYPE_NAMES[type_named("out_dtype", dtype, *_WIDE)]
 
 
-class _WorkspaceQuery(Form):
-    """Frameworks drop what the library returns, so this keeps it."""
-
-    def __init__(self, form: _Moe) -> None:
-        self._ask: Callable[..., Any] = bind("moe_workspace", form.text)
-        self.bytes = 0
-
-    def function(self, *args: Any) -> None:
-        self.bytes = int(self._ask(*args))
-
-
 def moe_workspace_bytes(
     max_tokens: int,
     top_k: int,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
+    gate_up: Tensor | Quantized | Prepacked,
+    down: Tensor | Quantized | Prepacked,
     *,
-    up: Tensor | Quantized | None = None,
+    up: Tensor | Quantized | Prepacked | None = None,
     activation: str | None = "swiglu",
     input_format: str | tuple[str | None, str | None] | None = None,
 ) -> int:
@@ -252,11 +248,10 @@ def moe_workspace_bytes(
 
     It holds for an `x` that is 16-bit or already in `input_format`.
     """
-    formats = _format(gate_up), _format(up), _format(down)
+    kinds, products = _products((gate_up, up, down), (None, None, None))
     form = _form(
-        None, False, "bfloat16", _formats(input_format), (False, False), formats, up is not None, activation, False
+        None, False, "bfloat16", _formats(input_format), (False, False), kinds, up is not None, activation, False
     )
-    query, like = _WorkspaceQuery(form), _parts(gate_up)[0]
-    args = max_tokens, top_k, *_of_product(gate_up), *_of_product(up), *_of_product(down)
-    framework_of(like, "gate_up").call(query, like, args)
-    return query.bytes
+    question = Question(bind("moe_workspace", form.text))
+    framework_of(products[0], "gate_up").call(question, products[0], (max_tokens, top_k, *products))
+    return question.answer

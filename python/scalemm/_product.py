@@ -8,41 +8,34 @@ from typing import Any
 
 from scalemm._arrays import DType, New, Tensor, as_tensor, dtype_name, framework_of, half_dtype_of
 from scalemm._checks import check_rank, choose
-from scalemm._formats import FORMATS, check_given_scale, operand_in
+from scalemm._formats import FORMATS, cast_operand, check_given_scale, operand_in
 from scalemm._forms import (
-    F32,
     HALVES,
     REAL,
-    WIDE,
     Axes,
     Gemm,
     Grouping,
     Operand,
+    Packed,
     Type,
     Types,
     activation_settings,
     is_gated,
 )
 from scalemm._k_order import in_stored_order
-from scalemm._quantized import Quantized
+from scalemm._quantized import Kind, Quantized, Weight, operand_of
 
 _OUT_FORMATS = {
     name: spec for name, spec in FORMATS.items() if (spec.scale, spec.block_rows, spec.block_k) == (Type.F32, 1, 128)
 }
 
 
-def stored_operand(name: str, format: str | None) -> Operand:
-    return Operand(name, HALVES) if format is None else operand_in(FORMATS[format], name, f"{name}.scales")
-
-
-def cast_operand(format: str, has_scale: bool, is_f16: bool) -> Operand:
-    """An `x` that the library quantises inside the product."""
-    spec = FORMATS[format]
-    cast = Operand("x", WIDE, "input_scale", block_rows=spec.block_rows, block_k=spec.block_k, cast_type=spec.element)
-    if has_scale and not spec.has_global_scale:
-        return replace(cast, scale_types=F32)
-    scale_type = Type.F16 if spec.keeps_scale_dtype and is_f16 else spec.scale
-    return replace(cast, global_name="input_scale", scale_rule=spec.scale_rule, cast_scale_type=scale_type)
+def stored_operand(name: str, kind: Kind | None) -> Operand:
+    if kind is None:
+        return Operand(name, HALVES)
+    format, is_constant, packing = kind
+    operand = operand_in(FORMATS[format], name, f"{name}.scales")
+    return replace(operand, is_constant=is_constant, packing=Packed(*packing or ()))
 
 
 @cache
@@ -52,7 +45,7 @@ def _form(
     input_format: str | None,
     has_input_scale: bool,
     casts_f16: bool,
-    weight_format: str | None,
+    weight_kind: Kind | None,
     grouped: bool,
     folded: bool,
     activation: str | None,
@@ -61,13 +54,13 @@ def _form(
     has_global_scale = input_format is not None and choose("input_format", input_format, FORMATS).has_global_scale
     axes = Axes.FOLDED if folded else Axes.ROWS_FIRST
     x = (
-        stored_operand("x", x_format)
+        stored_operand("x", (x_format, False, None) if x_format else None)
         if input_format is None
         else cast_operand(input_format, has_input_scale, casts_f16)
     )
     form = Gemm(
         replace(x, axes=axes, has_pooled_scale=has_pooled_scale),
-        stored_operand("weight", weight_format),
+        stored_operand("weight", weight_kind),
         Grouping.OFFSETS if grouped else Grouping.DENSE,
         out_types=REAL,
         out_axes=axes,
@@ -89,7 +82,7 @@ def result_dtype(x_dtype: DType | None) -> str:
 
 def product(
     x: Tensor | Quantized,
-    weight: Tensor | Quantized,
+    weight: Tensor | Weight,
     m_indptr: Tensor | None = None,
     bias: Tensor | None = None,
     activation: str | None = None,
@@ -127,13 +120,9 @@ def product(
             a_scales = as_tensor(input_scale, a)
     elif input_format is not None and m_indptr is not None:
         a = _without_rows_of_no_group(a, m_indptr, input_format)
-    if isinstance(weight, Quantized):
-        weight_format, b, b_scales, b_global = weight.format, weight.data, weight.stored_scales, weight.global_scale
-        zero_points = weight.zero_points
-        if weight.k_order is not None:
-            a = in_stored_order(a, weight.k_order, m_indptr)
-    else:
-        weight_format, b, b_scales, b_global, zero_points = None, weight, None, None, None
+    weight_kind, b, b_scales, b_global, zero_points, k_order = operand_of(weight)
+    if k_order is not None:
+        a = in_stored_order(a, k_order, m_indptr)
 
     form = _form(
         x_format,
@@ -141,7 +130,7 @@ def product(
         input_format,
         input_scale is not None,
         input_format is not None and half_dtype_of(a) == "float16",
-        weight_format,
+        weight_kind,
         m_indptr is not None,
         m_indptr is None and getattr(a, "ndim", 2) != 2,
         activation,
@@ -178,7 +167,8 @@ def _quantized_product(form: Gemm, args: tuple[Any, ...], zero_points: Any, out:
     framework = framework_of(a, "x")
     framework_of(b, "weight")
     check_rank("x, with a quantised result,", a, 2, 3)
-    check_rank("weight", b, 2, 3)
+    if not form.b.packing.code:
+        check_rank("weight", b, 2, 3)
     data, scales = (
         _new_parts(format, form.out_shape(a.shape, b.shape)) if out is None else (out.data, out.stored_scales)
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, Self
@@ -16,6 +16,7 @@ from scalemm._forms import (
     TYPE_NAMES,
     Grouping,
     Operand,
+    Packing,
     Quantize,
     Repack,
     ScaleLayout,
@@ -28,9 +29,28 @@ from scalemm._k_order import in_natural_order
 from scalemm._scale_notes import check_layout
 from scalemm._tracing import Composite, traceable
 
+Kind = tuple[str, bool, Packing | None]
+"""All that a form must know of a weight: its format, whether it is constant, and how it is packed."""
+
+
+class Weight(Composite):
+    """What `Quantized` and `Prepacked` share."""
+
+    def _operand(self) -> tuple[Any, ...]:
+        """Its `Kind`, then its elements, scales, global scale, zero points and order of K, as a product takes them."""
+        raise NotImplementedError
+
+    def _plain(self) -> Quantized:
+        raise NotImplementedError
+
+
+def operand_of(weight: Any) -> tuple[Any, ...]:
+    """`Weight._operand`, also of a plain tensor, which has no `Kind`."""
+    return weight._operand() if isinstance(weight, Weight) else (None, weight, None, None, None, None)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Quantized(Composite):
+class Quantized(Weight):
     """A matrix (rows, K), or a stack of them, as `quantize` and `pack_weight` make it.
 
     A value is `(element - zero_point) * scale * global_scale`. Each matrix of a stack has its own scales.
@@ -64,6 +84,28 @@ class Quantized(Composite):
         """The inverse of `parts`. It copies nothing, and ignores other names."""
         rest = parts.get("global_scale"), dtype, False, parts.get("zero_points"), parts.get("k_order")
         return cls(format, parts["data"], parts["scales"], *rest)
+
+    def _operand(self) -> tuple[Any, ...]:
+        kind = self.format, False, None
+        return kind, self.data, self.stored_scales, self.global_scale, self.zero_points, self.k_order
+
+    def _plain(self) -> Quantized:
+        return self
+
+    def _copy(self, names: Collection[str]) -> Quantized:
+        """The same values, with the named parts in new memory."""
+        framework = framework_of(self.data, "data")
+
+        def copy(name: str, part: Tensor) -> Tensor:
+            if name not in names or not framework.mutable:
+                return part
+            new = framework.allocate(part, New(part.shape, part.dtype, pitched=name == "data"))
+            # PyTorch cannot copy every one-byte dtype on every device.
+            carrier = "uint8" if part.itemsize == 1 else part.dtype
+            framework.view(new, carrier)[...] = framework.view(part, carrier)
+            return new
+
+        return self._map(copy)
 
     def _map(self, change: Callable[[str, Tensor], Tensor]) -> Quantized:
         parts = {name: change(name, part) for name, part in self.parts().items() if part is not None}
@@ -211,10 +253,11 @@ def quantize(x: Tensor, format: str, *, scale: Tensor | float | None = None, zer
 
 
 @traceable
-def dequantize(q: Quantized, dtype: DType | None = None) -> Tensor:
+def dequantize(q: Weight, dtype: DType | None = None) -> Tensor:
     """The values that `q` stands for, rounded to `dtype`, by default the one that was quantised."""
-    if not isinstance(q, Quantized):
+    if not isinstance(q, Weight):
         raise ValueError(f"q is a {type(q).__name__} but must be a Quantized")
+    q = q._plain()
     kind = type_named("dtype", q.dtype if dtype is None else dtype, Type.F32, Type.F16, Type.BF16, Type.E4M3, Type.E5M2)
     framework = framework_of(q.data, "q.data")
     form = _conversion(q.format, q.data.ndim == 3, True)

@@ -29,6 +29,8 @@ _is_autocasting = torch._C._is_any_autocast_enabled
 _grad_enabled = torch.is_grad_enabled
 _increment_versions = torch._C._increment_version
 
+_TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+
 _plain_types: set[type] = {torch.Tensor}
 """The classes of tensor met so far that hold their own memory."""
 
@@ -112,6 +114,21 @@ class Torch(Framework):
     def needs_gradient(self, x: Any, bias: Any) -> bool:
         return _grad_enabled() and (getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False))
 
+    def has_values(self, tensor: Tensor) -> bool:
+        is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        is_traced = any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
+        return is_plain and not is_traced and tensor.device.type in ("cpu", "cuda")
+
+    def is_capturing(self, like: Tensor) -> bool:
+        if not (like.is_cuda and self.has_values(like)):
+            return False
+        with torch.cuda.device(like.device):
+            return torch.cuda.is_current_stream_capturing()
+
+    def wait(self, like: Tensor) -> None:
+        if like.is_cuda and self.has_values(like) and not self.is_capturing(like):
+            torch.cuda.current_stream(like.device).synchronize()
+
     def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
         if written or not _is_plain(args):
             return self._call_by_the_rules(form, like, list(args), written)
@@ -151,10 +168,13 @@ class Torch(Framework):
                 _plain_types.add(type(arg))
             else:
                 needs_dispatcher = True
-        if needs_dispatcher:
+        if needs_dispatcher and form.is_work:
             filled: list[Any] = import_module("scalemm.ops").dispatch(form, args, written)
             return filled
         filled = [self.allocate(like, arg) if type(arg) is New else arg for arg in args]
         form.function(None, *filled)
         _increment_versions([args[index] for index in written])
         return filled
+
+
+TORCH = Torch()

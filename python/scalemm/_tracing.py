@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from sys import modules
+from sys import _getframe, modules
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 _Parameters = ParamSpec("_Parameters")
@@ -33,6 +33,16 @@ class Composite:
 
     def _flatten(self) -> tuple[Any, ...]:
         return self._key, *[getattr(self, name) for name in self.__match_args__]
+
+
+def is_called_from(module: str, function: str | None = None) -> bool:
+    """For the few steps of PyTorch that an object must know of, and that give it no other sign."""
+    frame: Any = _getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == module and function in (None, frame.f_code.co_name):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _profiled(title: str, body: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:

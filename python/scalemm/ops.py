@@ -9,6 +9,8 @@ There is an operator for each entry point of the library, and all have the same 
     tensors    the tensors that it reads
     numbers    its integers and the sizes of its new tensors, in the order of the slots
 
+A new tensor whose word has a further ":1" starts as zeros.
+
 One-byte floats are read and returned as uint8, since much of PyTorch, `opcheck` included, cannot compare or copy them.
 """
 
@@ -29,7 +31,7 @@ from torch.utils.flop_counter import flop_registry
 from scalemm._arrays import ROW_PITCH, New, Tensor, dtype_name
 from scalemm._flops import gemm_flops, moe_flops
 from scalemm._library import Form, bind
-from scalemm._torch import Torch, refuse_gradient, refuse_tangent
+from scalemm._torch import TORCH, refuse_gradient, refuse_tangent
 from scalemm._tracing import BODIES, COMPOSITES, Composite
 
 __all__: list[str] = []
@@ -43,12 +45,12 @@ _OPERATORS = {
     "gemm_out_scales": ("gemm", f"({_ARGUMENTS}, Tensor(a!) out, Tensor(b!) scales) -> ()"),
     "moe": ("moe", _ALLOCATES),
     "moe_out": ("moe", _WRITES),
+    "pack": ("pack", _ALLOCATES),
     "quantize": ("quantize", _ALLOCATES),
     "repack": ("repack", _ALLOCATES),
 }
 _SUFFIXES = ("", "_out", "_out_scales")
 """Of an operator's name, by the count of tensors that it writes."""
-_TORCH = Torch()
 
 
 def _carrier(dtype: torch.dtype) -> torch.dtype:
@@ -80,8 +82,19 @@ def _write(operator: Any, encoded: tuple[Any, ...], outs: list[Tensor]) -> None:
             out.copy_(target)
 
 
+@cache
+def _without_constants(form: str) -> str:
+    """A compiler may copy a plain weight just before its product."""
+    return ",".join(setting for setting in form.split(",") if ".is_constant=" not in setting)
+
+
 def dispatch(form: Form, args: Sequence[Any], written: Sequence[int]) -> list[Any]:
     """`Framework.call` by way of an operator."""
+    if torch.compiler.is_exporting() and (form.entry == "pack" or ".packing.code=" in form.text):
+        raise ValueError(
+            "torch.export would store a packed weight, whose layout is private to a build and a card: "
+            "use its unpack(), or make the layer with prepack=False"
+        )
     for mode in _get_current_dispatch_mode_stack():
         # A FlopCounterMode copies the formulas when it is made, which may have been before this module was imported.
         if hasattr(counter := getattr(mode, "counter", None), "flop_registry"):
@@ -93,7 +106,7 @@ def dispatch(form: Form, args: Sequence[Any], written: Sequence[int]) -> list[An
         if arg is None:
             slots.append("none")
         elif isinstance(arg, New):
-            slots.append(f"new:{dtype_name(arg.dtype)}:{len(arg.shape)}:{arg.pitched:d}")
+            slots.append(f"new:{dtype_name(arg.dtype)}:{len(arg.shape)}:{arg.pitched:d}{':1' * arg.zeroed}")
             numbers += arg.shape
         elif index in written:
             slots.append("out")
@@ -106,7 +119,7 @@ def dispatch(form: Form, args: Sequence[Any], written: Sequence[int]) -> list[An
             numbers.append(int(arg) if isinstance(arg, Integral) else arg)
         else:
             raise ValueError(f"an argument is a {type(arg).__name__} but must be a PyTorch tensor")
-    encoded = form.text, " ".join(slots), tensors, numbers
+    encoded = _without_constants(form.text), " ".join(slots), tensors, numbers
     operator = getattr(torch.ops.scalemm, form.entry + _SUFFIXES[len(written)]).default
     if written:
         _write(operator, encoded, [args[index] for index in written])
@@ -120,10 +133,11 @@ class _Slot(NamedTuple):
     dtype: Any = None
     rank: int = 0
     pitched: bool = False
+    zeroed: bool = False
 
 
-def _parse_slot(role: str, dtype: str = "", rank: str = "0", pitched: str = "0") -> _Slot:
-    return _Slot(role, getattr(torch, dtype) if dtype else None, int(rank), pitched == "1")
+def _parse_slot(role: str, dtype: str = "", rank: str = "0", pitched: str = "0", zeroed: str = "0") -> _Slot:
+    return _Slot(role, getattr(torch, dtype) if dtype else None, int(rank), pitched == "1", zeroed == "1")
 
 
 @cache
@@ -138,14 +152,14 @@ def _run(
     args: list[Any] = []
     results: list[Tensor] = []
     next_tensors, next_numbers, next_outs = iter(tensors), iter(numbers), iter(outs)
-    for role, dtype, rank, pitched in _parse(slots):
+    for role, dtype, rank, pitched, zeroed in _parse(slots):
         if role == "in":
             args.append(_view(next(next_tensors), dtype))
         elif role == "number":
             args.append(next(next_numbers))
         elif role == "new":
             shape = tuple(islice(next_numbers, rank))
-            results.append(_TORCH.allocate(tensors[0], New(shape, _carrier(dtype), pitched)))
+            results.append(TORCH.allocate(tensors[0], New(shape, _carrier(dtype), pitched, zeroed)))
             args.append(_view(results[-1], dtype))
         else:
             args.append(next(next_outs) if role == "out" else None)

@@ -19,7 +19,8 @@ if(NOT SCALEMM_TVM_FFI_INCLUDE)
     return()
 endif()
 
-add_library(scalemm_ffi SHARED form.c gemm.c moe.c operand.c plans.c quantize.c tensor.c tvm.c value.c workspace.c)
+add_library(scalemm_ffi SHARED
+    form.c gemm.c moe.c operand.c pack.c plans.c quantize.c tensor.c tvm.c value.c workspace.c)
 target_include_directories(scalemm_ffi SYSTEM PUBLIC ${SCALEMM_TVM_FFI_INCLUDE})
 target_include_directories(scalemm_ffi PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the inline traits of core/formats.h.
 target_link_libraries(scalemm_ffi PUBLIC scalemm::scalemm PRIVATE Threads::Threads)

@@ -10,6 +10,15 @@ const ffi_field FFI_TYPES_FIELDS[] = {
     {0},
 };
 
+static const ffi_field PACKING_FIELDS[] = {
+    FFI_NUMBER_FIELD(ffi_packing, code),
+    FFI_NUMBER_FIELD(ffi_packing, rows),
+    FFI_NUMBER_FIELD(ffi_packing, k),
+    FFI_NUMBER_FIELD(ffi_packing, scale_type),
+    FFI_NUMBER_FIELD(ffi_packing, has_zero_points),
+    {0},
+};
+
 const ffi_field FFI_OPERAND_FIELDS[] = {
     FFI_NAME_FIELD(ffi_operand_form, name),
     FFI_STRUCT_FIELD(ffi_operand_form, types, FFI_TYPES_FIELDS),
@@ -28,6 +37,8 @@ const ffi_field FFI_OPERAND_FIELDS[] = {
     FFI_NUMBER_FIELD(ffi_operand_form, cast_scale_type),
     FFI_NUMBER_FIELD(ffi_operand_form, has_pooled_scale),
     FFI_NUMBER_FIELD(ffi_operand_form, scale_may_be_per_row),
+    FFI_NUMBER_FIELD(ffi_operand_form, is_constant),
+    FFI_STRUCT_FIELD(ffi_operand_form, packing, PACKING_FIELDS),
     {0},
 };
 

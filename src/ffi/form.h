@@ -21,6 +21,15 @@ typedef enum ffi_scale_order {
     FFI_SCALES_SQUARE_REFUSED = 6,
 } ffi_scale_order;
 
+/// All that the bytes of a packed weight do not tell. They come as one uint8 tensor, ([groups,] bytes).
+typedef struct ffi_packing {
+    int64_t code;  ///< The `b_packing`; 0 for a plain weight.
+    int64_t rows;
+    int64_t k;
+    int64_t scale_type;
+    int64_t has_zero_points;
+} ffi_packing;
+
 typedef struct ffi_operand_form {
     ffi_name name;
     ffi_types types;
@@ -39,6 +48,8 @@ typedef struct ffi_operand_form {
     int64_t cast_scale_type;       ///< Of the scales that a cast finds. NONE means F32.
     int64_t has_pooled_scale;      ///< Non-zero: a scale was found from several rows, so no row is batch-invariant.
     int64_t scale_may_be_per_row;  ///< Non-zero: the one scale may also be meant as that of the only row.
+    int64_t is_constant;           ///< Non-zero: no work in flight writes it. A packed weight always is.
+    ffi_packing packing;
 } ffi_operand_form;
 
 typedef struct ffi_gemm_form {

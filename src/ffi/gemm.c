@@ -73,17 +73,10 @@ static int read_tensors(const ffi_gemm_form *form, ffi_args args, gemm_tensors *
     return ffi_check_device(&t->out, &t->a.data);
 }
 
-static int describe_scaling(const ffi_operand_form *form, const ffi_operand *operand, const ffi_matrix *extents,
-                            bool grouped, smm_operand *desc) {
-    FFI_TRY(ffi_describe_scales(form, operand, extents, grouped, desc));
-    ffi_describe_cast(form, desc);
-    return 0;
-}
-
-static int mismatch(const gemm_tensors *t, const char *what, int64_t of_a, int64_t of_b) {
+static int mismatch(const gemm_tensors *t, const ffi_text *b_shape, const char *what, int64_t of_a, int64_t of_b) {
     return FFI_INVALID("%s has shape %s and %s has shape %s, but their %s must agree: %" PRId64 " and %" PRId64,
-                       t->a.data.name, ffi_shape_text(&t->a.data).chars, t->b.data.name,
-                       ffi_shape_text(&t->b.data).chars, what, of_a, of_b);
+                       t->a.data.name, ffi_shape_text(&t->a.data).chars, t->b.data.name, b_shape->chars, what, of_a,
+                       of_b);
 }
 
 static int use_packed_strides(const ffi_tensor *data, smm_operand *desc) {
@@ -101,13 +94,14 @@ static int describe_operands(const ffi_gemm_form *form, const gemm_tensors *t, s
     ffi_matrix b;
     FFI_TRY(ffi_describe_data(&form->a, &t->a.data, a_grouped, &desc->a, &a));
     FFI_TRY(ffi_describe_data(&form->b, &t->b.data, b_grouped, &desc->b, &b));
-    if (a.columns.size != b.columns.size) {
-        return mismatch(t, "K", a.columns.size, b.columns.size);
-    }
     const bool strided = form->a.scale_layout == SMM_SCALES_STRIDED && form->b.scale_layout == SMM_SCALES_STRIDED;
-    if (rule->a && a.groups.size != b.groups.size &&
-        !(shares && strided && (a.groups.size == 1 || b.groups.size == 1))) {
-        return mismatch(t, "counts of groups", a.groups.size, b.groups.size);
+    const bool is_shared = shares && strided && (a.groups.size == 1 || b.groups.size == 1);
+    if (a.columns.size != b.columns.size || (rule->a && a.groups.size != b.groups.size && !is_shared)) {
+        const ffi_text b_shape = form->b.packing.code != 0 ? ffi_matrix_text(&b, FFI_AXES_ROWS_FIRST, b_grouped)
+                                                           : ffi_shape_text(&t->b.data);
+        return a.columns.size != b.columns.size
+                   ? mismatch(t, &b_shape, "K", a.columns.size, b.columns.size)
+                   : mismatch(t, &b_shape, "counts of groups", a.groups.size, b.groups.size);
     }
     desc->m = a.rows.size;
     desc->n = b.rows.size;
@@ -120,9 +114,11 @@ static int describe_operands(const ffi_gemm_form *form, const gemm_tensors *t, s
         FFI_TRY(use_packed_strides(&t->a.data, &desc->a));
         FFI_TRY(use_packed_strides(&t->b.data, &desc->b));
     }
-    FFI_TRY(describe_scaling(&form->a, &t->a, &a, a_grouped, &desc->a));
-    FFI_TRY(describe_scaling(&form->b, &t->b, &b, b_grouped, &desc->b));
-    return ffi_describe_zero_points(&t->zero_points, &desc->b, b.groups.size, desc->n, desc->k, &desc->b_zero_points);
+    FFI_TRY(ffi_describe_scales(&form->a, &t->a, &a, a_grouped, &desc->a));
+    FFI_TRY(ffi_describe_weight(&form->b, &t->b, &t->zero_points, &b, b_grouped, desc));
+    ffi_describe_cast(&form->a, &desc->a);
+    ffi_describe_cast(&form->b, &desc->b);
+    return 0;
 }
 
 static int describe_matrix(const ffi_gemm_form *form, const ffi_tensor *tensor, const ffi_types *types,

@@ -95,10 +95,6 @@ static int describe_product(const moe_form *form, const moe_tensors *t, int prod
     const ffi_operand *experts = &t->experts[product];
     ffi_matrix b;
     FFI_TRY(ffi_describe_data(form_of(form, product), &experts->data, true, &desc->b, &b));
-    FFI_TRY(ffi_describe_scales(form_of(form, product), experts, &b, true, &desc->b));
-    if (desc->b.scales.layout != SMM_SCALES_STRIDED) {
-        FFI_TRY(ffi_check_tiled_scales(experts, &desc->b, ffi_tiled_bytes(&desc->b.scales, &b)));
-    }
     if (b.groups.size > SMM_MOE_MAX_EXPERTS) {
         return FFI_INVALID("%s holds %" PRId64 " experts but a layer takes at most %d", experts->data.name,
                            b.groups.size, SMM_MOE_MAX_EXPERTS);
@@ -110,8 +106,10 @@ static int describe_product(const moe_form *form, const moe_tensors *t, int prod
     desc->n = b.rows.size;
     desc->k = b.columns.size;
     desc->groups = b.groups.size;
-    FFI_TRY(ffi_describe_zero_points(&t->zero_points[product], &desc->b, desc->groups, desc->n, desc->k,
-                                     &desc->b_zero_points));
+    FFI_TRY(ffi_describe_weight(form_of(form, product), experts, &t->zero_points[product], &b, true, desc));
+    if (desc->b.scales.layout != SMM_SCALES_STRIDED) {
+        FFI_TRY(ffi_check_tiled_scales(experts, &desc->b, ffi_tiled_bytes(&desc->b.scales, &b)));
+    }
     return t->biases[product].present ? ffi_describe_bias(&t->biases[product], desc) : 0;
 }
 

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "core/formats.h"
+#include "core/packing.h"
 
 enum { TILE_ROWS = 128, TILE_BLOCKS = 4, TILE_BYTES = TILE_ROWS * TILE_BLOCKS };
 
@@ -18,9 +19,22 @@ int ffi_read_operand(const ffi_operand_form *form, const TVMFFIAny *data, const 
     return ffi_read_tensor(global_scale, form->global_name, &operand->global_scale);
 }
 
+static int describe_packed_data(const ffi_operand_form *form, const ffi_tensor *data, bool grouped,
+                                ffi_matrix *extents) {
+    *extents = (ffi_matrix){{data->rank == 2 ? data->shape[0] : 1, 0}, {form->packing.rows, 0}, {form->packing.k, 0}};
+    if (data->rank != 1 + grouped) {
+        return FFI_INVALID("%s has shape %s but must have %d axes", data->name,
+                           ffi_matrix_text(extents, FFI_AXES_ROWS_FIRST, data->rank == 2).chars, 2 + grouped);
+    }
+    return 0;
+}
+
 int ffi_describe_data(const ffi_operand_form *form, const ffi_tensor *data, bool grouped, smm_operand *desc,
                       ffi_matrix *extents) {
     FFI_TRY(ffi_read_type(data, &form->types, &desc->type));
+    if (form->packing.code != 0) {
+        return describe_packed_data(form, data, grouped, extents);
+    }
     FFI_TRY(ffi_read_matrix(data, (ffi_axes)form->axes, grouped, extents));
     if (smm_type_is_4_bit(desc->type)) {
         FFI_TRY(ffi_unpack_nibbles(data, extents));
@@ -142,10 +156,14 @@ int ffi_describe_scales(const ffi_operand_form *form, const ffi_operand *operand
                    ? FFI_INVALID("%s is given but must be None for this %s", form->scale_name, form->name)
                    : 0;
     }
-    FFI_TRY(ffi_read_type(&operand->scales, &form->scale_types, &desc->scales.type));
-    desc->scales.layout = (smm_scale_layout)form->scale_layout;
     desc->scales.block_rows = form->block_rows;
     desc->scales.block_k = form->block_k;
+    if (form->packing.code != 0) {
+        desc->scales.type = (smm_type)form->packing.scale_type;
+        return 0;
+    }
+    FFI_TRY(ffi_read_type(&operand->scales, &form->scale_types, &desc->scales.type));
+    desc->scales.layout = (smm_scale_layout)form->scale_layout;
     desc->scales_alignment = ffi_alignment(&operand->scales);
     if (desc->scales.layout == SMM_SCALES_STRIDED) {
         return describe_strided_scales(form, operand, extents, grouped, &desc->scales);
@@ -154,6 +172,25 @@ int ffi_describe_scales(const ffi_operand_form *form, const ffi_operand *operand
         return check_six_axis_view(form, &operand->scales, extents);
     }
     return 0;
+}
+
+int ffi_check_packed(const ffi_tensor *packed, const smm_gemm_desc *desc) {
+    FFI_TRY(ffi_require(packed));
+    return ffi_check_buffer(packed, (size_t)(desc->groups * smm_packed_layout_of(desc).group_bytes),
+                            "its packed layout");
+}
+
+int ffi_describe_weight(const ffi_operand_form *form, const ffi_operand *weight, const ffi_tensor *zero_points,
+                        const ffi_matrix *extents, bool grouped, smm_gemm_desc *desc) {
+    FFI_TRY(ffi_describe_scales(form, weight, extents, grouped, &desc->b));
+    desc->b_packing = (uint32_t)form->packing.code;
+    desc->b_is_constant = form->is_constant || desc->b_packing != 0;
+    if (desc->b_packing == 0) {
+        return ffi_describe_zero_points(zero_points, &desc->b, extents->groups.size, desc->n, desc->k,
+                                        &desc->b_zero_points);
+    }
+    desc->b_zero_points.type = form->packing.has_zero_points ? SMM_TYPE_I8 : SMM_TYPE_NONE;
+    return ffi_check_packed(&weight->data, desc);
 }
 
 void ffi_describe_cast(const ffi_operand_form *form, smm_operand *desc) {

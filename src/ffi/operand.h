@@ -22,6 +22,13 @@ int ffi_describe_data(const ffi_operand_form *form, const ffi_tensor *data, bool
 int ffi_describe_scales(const ffi_operand_form *form, const ffi_operand *operand, const ffi_matrix *extents,
                         bool grouped, smm_operand *desc);
 
+/// Fills the rest of a product's B, which may be packed, with its zero points. `n`, `k` and `groups` must be set.
+int ffi_describe_weight(const ffi_operand_form *form, const ffi_operand *weight, const ffi_tensor *zero_points,
+                        const ffi_matrix *extents, bool grouped, smm_gemm_desc *desc);
+
+/// Checks that a tensor has the bytes that the product's `b_packing` spans.
+int ffi_check_packed(const ffi_tensor *packed, const smm_gemm_desc *desc);
+
 /// Fills the cast that the form asks for, and the type and blocks of any scales that it finds.
 void ffi_describe_cast(const ffi_operand_form *form, smm_operand *desc);
 

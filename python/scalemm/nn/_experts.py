@@ -32,6 +32,7 @@ class Experts(torch.nn.Module):
         up: The up projection, where its scales cannot be joined with those of the gate. It costs a third product.
         activation: Where `gate` has none: any name that `scalemm.moe` takes, or a function. A function is given the
             results of `gate` and of any `up` side by side, and gives the input of `down`.
+        prepack: False makes the three layers hold plain weights.
     """
 
     # The defaults are also those of layers that were pickled without these.
@@ -48,6 +49,7 @@ class Experts(torch.nn.Module):
         up: GroupedLinear | None = None,
         *,
         activation: _Activation | None = None,
+        prepack: bool = True,
     ) -> None:
         super().__init__()
         fused = ("swiglu", "swiglu_oss") if up is None else ("silu",)
@@ -69,6 +71,12 @@ class Experts(torch.nn.Module):
                     raise ValueError(f"{name} has shape {layer.weight.shape} but must have shape {shape}")
         self.gate, self.up, self.down = gate, up, down
         vars(self)["activation"] = activation  # Never as a child: a model holds its activation under another name.
+        for part in () if prepack else (gate, up, down):
+            if part is not None:
+                part.prepack = False
+        outer = activation if isinstance(activation, str) and up is None else None
+        if outer != gate._outer_activation:
+            gate._outer_activation = outer
 
     @property
     def arrangement(self) -> str:
@@ -95,11 +103,14 @@ class Experts(torch.nn.Module):
         *,
         input_format: str | None = None,
         activation: _Activation = "swiglu",
+        prepack: bool = True,
     ) -> Self:
         """Quantises `gate_up` (E, 2 I, H), with rows in the order that `activation` reads, and `down` (E, H, I)."""
 
         def layer(weight: Tensor, bias: Tensor | None, activation: str | None = None) -> GroupedLinear:
-            return GroupedLinear.from_float(weight, format, bias, input_format=input_format, activation=activation)
+            return GroupedLinear.from_float(
+                weight, format, bias, input_format=input_format, activation=activation, prepack=prepack
+            )
 
         check_rank("gate_up", gate_up, 3)
         block_rows = choose("format", format, FORMATS).block_rows or 1
@@ -122,11 +133,11 @@ class Experts(torch.nn.Module):
         dtype = out_dtype or x.dtype
         result: Tensor = scalemm.moe(
             gate._checked_input(x),
-            gate._quantized(),
-            down._quantized(),
+            gate._operand(),
+            down._operand(),
             indices,
             weights if weights.dtype in FLOATS else weights.float(),
-            up=None if up is None else up._quantized(),
+            up=None if up is None else up._operand(),
             gate_up_bias=gate.bias,
             up_bias=None if up is None else up.bias,
             down_bias=down.bias,

@@ -96,7 +96,14 @@ class ParallelLayer(torch.nn.Module):
 class ColumnParallelLinear(ParallelLayer):
     """Each rank computes a share of the output features from all of `x`. With `gather_output` it gets all of them."""
 
-    def __init__(self, whole: Linear, group: dist.ProcessGroup | None = None, *, gather_output: bool = False) -> None:
+    def __init__(
+        self,
+        whole: Linear,
+        group: dist.ProcessGroup | None = None,
+        *,
+        gather_output: bool = False,
+        prepack: bool = True,
+    ) -> None:
         super().__init__(whole, Linear, group)
         plain, width = Plain.of(whole), whole.out_features
         start, stop = self.ranks.share("out_features", width)
@@ -110,7 +117,7 @@ class ColumnParallelLinear(ParallelLayer):
             joined = join_rows(own, plain.rows(width + start, width + stop))
             assert joined is not None, "whole blocks of one matrix can always be joined"
             own = joined
-        self.local = own.pack(Linear, whole.input_format, whole.activation)
+        self.local = own.pack(Linear, whole.input_format, whole.activation, prepack and whole.prepack)
         self.gather_output = gather_output
 
     def forward(self, x: Tensor) -> Tensor:
@@ -127,14 +134,17 @@ class RowParallelLinear(ParallelLayer):
     padding = (0, 0)
     """A rank keeps whole blocks of scales. It multiplies this many columns, before and after its own, by zeros."""
 
-    def __init__(self, whole: Linear, group: dist.ProcessGroup | None = None, *, split_input: bool = False) -> None:
+    def __init__(
+        self, whole: Linear, group: dist.ProcessGroup | None = None, *, split_input: bool = False, prepack: bool = True
+    ) -> None:
         super().__init__(whole, Linear, group)
         check_choice("the activation of a row-parallel layer", whole.activation, (None,))
         start, stop = self.ranks.share("in_features", whole.in_features)
         block = FORMATS[whole.format].block_k or FORMATS[whole.format].elements_per_byte
         first, last = start - start % block, min(round_up(stop, block), whole.in_features)
         own = Plain.of(whole)._replace(k_order=None).columns(first, last)
-        self.local = (own._replace(bias=None) if self.ranks.own else own).pack(Linear, whole.input_format)
+        own = own._replace(bias=None) if self.ranks.own else own
+        self.local = own.pack(Linear, whole.input_format, None, prepack and whole.prepack)
         self.split_input, self.padding = split_input, (start - first, last - stop)
         # Under an activation order, the stored columns of a share meet inputs from every rank.
         self.register_buffer("features", None if whole.k_order is None else whole.k_order[start:stop].clone())
@@ -156,7 +166,7 @@ class RowParallelLinear(ParallelLayer):
 class ParallelExperts(ParallelLayer):
     """Each rank holds a share of the experts. All take the same tokens and routing, and get the whole result."""
 
-    def __init__(self, whole: Experts, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(self, whole: Experts, group: dist.ProcessGroup | None = None, *, prepack: bool = True) -> None:
         super().__init__(whole, Experts, group)
         if whole.norm is not None or isinstance(whole, BatchedExperts):
             raise ValueError("experts that have a norm of their own, or take no routing, cannot be shared among ranks")
@@ -164,7 +174,7 @@ class ParallelExperts(ParallelLayer):
 
         def own(layer: GroupedLinear) -> GroupedLinear:
             share = Plain.of(layer).matrices(slice(self.first_expert, stop))
-            return share.pack(GroupedLinear, layer.input_format, layer.activation)
+            return share.pack(GroupedLinear, layer.input_format, layer.activation, prepack and layer.prepack)
 
         up = None if whole.up is None else own(whole.up)
         self.local = Experts(own(whole.gate), own(whole.down), up, activation=whole.activation)

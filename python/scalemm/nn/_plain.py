@@ -57,9 +57,11 @@ class Plain(NamedTuple):
         )
         return weight if self.k_order is None else replace(weight, k_order=self.k_order.clone())
 
-    def pack(self, kind: type[Layer], input_format: str | None = None, activation: str | None = None) -> Layer:
+    def pack(
+        self, kind: type[Layer], input_format: str | None = None, activation: str | None = None, prepack: bool = True
+    ) -> Layer:
         """A layer that owns a copy of these tensors."""
-        layer = kind(self.weight(), self.bias, input_format=input_format, activation=activation)
+        layer = kind(self.weight(), self.bias, input_format=input_format, activation=activation, prepack=prepack)
         layer.input_scale = None if self.input_scale is None else self.input_scale.reshape(-1).clone()
         return layer
 

@@ -69,14 +69,16 @@ def _checked_amax(name: str, module: Module) -> float:
     return amax
 
 
-def _quantized(module: Module, site: Site, format: str, input_format: str | None, amax: float | None) -> Module:
+def _quantized(
+    module: Module, site: Site, format: str, input_format: str | None, amax: float | None, prepack: bool
+) -> Module:
     weights, biases = float_weights(module), float_biases(module)
     if arrangement := site.outline.activation:
         activation = torch.nn.Identity() if arrangement == "ungated" else arrangement  # replace() puts in the model's.
         return Experts.from_float(
-            weights[0], weights[1], format, *biases, input_format=input_format, activation=activation
+            weights[0], weights[1], format, *biases, input_format=input_format, activation=activation, prepack=prepack
         )
-    return Linear(quantize_under(weights[0], format, amax), biases[0], input_format=input_format)
+    return Linear(quantize_under(weights[0], format, amax), biases[0], input_format=input_format, prepack=prepack)
 
 
 @torch.no_grad()
@@ -87,6 +89,7 @@ def quantize_model(
     input_format: str | None = None,
     skip: Collection[str] = (OUTPUT_HEAD,),
     progress: bool = True,
+    prepack: bool = True,
 ) -> _Model:
     """Replaces the model's linear layers and experts with quantised ones, and returns the model.
 
@@ -98,6 +101,7 @@ def quantize_model(
         input_format: The format that each layer quantises its input to, if any.
         skip: Modules to leave, with all that they hold: dotted parts of a name, in which `*` is a wildcard.
         progress: Whether to show a progress bar.
+        prepack: Whether the layers pack their weights on a GPU.
     """
     check_choice("format", format, FORMATS)
     check_choice("input_format", input_format, (None, *FORMATS))
@@ -110,6 +114,7 @@ def quantize_model(
         shared |= dict.fromkeys(names, max(amax[name] for name in names))
     for site in tqdm(sites, desc=f"Quantising to {format}", unit="layer", disable=not progress):
         name = site.names[0]
-        replace(model, site, _quantized(model.get_submodule(name), site, format, input_format, shared.get(name)))
+        layer = _quantized(model.get_submodule(name), site, format, input_format, shared.get(name), prepack)
+        replace(model, site, layer)
     hook_save_pretrained(model)
     return model

@@ -11,12 +11,13 @@ from torch.nn import Module
 
 from scalemm.nn import _originals
 from scalemm.nn._experts import BatchedExperts, Experts
+from scalemm.nn._holder import outline_of_state
 from scalemm.nn._layers import Linear, QuantizedLayer
 from scalemm.nn._parallel import ParallelLayer
 
 _LINEAR_STATE = frozenset((*Linear.buffer_names, "bias"))
 _EXPERTS_STATE = frozenset(("gate", "up", "down"))
-_LINEAR_NAMES = _LINEAR_STATE | {"format", "input_format", "activation", "is_gated", "weight_dtype"}
+_LINEAR_NAMES = _LINEAR_STATE | {"format", "input_format", "activation", "is_gated", "weight_dtype", "prepack"}
 _EXPERTS_NAMES = _EXPERTS_STATE | {"activation", "arrangement", "is_interleaved", "norm"}
 
 
@@ -152,7 +153,7 @@ def state_outside(model: Module, layers: Collection[str]) -> dict[Tensor, list[s
     """The tensors of the state_dict but for the weights and biases of `layers`, each with all of its names."""
     inside = {f"{layer}.{name}" for layer in layers for name in _state_names(model.get_submodule(layer))}
     names: dict[Tensor, list[str]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in outline_of_state(model).items():
         if not isinstance(tensor, Tensor):
             raise ValueError(f"{name} is a {type(tensor).__name__}, but safetensors holds only tensors")
         steps = name.split(".")

@@ -25,11 +25,17 @@ class StepwiseQuantizer:
     """
 
     def __init__(
-        self, model: Module, format: str, *, input_format: str | None = None, skip: Collection[str] = (OUTPUT_HEAD,)
+        self,
+        model: Module,
+        format: str,
+        *,
+        input_format: str | None = None,
+        skip: Collection[str] = (OUTPUT_HEAD,),
+        prepack: bool = True,
     ) -> None:
         check_choice("format", format, FORMATS)
         check_choice("input_format", input_format, (None, *FORMATS))
-        self._model, self._formats = model, (format, input_format)
+        self._model, self._formats, self._prepack = model, (format, input_format), prepack
         self._sites = {site.names[0]: site for site in choose_sites(model, format, input_format, skip)}
         if not self._sites:
             raise ValueError("model has no layer to quantise: each is skipped, tied or of another kind")
@@ -70,7 +76,8 @@ class StepwiseQuantizer:
             if dtype == torch.float32 and all(self.wanted[f"{name}.{key}"].dtype != dtype for key in own):
                 del self._sites[name]  # The loader keeps it wider than the rest of the model.
                 continue
-            self._layers[name] = _quantized(module, self._sites[name], *self._formats, amax if len(names) > 1 else None)
+            shared = amax if len(names) > 1 else None
+            self._layers[name] = _quantized(module, self._sites[name], *self._formats, shared, self._prepack)
             for key in own:
                 setattr(module, key, self.wanted[f"{name}.{key}"])
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from scalemm import Quantized, dequantize
+from scalemm import Prepacked, Quantized, dequantize
 
 _NEEDS_NO_VALUES = frozenset(("ndim", "dim", "size", "numel", "is_cuda", "is_meta", "requires_grad", "grad"))
 _OPERATORS = ("matmul", "mul", "add", "sub", "truediv", "pow")
@@ -57,9 +58,9 @@ class LayerWeight(Quantized):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
         written = (args[0] if args else kwargs.get("tensor")) if writes_in_place(name) else kwargs.get("out")
-        if isinstance(written, cls):
+        if isinstance(written, LayerWeight):
             raise ValueError(f"{name} would change a quantised weight, which is read-only")
-        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+        args, kwargs = tree_map_only(LayerWeight, LayerWeight._values, (args, kwargs))
         return function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -68,13 +69,42 @@ class LayerWeight(Quantized):
         if writes_in_place(name):
             raise AttributeError(f"{name} would change a quantised weight, which is read-only")
         if name in _NEEDS_NO_VALUES:
-            return getattr(self.data.new_empty(()).expand(self.shape), name)
+            return getattr(self._operand()[1].new_empty(()).expand(self.shape), name)
         return getattr(self._values(), name)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """A `Quantized` on another device or, given a dtype, a tensor of the values."""
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
         return super().to(device) if dtype is None else self._values().to(*args, **kwargs)
+
+
+class PackedLayerWeight(LayerWeight):
+    """It unpacks only for whoever asks for elements or scales. Products take the packed bytes."""
+
+    _packed: Prepacked
+
+    def __init__(self, packed: Prepacked, dtype: torch.dtype) -> None:
+        for name in ("format", "global_scale", "k_order"):
+            object.__setattr__(self, name, getattr(packed, name))
+        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "_packed", packed)
+
+    @cached_property
+    def _unpacked(self) -> Quantized:
+        return self._packed._plain()
+
+    data = property(lambda self: self._unpacked.data)
+    stored_scales = property(lambda self: self._unpacked.stored_scales)
+    zero_points = property(lambda self: self._unpacked.zero_points)
+    shape = property(lambda self: self._packed.shape)
+    device = property(lambda self: self._packed.device)
+    nbytes = property(lambda self: self._packed.nbytes)
+
+    def _operand(self) -> tuple[Any, ...]:
+        return self._packed._operand()
+
+    def _flatten(self) -> tuple[Any, ...]:
+        return self._packed._flatten()
 
 
 for _name in ("getitem", "neg", *_OPERATORS, *(f"r{operator}" for operator in _OPERATORS)):

@@ -56,9 +56,11 @@ def fit_together(first: Sequence[int], down: Sequence[int]) -> bool:
     return first[-1] == down[-2] and first[-2] in (down[-1], 2 * down[-1])
 
 
-def assemble(projections: Sequence[Projection], arrangement: str | None, device: torch.device | str) -> Experts:
+def assemble(
+    projections: Sequence[Projection], arrangement: str | None, device: torch.device | str, prepack: bool = True
+) -> Experts:
     def pack(projection: Projection, activation: str | None = None) -> GroupedLinear:
-        return projection.plain.to(device).pack(GroupedLinear, projection.input_format, activation)
+        return projection.plain.to(device).pack(GroupedLinear, projection.input_format, activation, prepack)
 
     first, *others, down = projections
     if arrangement == "ungated":

@@ -22,6 +22,7 @@ from scalemm.nn._checkpoints.pretrained import hook_save_pretrained
 from scalemm.nn._checkpoints.reader import Reader
 from scalemm.nn._checkpoints.source import Source
 from scalemm.nn._experts import Experts
+from scalemm.nn._holder import outline_of_state
 from scalemm.nn._layers import Linear, QuantizedLayer
 from scalemm.nn._siblings import fused_sets
 from scalemm.nn._sites import Outline, Site, find_sites, replace
@@ -29,17 +30,19 @@ from scalemm.nn._sites import Outline, Site, find_sites, replace
 _Model = TypeVar("_Model", bound=Module)
 
 
-def _layer_of(name: str, projections: list[Projection], outline: Outline, device: Device) -> Module:
+def _layer_of(name: str, projections: list[Projection], outline: Outline, device: Device, prepack: bool) -> Module:
     plain, input_format = projections[-1]
     if plain.shape != tuple(outline.shape) or (plain.bias is not None) != outline.has_bias:
         found = Outline(plain.shape, plain.bias is not None, outline.activation)
         raise ValueError(f"{name} has {found} in the checkpoint, but {outline} in the model")
     if outline.is_experts:
-        return assemble(projections, outline.activation, device)
-    return plain.to(device).pack(Linear, input_format, outline.activation)
+        return assemble(projections, outline.activation, device, prepack)
+    return plain.to(device).pack(Linear, input_format, outline.activation, prepack)
 
 
-def _read_layers(reader: Reader, sites: list[Site], meta_device: Device, progress: bool) -> dict[str, Module]:
+def _read_layers(
+    reader: Reader, sites: list[Site], meta_device: Device, progress: bool, prepack: bool
+) -> dict[str, Module]:
     """By the first name of each site that is quantised in the checkpoint."""
     layers = {}
 
@@ -50,7 +53,7 @@ def _read_layers(reader: Reader, sites: list[Site], meta_device: Device, progres
         for name in map(uncompiled, site.names):
             if projections := read(name):
                 layers[site.names[0]] = _layer_of(
-                    name, projections, site.outline, meta_device if device.type == "meta" else device
+                    name, projections, site.outline, meta_device if device.type == "meta" else device, prepack
                 )
 
     for site in tqdm(sites, desc="Loading", unit="layer", disable=not progress):
@@ -77,7 +80,7 @@ def _fill_input_scales(checkpoint: Checkpoint, layers: dict[str, Linear]) -> Non
         known = {layers[name].format: scale for name in names if (scale := layers[name].input_scale) is not None}
         for layer in (layers[name] for name in names):
             if layer.input_scale is None and layer.format in known:
-                layer.input_scale = known[layer.format].to(layer.data.device, copy=True)
+                layer.input_scale = known[layer.format].to(layer.weight.device, copy=True)
 
 
 def _new_tensors(
@@ -97,7 +100,7 @@ def _new_tensors(
                 source.precise[name] = value.clone()
         if target.is_meta or dtype not in (None, target.dtype):
             fresh[target] = value.to(meta_device if target.is_meta else target.device, dtype or target.dtype, copy=True)
-    state = model.state_dict()
+    state = outline_of_state(model)
     others = {name: buffer for name, buffer in model.named_buffers() if name not in state}
     computed = dict(computed_buffers(model)) if any(buffer.is_meta for buffer in others.values()) else {}
     for name, buffer in others.items():
@@ -129,6 +132,7 @@ def load_checkpoint(
     rename: Callable[[str], str | None] | None = None,
     device: Device = "cpu",
     progress: bool = True,
+    prepack: bool = True,
 ) -> _Model:
     """Loads every tensor of a checkpoint, replacing the layers that are quantised in it, and returns the model.
 
@@ -139,11 +143,12 @@ def load_checkpoint(
         rename: Given a tensor's stored name, returns its name in the model, or None to leave it out.
         device: Where tensors go that the model has on the meta device. All others stay where the model has them.
         progress: Whether to show a progress bar.
+        prepack: Whether the layers pack their weights on a GPU.
     """
     inner = unwrapped(model)
     sites, checkpoint = find_sites(inner), Checkpoint(path, rename)
     reader = Reader(inner, checkpoint, sites, rename is not None)
-    layers = _read_layers(reader, sites, device, progress)
+    layers = _read_layers(reader, sites, device, progress, prepack)
     sites = [site for site in sites if site.names[0] in layers]
     values = reader.state([name for site in sites for name in site.names])
     source = Source(checkpoint.family.settings, checkpoint.config, read_json(checkpoint.folder / GENERATION_CONFIG))

@@ -16,6 +16,7 @@ from scalemm.nn._checkpoints.expanded import values_of
 from scalemm.nn._checkpoints.experts import JOINED, Projection, naming_of
 from scalemm.nn._checkpoints.families.family import Shape, checked
 from scalemm.nn._checkpoints.source import Source
+from scalemm.nn._holder import outline_of_state
 from scalemm.nn._layers import Linear
 from scalemm.nn._sites import Site, state_outside
 
@@ -26,7 +27,7 @@ class Reader:
     def __init__(self, model: Any, checkpoint: Checkpoint, sites: list[Site], is_renamed: bool) -> None:
         self.model, self.checkpoint, self.architecture = model, checkpoint, Architecture(model, saving=False)
         self.outlines = {uncompiled(name): site.outline for site in sites for name in site.names}
-        self.own = {*map(uncompiled, model.state_dict()), *(f"{name}.weight" for name in self.outlines)}
+        self.own = {*map(uncompiled, outline_of_state(model)), *(f"{name}.weight" for name in self.outlines)}
         layers = {}
         for layer in checkpoint.layers.values():
             name = self._name(layer.weight).removesuffix(".weight")
@@ -87,7 +88,7 @@ class Reader:
     def convert_the_rest(self) -> None:
         """Makes `tensors`. A quantised weight that no layer of ours can hold gives the model its values."""
         checkpoint = self.checkpoint
-        wanted = {uncompiled(name): tensor for name, tensor in self.model.state_dict().items()}
+        wanted = {uncompiled(name): tensor for name, tensor in outline_of_state(self.model).items()}
         weights = self._by_weight(checkpoint.unread_layers())
         floats: dict[str, tuple[Tensor, str]] = {}
         for conversion in self.architecture.conversions(weights, self.own):
