@@ -90,6 +90,16 @@ static int read_experts(const moe_form *form, ffi_args args, int32_t first, moe_
     return 0;
 }
 
+/// An expert's tiles have no gaps, but may lie apart from the next one's, as when gate and up are views of one stack.
+static int describe_tiles(ffi_operand experts, ffi_matrix b, smm_operand *desc) {
+    ffi_tensor *scales = &experts.scales;
+    if (scales->rank == 3 && scales->shape[0] == b.groups.size && b.groups.size > 1 && scales->strides[0] > 0) {
+        desc->scales.group_stride = scales->strides[0];
+        scales->shape[0] = b.groups.size = 1;
+    }
+    return ffi_check_tiled_scales(&experts, desc, ffi_tiled_bytes(&desc->scales, &b));
+}
+
 static int describe_product(const moe_form *form, const moe_tensors *t, int product, int64_t tokens,
                             smm_gemm_desc *desc) {
     const ffi_operand *experts = &t->experts[product];
@@ -108,7 +118,7 @@ static int describe_product(const moe_form *form, const moe_tensors *t, int prod
     desc->groups = b.groups.size;
     FFI_TRY(ffi_describe_weight(form_of(form, product), experts, &t->zero_points[product], &b, true, desc));
     if (desc->b.scales.layout != SMM_SCALES_STRIDED) {
-        FFI_TRY(ffi_check_tiled_scales(experts, &desc->b, ffi_tiled_bytes(&desc->b.scales, &b)));
+        FFI_TRY(describe_tiles(*experts, b, &desc->b));
     }
     return t->biases[product].present ? ffi_describe_bias(&t->biases[product], desc) : 0;
 }
