@@ -150,11 +150,12 @@ smm_status smm_pack_query(const smm_gemm_desc *desc, const smm_device *device, s
     SMM_TRY(smm_check_struct("info", info, SMM_FIRST_SIZE(smm_pack_info, packed_bytes)));
     smm_gemm_desc plain;
     smm_operand_footprints footprints;
-    smm_device target;
-    const smm_backend *backend = NULL;
+    smm_device target = {.kind = SMM_DEVICE_CPU};
     SMM_TRY(smm_gemm_resolve_plain_b(desc, &plain, &footprints));
     SMM_TRY(smm_check_range("", "activation", plain.activation, 0, SMM_LAST_ACTIVATION));
-    SMM_TRY(smm_device_resolve(device, &target, &backend));
+    if (device) {  // It needs no back end, so a build without CUDA answers too.
+        SMM_TRY(smm_read_struct("device", device, SMM_FIRST_SIZE(smm_device, name), &target, sizeof target));
+    }
     smm_pack_info result = {.size = sizeof result};
     const bool pairs_halves = smm_gating_of(plain.activation) == SMM_GATING_HALVES && plain.n % 2 == 0;
     const bool can_pack = target.kind == SMM_DEVICE_CUDA && target.capability == PACKING_CAPABILITY &&
