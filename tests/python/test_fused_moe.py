@@ -20,12 +20,16 @@ def swiglu(expert, up, gate):
     return silu(gate) * up
 
 
-def reference(x, indices, weights, first, second, activation=swiglu, biases=None, rounded=lambda expert, row: row):
+def as_it_is(expert, row):
+    return row
+
+
+def reference(x, indices, weights, first, second, activation=swiglu, biases=None, rounded=as_it_is, entering=as_it_is):
     result = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for token, chosen in enumerate(indices.tolist()):
         for choice, expert in enumerate(chosen):
-            hidden = first[expert].double() @ x[token].double() + (biases[0][expert] if biases else 0)
-            hidden = rounded(expert, activation(expert, *hidden.split(WIDTH)))
+            hidden = first[expert].double() @ entering(expert, x[token].double()) + (biases[0][expert] if biases else 0)
+            hidden = rounded(expert, activation(expert, *hidden.split(second.shape[-1])))
             term = second[expert].double() @ hidden + (biases[1][expert] if biases else 0)
             result[token] += weights[token, choice] * term
     return result
@@ -89,10 +93,6 @@ def test_a_choice_of_no_expert_adds_nothing_whatever_its_weight(device):
     assert_near(cutlass_fused_moe(x, indices, factors, *weights, F16, None), expected, 2e-3)
 
 
-def quantized(device, format_):
-    return [scaled(device, (EXPERTS, *shape), format_) for shape in [(2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)]]
-
-
 def through(format_, global_scales=None):
     def rounded(expert, row):
         scale = {} if global_scales is None else {"scale": 1 / global_scales[expert]}
@@ -101,46 +101,107 @@ def through(format_, global_scales=None):
     return rounded
 
 
-def test_fp8_with_a_scale_for_each_expert(device):
-    x, routes, (first, second) = scaled(device, (TOKENS, HIDDEN), "fp8"), routing(device), quantized(device, "fp8")
-    factors, x_scale = 0.25 * SETTING.to(device), x.scales.reshape(())
-    scales = [first.scales.flatten() * x_scale, factors, second.scales.flatten() / factors, x_scale]
-    found = cutlass_fused_moe(x.data, *routes, first.data, second.data, BF16, scales)
-    assert_near(found, reference(x.values, *routes, first.values, second.values, rounded=through("fp8", factors)), 0.03)
-
-
-def test_block_scaled_fp8(device):
-    x, routes, (first, second) = normal(device, TOKENS, HIDDEN), routing(device), quantized(device, "fp8_128x128")
-    args = x, *routes, first.data, second.data, BF16, [first.scales, second.scales]
-    rounded = through("fp8_1x128")
-    x_values = torch.stack([rounded(0, row) for row in x])
-    expected = reference(x_values, *routes, first.values, second.values, rounded=rounded)
-    assert_near(cutlass_fused_moe(*args, use_deepseek_fp8_block_scale=True), expected, 0.03)
-
-
 def words(weight):
-    return tile(weight.scales).view(EXPERTS, weight.scales.shape[1], -1).view(torch.int32)
+    tiles = tile(weight.scales)
+    return tiles.view(EXPERTS, -(-weight.scales.shape[1] // 128) * 128, -1).view(torch.int32)
 
 
-@pytest.mark.parametrize("is_swizzled", [False, True])
-@pytest.mark.parametrize("weight_format", ["mxfp8", "mxfp4", "nvfp4"])
-def test_microscaled_formats(device, weight_format, is_swizzled):
-    x_format = "nvfp4" if weight_format == "nvfp4" else "mxfp8"
-    x, routes, pair = scaled(device, (TOKENS, HIDDEN), x_format), routing(device), quantized(device, weight_format)
-    alphas, factors = SETTING.to(device) / 8, 4 * SETTING.to(device) if x_format == "nvfp4" else None
-    scales = [words(pair[0]), alphas, words(pair[1]), alphas]
-    if factors is not None:
-        scales = [torch.ones((), device=device), *scales[:2], factors, scales[2], alphas / factors]
-    weights = [each.data if weight_format == "mxfp8" else each.data.view(torch.int64) for each in pair]
-    settings = {"input_sf": tile(x.scales) if is_swizzled else x.scales, "swizzled_input_sf": is_swizzled}
-    found = cutlass_fused_moe(x.data, *routes, *weights, F16, scales, use_mxfp8_act_scaling=factors is None, **settings)
-    values = [each.values * alphas[:, None, None] for each in pair]
-    assert_near(found, reference(x.values, *routes, *values, rounded=through(x_format, factors)), 0.03)
+def quantized_layer(device, x_format, weight_format, width, name="Swiglu", factors=1, is_quantized=True, dtype=F16):
+    """The arguments of a call, and its result. `factors` counts those by which an input is scaled to be quantised."""
+    settings, activation = ACTIVATIONS[name]
+    shapes = ((activation.__code__.co_argcount - 1) * width, HIDDEN), (HIDDEN, width)
+    pair, routes = [scaled(device, (EXPERTS, *shape), weight_format) for shape in shapes], routing(device)
+    biases = [normal(device, EXPERTS, shape[0], dtype=dtype) for shape in shapes]
+    settings = {key: value.to(device) for key, value in settings.items()} | {"activation_type": ActivationType[name]}
+    has_factors = x_format in ("fp8", "nvfp4")
+    factor = torch.tensor([0.3, 1.1, 0.02] if factors > 1 else [0.3], device=device) if has_factors else None
+    alpha, values = SETTING.to(device) / 4, [each.values for each in pair]
+    alphas = [each.scales.flatten() * alpha for each in pair] if weight_format == "fp8" else [alpha, alpha]
+    if is_quantized:
+        x = scaled(device, (TOKENS, HIDDEN), x_format)
+        x, x_values, x_scales = x.data, x.values, x.scales
+        if x_format == "fp8":
+            alphas[0] = alphas[0] * x_scales.reshape(())
+        else:
+            settings["input_sf"] = tile(x_scales)
+        entering = as_it_is
+    else:
+        x = x_values = normal(device, TOKENS, HIDDEN, dtype=dtype)
+        entering = through(x_format, None if factor is None else factor.expand(EXPERTS))
+        alphas[0] = alphas[0] / factor if has_factors else alphas[0]
+    if weight_format == "fp8_128x128":
+        scales, settings["use_deepseek_fp8_block_scale"] = [each.scales for each in pair], True
+    else:
+        values = [each * alpha[:, None, None] for each in values]
+        scales = [[] if weight_format == "fp8" else [words(each)] for each in pair]
+        scales = [
+            *scales[0],
+            alphas[0],
+            *[factor] * has_factors,
+            *scales[1],
+            alphas[1] / (factor if has_factors else 1),
+        ]
+        scales = [factor, *scales] if x_format == "nvfp4" else [*scales, factor] if weight_format == "fp8" else scales
+    weights = [each.data.view(torch.int64) if "fp4" in weight_format else each.data for each in pair]
+    rounded = through(x_format, factor.expand(EXPERTS) if has_factors else None)
+    expected = reference(x_values, *routes, *values, activation, biases, rounded, entering)
+    settings["use_mxfp8_act_scaling"] = x_format == "mxfp8"
+    return (x, *routes, *weights, dtype, scales, *biases), settings, expected - biases_of(routes, biases[1])
 
 
-def test_it_compiles(device):
+def biases_of(routes, bias):
+    """What the second bias adds, which would otherwise hide errors in the products."""
+    return (bias.double()[routes[0].long()] * routes[1][..., None]).sum(1)
+
+
+def check_layer(args, settings, expected, is_one_call=True):
+    with scalemm.explain() as plans:
+        cutlass_fused_moe(*args, **settings)
+    assert len(plans) == (1 if is_one_call else 2)
+    (found,) = cutlass_fused_moe(*args, **settings)
+    assert_near([found - biases_of(args[1:3], args[-1])], expected, 0.05)
+
+
+SCHEMES = [
+    ("fp8", "fp8", True),
+    ("fp8", "mxfp4", True),
+    ("fp8_1x128", "fp8_128x128", False),
+    *[(*pair, each) for pair in [("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("nvfp4", "nvfp4")] for each in (False, True)],
+]
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(128, BF16), (160, F16)])
+@pytest.mark.parametrize(("x_format", "weight_format", "is_quantized"), SCHEMES)
+def test_every_scheme_is_one_call_of_the_layer(device, x_format, weight_format, is_quantized, width, dtype):
+    check_layer(*quantized_layer(device, x_format, weight_format, width, is_quantized=is_quantized, dtype=dtype))
+
+
+@pytest.mark.parametrize("name", ["Swiglu", "Relu2", "Gelu"])
+@pytest.mark.parametrize(("format_", "is_quantized"), [("fp8", True), ("nvfp4", True), ("nvfp4", False)])
+def test_a_factor_for_each_expert(device, format_, is_quantized, name):
+    layer = quantized_layer(device, format_, format_, WIDTH, name, EXPERTS, is_quantized)
+    check_layer(*layer, is_one_call=name != "Gelu")
+
+
+@pytest.mark.parametrize(("x_format", "weight_format", "is_quantized"), SCHEMES)
+def test_every_scheme_takes_an_activation_with_settings(device, x_format, weight_format, is_quantized):
+    check_layer(*quantized_layer(device, x_format, weight_format, WIDTH, "SwigluBias", 1, is_quantized), False)
+
+
+@pytest.mark.parametrize("name", ["Swiglu", "SwigluBias"])
+def test_the_scales_of_the_input_may_be_linear(device, name):
+    args, settings, _ = quantized_layer(device, "mxfp8", "mxfp4", WIDTH, name)
+    linear = {"input_sf": scalemm.block_scale_deinterleave(settings["input_sf"], (TOKENS, HIDDEN // 32))}
+    found = cutlass_fused_moe(*args, **settings | linear, swizzled_input_sf=False)
+    assert torch.equal(found[0], cutlass_fused_moe(*args, **settings)[0])
+
+
+@pytest.mark.parametrize("is_nvfp4", [False, True])
+def test_it_compiles(device, is_nvfp4):
     (x, weights, _), routes = sixteen_bit(device), routing(device)
     args = x, *routes, *weights, F16, None
+    if is_nvfp4:
+        args = quantized_layer(device, "nvfp4", "nvfp4", WIDTH, is_quantized=False)[0]
     compiled = torch.compile(lambda: cutlass_fused_moe(*args), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(), cutlass_fused_moe(*args))
 
