@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from .command import SAMPLE_LIST, SMALL, bench, read_rows, run_list
 
@@ -26,6 +27,7 @@ VARIANTS = [
     "matmul_fp8",
     "weight_only",
     "weight_only --input_dtype float16",
+    "weight_only --plain_weights",
     *(f"weight_only --weight_format {name}" for name in ("mxfp4", "mxfp8", "fp8_row", "fp8_128x128")),
 ]
 
@@ -72,6 +74,17 @@ def test_a_layer_of_experts_runs_beside_its_baseline(tmp_path, device):
     busiest = [int(count) for count in re.findall(r"and at most (\d+)", run.text)]
     assert busiest[0] < busiest[-1]
     assert "--top_k is 2 but must be at most --group_size (1)" in bench("-R moe --m 1 --n 8 --k 32 --top_k 2").text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("routine", ["weight_only", "moe --group_size 4 --top_k 2"])
+def test_weights_are_packed_as_a_layer_packs_them(routine):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper has packed layouts")
+    flags = f"-R {routine} --m 200 --n 256 --k 512 --refcheck -vv"
+    runs = [bench(f"{flags} {more}", device="cuda") for more in ("", "--plain_weights")]
+    assert [run.status for run in runs] == [0, 0], runs[0].text + runs[1].text
+    assert ["Packed B into" in run.text for run in runs] == [True, False]
 
 
 def faulty(flags, index, bits):

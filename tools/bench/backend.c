@@ -38,7 +38,34 @@ bool adopt_plan(contestant *self, smm_plan *plan, const options *given) {
     return good && (!given->explain || explain(self));
 }
 
+bool hold_as_a_layer(const place *where, const options *given, smm_activation activation, problem *task) {
+    smm_gemm_desc desc = gemm_desc(task);
+    desc.activation = activation;
+    desc.kernel = given->kernel;
+    // A forced kernel that takes plain weights would have packed ones unpacked for it on every call.
+    smm_plan *forced = NULL;
+    bool stays_plain =
+        given->plain_weights || (given->kernel && smm_plan_create(&desc, &where->device, &forced) == SMM_OK);
+    smm_plan_destroy(forced);
+    if (stays_plain) {
+        return true;
+    }
+    smm_pack_info info = {.size = sizeof info};
+    bool good = library_ok(smm_pack_query(&desc, &where->device, &info));
+    task->b.is_constant = true;
+    task->b.packing = info.packing;
+    task->b.packed_bytes = info.packed_bytes;
+    if (info.packing && given->verbose) {
+        say("INFO", "Packed B into %zu bytes", info.packed_bytes);
+    }
+    return good;
+}
+
 static bool library_plan(contestant *self, const options *given) {
+    if (self->id == BACKEND_SCALEMM && given->routine == ROUTINE_WEIGHT_ONLY &&
+        !hold_as_a_layer(self->where, given, self->task.activation, &self->task)) {
+        return false;
+    }
     smm_gemm_desc desc = gemm_desc(&self->task);
     if (self->id == BACKEND_SCALEMM) {
         desc.kernel = given->kernel;
@@ -55,7 +82,7 @@ static bool library_plan(contestant *self, const options *given) {
 }
 
 static smm_operand_args operand_args(const operand *which, const operand_layout *layout, const char *inputs) {
-    return (smm_operand_args){.data = inputs + layout->data,
+    return (smm_operand_args){.data = inputs + layout->multiplied,
                               .scales = which->scale_count ? inputs + layout->scales : NULL};
 }
 

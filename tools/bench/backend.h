@@ -42,6 +42,9 @@ extern const backend library_backend;
 extern const backend cublas_backend;
 extern const backend cudnn_backend;
 
+/// Holds B as a layer of scalemm.nn would for this activation: constant, and packed where the device has a layout.
+bool hold_as_a_layer(const place *where, const options *given, smm_activation activation, problem *task);
+
 /// Makes a plan of the library's the contestant's `state`, and says as much of it as was asked.
 bool adopt_plan(contestant *self, smm_plan *plan, const options *given);
 

@@ -73,7 +73,7 @@ static bool enter(contest *all, const place *where, const problem *task) {
             .id = id, .backend = find_backend(id), .label = backend_names[id], .where = where, .task = *task};
         if (entry.backend && entry.backend->plan(&entry, all->given)) {
             entry.layout = lay_out_inputs(&entry.task);
-            entry.copies = copies_for_timing(entry.where, entry.layout.bytes);
+            entry.copies = copies_for_timing(entry.where, entry.layout.bytes - entry.layout.unread_bytes);
             all->entries[all->count++] = entry;
             continue;
         }

@@ -63,6 +63,8 @@ static operand_layout lay_out_operand(const problem *task, const operand *which,
                                                 : type_bytes(which->format.type, which->format.group_stride)};
     layout.data = reserve_bytes(&all->bytes, (size_t)task->groups * layout.group_bytes);
     layout.scales = reserve_bytes(&all->bytes, type_bytes(which->format.scales.type, which->scale_count));
+    all->unread_bytes += which->packing ? all->bytes - layout.data : 0;
+    layout.multiplied = which->packing ? reserve_bytes(&all->bytes, which->packed_bytes) : layout.data;
     layout.global_scale = reserve_bytes(&all->bytes, sizeof(float));
     size_t scratch = lay_out_scratch(task, which).bytes;
     all->scratch_bytes = scratch > all->scratch_bytes ? scratch : all->scratch_bytes;
@@ -164,6 +166,22 @@ static bool make_operand(const place *where, const problem *task, const operand 
     return good;
 }
 
+static bool pack_weights(const place *where, const problem *task, const operand_layout *layout, char *inputs) {
+    smm_gemm_desc desc = gemm_desc(task);
+    char *flag = NULL;
+    int32_t changed = 0;
+    bool good = where->allocate(sizeof changed, &flag) && where->fill(flag, 0, sizeof changed);
+    smm_pack_args args = {.size = sizeof args,
+                          .data = inputs + layout->data,
+                          .scales = inputs + layout->scales,
+                          .packed = inputs + layout->multiplied,
+                          .changed = (int32_t *)flag};
+    good = good && library_ok(smm_pack(&desc, &where->device, &args, where->stream)) &&
+           where->transfer(&changed, flag, sizeof changed);
+    where->release(flag);
+    return good && (!changed || FAIL("packing would change a value of B; --plain_weights leaves it as it is"));
+}
+
 static bool write_counts(const place *where, const problem *task, char *to) {
     size_t count = (size_t)task->groups + 1;
     int32_t *counts = calloc(count, sizeof *counts);
@@ -183,6 +201,7 @@ bool make_inputs(const place *where, const problem *task, const sources *values,
     // Zeros first: a peer may multiply the padding at the end of each row.
     return where->fill(inputs, 0, layout.bytes) && make_operand(where, task, &task->a, &layout.a, &values->a, inputs) &&
            make_operand(where, task, &task->b, &layout.b, &values->b, inputs) &&
+           (!task->b.packing || pack_weights(where, task, &layout.b, inputs)) &&
            write_counts(where, task, inputs + layout.counts) &&
            where->transfer(inputs + layout.alpha, &values->alpha, sizeof values->alpha) &&
            (!task->has_bias ||

@@ -30,12 +30,14 @@ int64_t cycle_position(const operand *which, int64_t group, int64_t row);
 typedef struct operand_layout {
     size_t data, scales, global_scale;
     size_t group_bytes;  ///< From one group's data to the next.
+    size_t multiplied;   ///< The data, or its packed copy.
 } operand_layout;
 
 typedef struct input_layout {
     operand_layout a, b;
     size_t counts, alpha, bias;
     size_t bytes;
+    size_t unread_bytes;   ///< Of `bytes`, those that no product reads: the plain form of a packed operand.
     size_t scratch_bytes;  ///< What make_inputs() needs besides, while it runs.
 } input_layout;
 

@@ -74,6 +74,10 @@ static void route(const options *given, problem *task, workload *work) {
 
 // ---- One layer ----
 
+static smm_activation activation_of(int part) {
+    return part == GATE_UP ? SMM_ACTIVATION_SWIGLU : SMM_ACTIVATION_NONE;
+}
+
 static bool describe_parts(const options *given, bool is_baseline, layer *out) {
     const int64_t shapes[PARTS][4] = {[TOKENS] = {given->m, 1, given->k, 1},
                                       [GATE_UP] = {1, 2 * given->n, given->k, given->group_size},
@@ -89,7 +93,11 @@ static bool describe_parts(const options *given, bool is_baseline, layer *out) {
             return false;
         }
         out->parts[i].b.expanded = is_baseline;
+        if (!is_baseline && i != TOKENS && !hold_as_a_layer(out->self.where, given, activation_of(i), &out->parts[i])) {
+            return false;
+        }
         out->layouts[i] = lay_out_inputs(&out->parts[i]);
+        out->self.layout.unread_bytes += out->layouts[i].unread_bytes;
         out->starts[i] = reserve_bytes(end, out->layouts[i].bytes);
     }
     out->ids = reserve_bytes(end, (size_t)(given->m * given->top_k) * sizeof(int32_t));
@@ -108,7 +116,9 @@ static smm_gemm_desc product_of(const layer *self, int part) {
                           .a = {a->type, .scales = a->scales, .cast_type = a->cast_type, .cast_rule = a->cast_rule},
                           .b = task->b.expanded ? (smm_operand){.type = SMM_TYPE_BF16} : task->b.format,
                           .d.type = part == DOWN ? task->out_type : SMM_TYPE_NONE,
-                          .activation = part == DOWN ? SMM_ACTIVATION_NONE : SMM_ACTIVATION_SWIGLU};
+                          .activation = activation_of(part),
+                          .b_is_constant = task->b.is_constant,
+                          .b_packing = task->b.packing};
     desc.b.global_scale = task->b.has_global_scale ? SMM_GLOBAL_SCALE_DIVIDES : SMM_GLOBAL_SCALE_NONE;
     return desc;
 }
@@ -128,7 +138,7 @@ static smm_gemm_args buffers_of(const layer *self, int part, const char *inputs)
     const operand_layout *b = &self->layouts[part].b;
     return (smm_gemm_args){.size = sizeof(smm_gemm_args),
                            .a.data = inputs + self->starts[TOKENS] + self->layouts[TOKENS].a.data,
-                           .b = {start + b->data, start + b->scales, (const float *)(start + b->global_scale)},
+                           .b = {start + b->multiplied, start + b->scales, (const float *)(start + b->global_scale)},
                            .d = self->self.output};
 }
 
@@ -293,7 +303,8 @@ static bool count_copies(const outcome *out, layer layers[LAYERS]) {
     double needed = 0;
     for (int i = 0; i < LAYERS; i++) {
         contestant *entry = &layers[i].self;
-        size_t read_bytes = entry->layout.bytes / (size_t)out->task.groups * (size_t)out->task.used_experts;
+        size_t read_bytes = (entry->layout.bytes - entry->layout.unread_bytes) / (size_t)out->task.groups *
+                            (size_t)out->task.used_experts;
         entry->copies = copies_for_timing(out->where, read_bytes);
         needed +=
             (double)layer_bytes(entry) + (double)timing_bytes(entry) + (double)layers[i].layouts[GATE_UP].scratch_bytes;

@@ -71,6 +71,7 @@ static const flag flags[] = {
     FLAG(out_dtype, CHOICE, ANY_ROUTINE, "type of the result (bfloat16, or a 16-bit A's)", .choices = dtype_names),
     FLAG(weight_format, CHOICE, QUANTIZED_B, "format of B in weight_only and moe (nvfp4)", .choices = weight_names,
          VARIANT),
+    FLAG(plain_weights, SWITCH, QUANTIZED_B, "do not pack B in weight_only and moe, as a layer would", VARIANT),
     FLAG(scale_major_mode, CHOICE, GROUPWISE, "the scales' contiguous axis (MN)", .choices = scale_major_names),
     FLAG(use_128x4_sf_layout, SWITCH, FOUR_BIT | BIT(ROUTINE_MM_MXFP8), "tile A's scales 128x4 in mm_fp4, not 8x4"),
     FLAG(use_nvfp4, SWITCH, FOUR_BIT, "NVFP4 operands (the default)"),

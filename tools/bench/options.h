@@ -36,7 +36,7 @@ extern const char *const routine_names[], *const backend_names[], *const dtype_n
 typedef struct options {
     int64_t routine, m, n, k, batch_size, group_size, masked_m, tile_size, top_k, skew;
     int64_t input_dtype, mat2_dtype, out_dtype, weight_format, scale_major_mode;
-    int64_t use_128x4_sf_layout, use_nvfp4, use_mxfp4, bias, row_major_b, uniform;
+    int64_t use_128x4_sf_layout, use_nvfp4, use_mxfp4, bias, row_major_b, uniform, plain_weights;
     int64_t backends;  ///< BIT(backend_id) for each.
     int64_t device, num_iters, dry_run_iters, no_cuda_graph, random_seed;
     int64_t refcheck, allow_output_mismatch, generate_repro_command, explain, verbose;

@@ -257,7 +257,9 @@ smm_gemm_desc gemm_desc(const problem *task) {
         .alpha = {.type = task->b.has_global_scale ? SMM_TYPE_F32 : SMM_TYPE_NONE},
         .bias = {.type = task->has_bias ? SMM_TYPE_BF16 : SMM_TYPE_NONE, .column_stride = task->has_bias},
         .d = {.type = task->out_type},
-        .activation = task->activation};
+        .activation = task->activation,
+        .b_is_constant = task->b.is_constant,
+        .b_packing = task->b.packing};
 }
 
 smm_type multiplied_type(const operand *which) {

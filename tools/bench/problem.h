@@ -17,6 +17,9 @@ typedef struct operand {
     bool unit_scale;
     bool has_global_scale;  ///< NVFP4. The product's alpha undoes it.
     bool expanded;          ///< Quantised to `format`, but handed over as packed bf16.
+    bool is_constant;       ///< A layer's weight. It is also packed, unless `packing` is 0.
+    uint32_t packing;
+    size_t packed_bytes;
 } operand;
 
 typedef struct problem {

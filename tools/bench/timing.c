@@ -35,7 +35,8 @@ int64_t copies_for_timing(const place *where, size_t input_bytes) {
 
 size_t timing_bytes(const contestant *self) {
     // Tiny inputs would need too many copies. Another buffer is written before each pass instead.
-    bool too_few = is_gpu(self->where) && (size_t)self->copies * self->layout.bytes < cold_bytes(self->where);
+    size_t read_bytes = self->layout.bytes - self->layout.unread_bytes;
+    bool too_few = is_gpu(self->where) && (size_t)self->copies * read_bytes < cold_bytes(self->where);
     return too_few ? cold_bytes(self->where) : 0;
 }
 
