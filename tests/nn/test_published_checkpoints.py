@@ -146,6 +146,7 @@ FORMS = {
         "deepseek_v3", deepseek_v4, UE8M0 | {"expert_dtype": "fp4"}, {*IN_POWERS, ("mxfp4", "fp8_1x128_pow2")}
     ),
     "Qwen3 FP8": Form("qwen3_moe", partial(block_fp8, dtype=BF16), BLOCKS, IN_BLOCKS),
+    "MiniMax-M2's settings": Form("mixtral", block_fp8, BLOCKS | {"fmt": "float8_e4m3fn"}, IN_BLOCKS),
     "AutoFP8's Mixtral": Form("mixtral", tensor_fp8, STATIC | {"ignored_layers": ["lm_head"]}, {("fp8", "fp8")}),
     "Ministral-3": Form(
         "mistral",

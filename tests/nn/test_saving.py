@@ -62,6 +62,16 @@ def test_transformers_opens_what_it_cannot_keep_packed(format, inner, dtype, tmp
     assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model), 0.03)
 
 
+def test_a_model_that_was_opened_through_the_class_of_another_keeps_its_type(tmp_path):
+    model = tiny("exaone", num_layers=1)
+    model.save_pretrained(tmp_path / "float")
+    model = quantized(type(model).from_pretrained(tmp_path / "float"))
+    assert type(model.config).model_type != "exaone"
+    nn.save_checkpoint(model, tmp_path / "ours")
+    assert config_in(tmp_path / "ours")["model_type"] == "exaone"
+    assert_same(loaded(tmp_path / "ours"), model)
+
+
 def test_transformers_tells_experts_from_layers_of_another_format(tmp_path):
     pytest.importorskip("compressed_tensors")
     model = quantized(quantized(tiny("mixtral"), skip=["lm_head", "experts"]), "mxfp4")

@@ -49,6 +49,15 @@ def uncompiled(name: str) -> str:
     return _COMPILED.sub("", name)
 
 
+def names_its_tensors(config: Any) -> bool:
+    """Whether the config's `model_type` has names of its own for the tensors, which only that type's readers take.
+
+    A config that was opened through another model's class keeps its type, but writes that of the class.
+    """
+    mapping = import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping
+    return bool(getattr(config, "model_type", None) and mapping(config.model_type))
+
+
 def float_twin(model: Any) -> Any:
     """The model as transformers builds it from its config, on the meta device. None if it needs more than that."""
     try:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from scalemm._checks import choose
-from scalemm.nn._checkpoints.architecture import Conversion, uncompiled, unwrapped
+from scalemm.nn._checkpoints.architecture import Conversion, names_its_tensors, uncompiled, unwrapped
 from scalemm.nn._checkpoints.dtypes import dtypes_to_note, main_dtype, with_dtype
 from scalemm.nn._checkpoints.expanded import FloatForm
 from scalemm.nn._checkpoints.experts import JOINED, Projection, parts_of, projections_of
@@ -147,6 +147,8 @@ def _config_of(model: Any, folder: Path) -> Config:
     """That of a transformers model, or else the one that it came with and the one that is in the folder."""
     if hasattr(getattr(model, "config", None), "to_json_string"):
         config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__], "dtype": None}
+        if names_its_tensors(model.config):
+            config["model_type"] = model.config.model_type
     else:
         config = read_json(folder / CONFIG) | Source.of(model).config
     return with_dtype(config, main_dtype(model))

@@ -29,7 +29,7 @@ class Fp8(FloatFamily):
 
     def _scheme(self, names: Sequence[str]) -> Scheme:
         settings = self.settings
-        check_choice("fmt", settings.get("fmt", "e4m3"), ("e4m3",))
+        check_choice("fmt", settings.get("fmt") or "e4m3", ("e4m3", "e4m3fn", "float8_e4m3fn"))
         inputs = str(settings.get("activation_scheme", "dynamic")).lower()
         block_inputs = choose("scale_fmt", settings.get("scale_fmt"), _BLOCK_INPUTS)
         block = settings.get("weight_block_size", [1, 32] if settings["quant_method"] == "mxfp8" else None)
