@@ -6,6 +6,7 @@ from operands import BF16, F16, normal, scaled, tile
 from torch.nn.functional import gelu, silu
 
 import scalemm
+from scalemm import fused_moe
 from scalemm.fused_moe import ActivationType, cutlass_fused_moe
 
 TOKENS, EXPERTS, HIDDEN, WIDTH = 9, 3, 128, 128
@@ -196,6 +197,22 @@ def test_the_scales_of_the_input_may_be_linear(device, name):
     assert torch.equal(found[0], cutlass_fused_moe(*args, **settings)[0])
 
 
+@pytest.mark.parametrize("name", ["Swiglu", "SwigluBias"])
+def test_16_bit_tokens_by_mxfp4_experts(device, name):
+    (settings, activation), x, routes = ACTIVATIONS[name], normal(device, TOKENS, HIDDEN), routing(device)
+    pair = [scaled(device, (EXPERTS, *shape), "mxfp4") for shape in [(2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)]]
+    weights = [fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(each.data, "fp4") for each in pair]
+    linear = [each.scales.view(torch.uint8) for each in pair]
+    scales = [fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(each).view(torch.int32) for each in linear]
+    size = fused_moe.cutlass_fused_moe_workspace_size(TOKENS, HIDDEN, WIDTH, EXPERTS, 2, x_dtype=BF16)
+    settings = {key: value.to(device) for key, value in settings.items()} | {"use_w4_group_scaling": True}
+    settings["workspace_buffer"] = torch.empty(size, dtype=torch.uint8, device=device)
+    found = cutlass_fused_moe(x, *routes, *weights, BF16, scales, **settings)
+    assert_near(found, reference(x, *routes, *(each.values for each in pair), activation), 0.02)
+    with pytest.raises(ValueError, match="must come from scalemm's own interleave_moe_scales"):
+        cutlass_fused_moe(x, *routes, *weights, BF16, linear, **settings)
+
+
 @pytest.mark.parametrize("is_nvfp4", [False, True])
 def test_it_compiles(device, is_nvfp4):
     (x, weights, _), routes = sixteen_bit(device), routing(device)
@@ -210,7 +227,7 @@ def test_what_is_not_applied_is_refused_by_name(device):
     (x, weights, _), routes = sixteen_bit(device), routing(device)
     for change, error, message in [
         ({"min_latency_mode": True}, NotImplementedError, "min_latency_mode must be False"),
-        ({"use_w4_group_scaling": True}, NotImplementedError, "use_w4_group_scaling must be False"),
+        ({"use_packed_weights": True}, NotImplementedError, "use_packed_weights must be False"),
         ({"situ_beta": SETTING}, ValueError, "situ_beta is given but"),
         ({"activation_type": 13}, ValueError, "activation_type is 13"),
         ({"quant_scales": [SETTING]}, ValueError, "quant_scales holds 1 tensors but 16-bit experts need 0"),

@@ -1,5 +1,6 @@
 """FlashInfer's GEMMs on NVFP4, MXFP4 and MXFP8."""
 
+import io
 import itertools
 import sys
 import types
@@ -21,6 +22,7 @@ from operands import (
     store,
     tile,
 )
+from support.hopper_layouts import packs as packs
 
 import scalemm
 from scalemm.cute_dsl.blockscaled_gemm import Sm100BlockScaledPersistentDenseGemmKernel, create_scale_factor_tensor
@@ -83,6 +85,45 @@ def test_16_bit_rows_by_fp4_weights(device):
     x, b, alpha = normal(device, 5, 96), scaled(device, (136, 96), "nvfp4"), torch.tensor([0.3], device=device)
     prepared = scalemm.prepare_bf16_fp4_weights(b.data, tile(b.scales), alpha, backend="cute-dsl")
     check(scalemm.mm_bf16_fp4(x, *prepared, backend="cute-dsl"), x, b.values, alpha=alpha, narrow=False)
+
+
+def prepared_weight(device, backend="cute-dsl"):
+    b, alpha = scaled(device, (192, 256), "nvfp4"), torch.tensor([0.3], device=device)
+    return b, scalemm.prepare_bf16_fp4_weights(b.data, tile(b.scales), alpha, backend=backend)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_prepared_weights_are_packed_and_are_still_tensors(packs, rows, dtype):
+    x, (b, prepared) = normal(packs, rows, 256, dtype=dtype), prepared_weight(packs)
+    assert (prepared[0].ndim, prepared[1].numel()) == (1, 0)
+    layer = torch.nn.ParameterList(torch.nn.Parameter(part, requires_grad=False) for part in prepared)
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    stored = torch.load(io.BytesIO(file.getvalue())).values()
+    compiled = torch.compile(scalemm.mm_bf16_fp4, fullgraph=True, backend="aot_eager", dynamic=True)
+    for out in (scalemm.mm_bf16_fp4(x, *layer), scalemm.mm_bf16_fp4(x, *stored), compiled(x, *prepared)):
+        check(out, x, b.values, alpha=prepared[2], narrow=False)
+
+
+def test_the_back_end_that_needs_no_preparation_gets_none(packs):
+    b, prepared = prepared_weight(packs, "cute-dsl-native")
+    assert prepared[0] is b.data
+
+
+def test_a_prepared_weight_is_never_misread(packs):
+    x, (b, (data, label, _)) = normal(packs, 3, 256), prepared_weight(packs)
+    older = label.new_empty(label.shape[0], 0, label.shape[2] - 1, *label.shape[3:])
+    for args, message in [
+        ((x, data, older), "prepared by another version of scalemm"),
+        ((x, data, tile(b.scales)), "b is packed, so b_descale must be"),
+        ((x, b.data, label), "b has shape"),
+        ((x, data[: len(data) // 2], label), r"\bb "),
+        ((x[:, :128], data, label), "K must agree: 128 and 256"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            scalemm.mm_bf16_fp4(*args)
+    with pytest.raises(ValueError, match="already prepared"):
+        scalemm.prepare_bf16_fp4_weights(data, label)
 
 
 @pytest.mark.parametrize("format_", ["nvfp4", "mxfp4", "mxfp8"])

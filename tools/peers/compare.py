@@ -33,7 +33,7 @@ SURFACES = {
             "quantization": "*",
             "activation": "*_and_mul*",
             "autotuner": "autotune",
-            "fused_moe": "cutlass_fused_moe",
+            "fused_moe": "cutlass_fused_moe* interleave_moe_*_for_sm90_mixed_gemm",
             "cute_dsl.utils": "get_cutlass_dtype",
             "testing.utils": "*_fp8 bench_*",
             "utils": "get_compute_capability is_sm*_supported get_shuffle_matrix_*",

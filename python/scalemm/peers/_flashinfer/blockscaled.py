@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cache
 from math import prod
 
-from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of, half_dtype_of
-from scalemm._checks import check_choice, check_rank, choose
-from scalemm._forms import FP4, FP8, HALVES, Axes, Gemm, Grouping, Operand, RowOrder, ScaleLayout, Type, Types
+from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, half_dtype_of
+from scalemm._checks import check_choice, choose
+from scalemm._forms import FP4, FP8, Axes, Gemm, Grouping, Operand, RowOrder, ScaleLayout, Type, Types
 from scalemm.peers._flashinfer.bf16 import mm_bf16
 from scalemm.peers._flashinfer.calls import product, refuse
 from scalemm.peers._flashinfer.tiles import checked_group_tiles, checked_tiles
@@ -21,11 +21,9 @@ __all__ = [
     "group_gemm_nvfp4_nt_groupwise",
     "grouped_mm_fp4",
     "grouped_mm_mxfp8",
-    "mm_bf16_fp4",
     "mm_fp4",
     "mm_mxfp8",
     "mm_mxfp8_mxfp4",
-    "prepare_bf16_fp4_weights",
     "tgv_gemm_sm100",
 ]
 
@@ -176,41 +174,6 @@ def tgv_gemm_sm100(
     form = _dense("mxfp8" if a_is_fp8 else fp4, "mxfp8" if b_is_fp8 else fp4)
     out_dtype = half_dtype_of(bias) if out is None else None
     return run_tiled(form, out, out_dtype, a, b, a_descale, b_descale, None, None, bias)
-
-
-_BF16_FP4 = Gemm(Operand("a", HALVES), _operand("b", "descale", "nvfp4"))
-
-
-def prepare_bf16_fp4_weights(
-    b: Tensor, b_descale: Tensor, alpha: Tensor | None = None, *, backend: str = "auto", block_size: int = 16
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """What `mm_bf16_fp4` takes for the results of `nvfp4_quantize`. The kernels read those as they are."""
-    check_choice("block_size", block_size, (16,))
-    framework_of(b, "b")
-    check_rank("b", b, 2)
-    return with_k_fastest(b, -1), b_descale, alpha
-
-
-@product
-def mm_bf16_fp4(
-    a: Tensor,
-    b: Tensor,
-    b_descale: Tensor,
-    alpha: Tensor | float | None = None,
-    *,
-    backend: str = "auto",
-    out_dtype: DType | None = None,
-    out: Tensor | None = None,
-    block_size: int = 16,
-    enable_pdl: bool = True,
-    skip_check: bool = False,
-) -> Tensor:
-    """`alpha * a @ b.T` for 16-bit `a` (M, K) and NVFP4 `b` (N, K/2) with 128x4 scales, by default in `a`'s dtype."""
-    check_choice("block_size", block_size, (16,))
-    if out is None and out_dtype is None:
-        out_dtype = half_dtype_of(a)
-    scales = checked_tiles(_BF16_FP4.b, b, b_descale)
-    return _BF16_FP4.run(out, out_dtype, a, with_k_fastest(b, -1), None, scales, None, as_tensor(alpha, a))
 
 
 _BMM_MXFP8 = Gemm(

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from scalemm._arrays import DType, Tensor, dtype_name, framework_of
-from scalemm._checks import check_choice, check_rank, choose
+from scalemm._checks import ceil_div, check_choice, check_rank, choose
 from scalemm._formats import FORMATS
 from scalemm._forms import F32, FP4, FP8, HALVES, Gemm, Grouping, Operand, ScaleLayout, ScaleRule, Type
 from scalemm._scale_notes import check_layout
@@ -24,7 +24,13 @@ from scalemm.peers._flashinfer.quantizers import fp4_quantize, mxfp8_quantize
 from scalemm.peers._flashinfer.recipes import FROM_ENVIRONMENT, NVFP44Over6Config, Recipe, recipe_of
 from scalemm.peers._flashinfer.tiles import checked_tiles
 
-__all__ = ["ActivationType", "cutlass_fused_moe"]
+__all__ = [
+    "ActivationType",
+    "cutlass_fused_moe",
+    "cutlass_fused_moe_workspace_size",
+    "interleave_moe_scales_for_sm90_mixed_gemm",
+    "interleave_moe_weights_for_sm90_mixed_gemm",
+]
 
 
 _Encoder = Callable[..., tuple[Tensor, Tensor | None]]
@@ -52,6 +58,7 @@ class _Mode(NamedTuple):
 
 _MODES = {
     "16-bit": _Mode(None, None),
+    "16-bit by MXFP4": _Mode(None, "mxfp4", "scales1 scales2"),
     "FP8": _Mode("fp8", "fp8", "alpha1 factor2 alpha2 unused"),
     "block-scaled FP8": _Mode("fp8_1x128", "fp8_128x128", "scales1 scales2"),
     "MXFP8": _Mode("mxfp8", "mxfp8", "scales1 alpha1 scales2 alpha2"),
@@ -71,7 +78,9 @@ _OPERANDS = {
 }
 
 
-def _mode_of(input: Tensor, weights: Tensor, has_blocks: bool, has_mx_rows: bool) -> str:
+def _mode_of(input: Tensor, weights: Tensor, has_blocks: bool, has_mx_rows: bool, is_weight_only: bool) -> str:
+    if is_weight_only:
+        return "16-bit by MXFP4"
     if dtype_name(weights.dtype) in ("int64", "uint8", "float4_e2m1fn_x2"):
         if has_mx_rows:
             return "MXFP8 by MXFP4"
@@ -102,6 +111,11 @@ def _projection(
         framework_of(parts[role], f"the {role} among {name}")
         parts[role] = as_f32(name, parts[role], weights).reshape(-1)
         check_choice(f"the size of the {role} among {name}", len(parts[role]), (1, len(weights)))
+    if mode == "16-bit by MXFP4" and getattr(parts["scales"], "ndim", 0) != _INTERLEAVED_RANK:
+        raise ValueError(
+            f"with use_w4_group_scaling, {name} and {form.b.name} must come from scalemm's own "
+            "interleave_moe_scales_for_sm90_mixed_gemm and interleave_moe_weights_for_sm90_mixed_gemm"
+        )
     if form.b.types == FP4:
         weights = framework.view(weights, "uint8")
     if format is not None and (spec := FORMATS[format]).has_tiled_scales:
@@ -133,9 +147,35 @@ def _input_scales(rows: Operand, input: Tensor, input_sf: Tensor | None, is_tile
     return block_scale_interleave(scales.reshape(shape)) if wants_tiles else scales.reshape(shape)
 
 
-_LEFT_OUT = dict.fromkeys(
-    ("use_w4_group_scaling", "use_packed_weights", "use_wfp4afp8_humming", "min_latency_mode"), False
-)
+_LEFT_OUT = dict.fromkeys(("use_packed_weights", "use_wfp4afp8_humming", "min_latency_mode"), False)
+_INTERLEAVED_RANK = 6
+"""No scales of FlashInfer's have it, so weights in its layout, which the shape does not show, are never taken."""
+
+
+def interleave_moe_weights_for_sm90_mixed_gemm(weight: Tensor, quant_type: str = "fp4") -> Tensor:
+    """MXFP4 experts (E, N, K/2) for `use_w4_group_scaling`. The kernels read them as they are."""
+    framework_of(weight, "weight")
+    check_rank("weight", weight, 3)
+    if quant_type != "fp4":
+        raise NotImplementedError(f'quant_type is {quant_type!r} but must be "fp4": scalemm.moe takes other formats')
+    return weight
+
+
+def interleave_moe_scales_for_sm90_mixed_gemm(scales: Tensor, group_size: int = 32) -> Tensor:
+    """The e8m0 scales (E, N, K/32) of such experts, in 128x4 tiles."""
+    framework_of(scales, "scales")
+    check_rank("scales", scales, 3)
+    if group_size != 32 or scales.itemsize != 1:
+        raise NotImplementedError("group_size must be 32, and scales one byte each: scalemm.moe takes other formats")
+    experts, rows, blocks = scales.shape
+    return block_scale_interleave(scales).reshape(experts, ceil_div(rows, 128), ceil_div(blocks, 4), 32, 4, 4)
+
+
+def cutlass_fused_moe_workspace_size(
+    max_num_tokens: int, hidden_size: int, intermediate_size: int, num_experts_total: int, top_k: int, **hints: object
+) -> int:
+    """The least that FlashInfer aligns a buffer to. `workspace_buffer` is a hint: calls use PyTorch's allocator."""
+    return 128
 
 
 @traceable
@@ -207,7 +247,9 @@ def cutlass_fused_moe(
         if arguments[name] is not None and tuple(arguments[name].shape) != routing:
             raise ValueError(f"{name} has shape {tuple(arguments[name].shape)} but must have shape {routing}")
 
-    mode = _mode_of(input, fc1_expert_weights, use_deepseek_fp8_block_scale, use_mxfp8_act_scaling)
+    mode = _mode_of(
+        input, fc1_expert_weights, use_deepseek_fp8_block_scale, use_mxfp8_act_scaling, use_w4_group_scaling
+    )
     format, _, roles = _MODES[mode]
     if len(quant_scales := quant_scales or ()) != len(roles.split()):
         raise ValueError(f"quant_scales holds {len(quant_scales)} tensors but {mode} experts need {len(roles.split())}")

@@ -25,7 +25,7 @@ def _form(group_size: int, eps: float, is_power_of_two: bool) -> Quantize:
 
 
 def _in_torch(x: Tensor, group_size: int, eps: float, dtype: str, is_power_of_two: bool) -> tuple[Tensor, Tensor]:
-    """The kernels have no int8, and no groups that are not a multiple of 16."""
+    """The kernels round int8's ties to even, and have no groups that are not a multiple of 16."""
     largest, groups = _LARGEST[dtype], x.detach().float().unflatten(-1, (-1, group_size))
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=eps) / groups.new_full((), largest)
     scales = scales.log2().ceil().exp2() if is_power_of_two else scales
