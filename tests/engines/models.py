@@ -49,6 +49,8 @@ def plain_model(kind, **changes):
     for name, parameter in model.named_parameters():
         spread = 0.02 if "k_proj" in name else 0.3 if "embed" in name else 0.05
         parameter.data.normal_(float("norm" in name), spread, generator=generator)
+        if ".gate_proj." in name:
+            parameter.data *= 0.6
         if name.endswith("experts.gate_up_proj"):
             parameter.data[:, : parameter.shape[1] // 2] *= 0.6
     return model.eval()

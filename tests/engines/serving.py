@@ -61,13 +61,13 @@ def generate(folder, prompt, inspect=None, **changes):
     elif ON_A_CPU:
         torch.compiler.set_stance(force_backend="eager")  # Inductor's C++ takes minutes.
     llm = vllm.LLM(str(folder), **_SETTINGS | changes)
+    if inspect is not None:
+        inspect(llm)
     sampling = vllm.SamplingParams(
         max_tokens=2, temperature=0, ignore_eos=True, detokenize=False, logprobs=-1, prompt_logprobs=-1
     )
     with scalemm.explain() as plans:
         (result,) = llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
-    if inspect is not None:
-        inspect(llm)
     rows = [
         [row[token].logprob for token in sorted(row)]
         for row in (*result.prompt_logprobs[1:], *result.outputs[0].logprobs)

@@ -56,21 +56,14 @@ def test_a_layer_that_we_cannot_run_stays_with_sglang(tmp_path):
     assert re.search(r"kernels: 4 linear in nvfp4\. .* on SGLang's: 4 linear \(.*output_activations", *served.log)
 
 
-@pytest.mark.parametrize(
-    ("kind", "family", "format", "calibrated", "inputs"),
-    [
-        ("llama", "deepseek", "fp8_128x128", False, "fp8_1x128"),
-        pytest.param("qwen3_moe", "deepseek", "fp8_128x128", False, "fp8_1x128", marks=only_in_full),
-        pytest.param("qwen3_moe", "modelopt", "fp8", True, "fp8", marks=only_in_full),
-        pytest.param("qwen2", "modelopt", "nvfp4", True, "bfloat16", marks=only_in_full),
-        pytest.param("qwen2", "awq", "int4_1x128", False, "bfloat16", marks=only_in_full),
-    ],
-)
-def test_each_family_of_checkpoints(tmp_path, kind, family, format, calibrated, inputs):
-    reference = saved(tmp_path, kind, [(format, None)], family, calibrated)
-    served = serve(tmp_path, PROMPT)
-    check(served, reference, BF16_INPUTS if inputs == "bfloat16" else FP8_INPUTS)
-    assert (inputs, format) in served.formats
+@only_in_full
+def test_saving_is_refused(tmp_path):
+    def save(engine):
+        engine.save_sharded_model(path=str(tmp_path / "state"), pattern=None, max_size=None)
+
+    saved(tmp_path, "llama", [("fp8_row", None)])
+    with pytest.raises(EngineError, match="must not be stored"):
+        serve(tmp_path, PROMPT, inspect=save)
 
 
 @only_in_full

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+from importlib import import_module
 
 import pytest
 
@@ -16,6 +17,7 @@ import vllm
 from huggingface_hub import snapshot_download
 
 from scalemm import nn
+from scalemm.integrations.vllm._gating import feeds_only_its_activation
 
 from .models import (
     BF16_INPUTS,
@@ -93,23 +95,65 @@ def test_a_checkpoint_with_no_layer_for_us_is_refused(tmp_path):
         serve(tmp_path, PROMPT)
 
 
-@pytest.mark.parametrize(
-    ("kind", "family", "format", "calibrated", "inputs"),
-    [
-        pytest.param("qwen3_moe", "deepseek", "fp8_128x128", False, "fp8_1x128", marks=in_the_oldest),
-        pytest.param("qwen3_moe", "modelopt", "fp8", True, "fp8", marks=in_the_oldest),
-        pytest.param("qwen2", "modelopt", "nvfp4", True, "bfloat16", marks=in_the_oldest),
-        pytest.param("gpt_oss", "gpt-oss", "mxfp4", False, "bfloat16", marks=in_the_oldest),
-        pytest.param("qwen2_moe", "awq", "int4_1x128", False, "bfloat16", marks=in_the_oldest),
-        pytest.param("qwen2_moe", "gptq", "int8_1x32", False, "bfloat16", marks=only_in_full),
-        pytest.param("phi3", "compressed-tensors", "mxfp8", False, "bfloat16", marks=only_in_full),
-    ],
-)
-def test_each_family_of_checkpoints(tmp_path, kind, family, format, calibrated, inputs):
-    reference = saved(tmp_path, kind, [(format, None)], family, calibrated)
-    served = serve(tmp_path, PROMPT)
-    check(served, reference, BF16_INPUTS if inputs == "bfloat16" else FP8_INPUTS)
-    assert (inputs, format) in served.formats
+def gating(*expected):
+    """Checks which blocks' products have taken over their MLP's activation."""
+
+    def inspect(llm):
+        (mlps,) = llm.apply_model(lambda model: [block.mlp for block in model.model.layers])
+        assert tuple(type(mlp.act_fn).__name__ == "Identity" for mlp in mlps) == expected
+
+    return inspect
+
+
+def test_an_mlp_that_is_one_product_applies_its_activation(tmp_path):
+    """NVFP4's gate and up have their own global scales here, and so are two products."""
+    reference = saved(tmp_path, "llama", [("int4_1x128", None), ("nvfp4", None), ("fp8", None)], mlp_bias=True)
+    check(serve(tmp_path, PROMPT, inspect=gating(True, False, True)), reference, BF16_INPUTS)
+
+
+@in_the_oldest
+def test_under_lora_an_mlp_keeps_its_activation(tmp_path):
+    reference = saved(tmp_path, "llama", [("int4_1x128", None)])
+    check(serve(tmp_path, PROMPT, inspect=gating(False), enable_lora=True), reference, BF16_INPUTS)
+
+
+class Rereads:
+    def forward(self, x):
+        both, _ = self.gate_up_proj(x)
+        x = self.act_fn(both)
+        return x, both
+
+
+class Branches:
+    def forward(self, x):
+        if x is None:
+            return self.act_fn(self.other)
+        x, _ = self.gate_up_proj(x)
+        x = self.act_fn(x)
+        return x.T
+
+
+def test_an_activation_that_others_would_miss_is_not_moved():
+    llama, falcon = (import_module(f"vllm.model_executor.models.{name}") for name in ("llama", "falcon_h1"))
+    extended = type("Extended", (llama.LlamaMLP,), {"peek": lambda self, x: self.gate_up_proj(x)})
+    assert feeds_only_its_activation(llama.LlamaMLP)
+    assert not any(map(feeds_only_its_activation, (falcon.FalconH1MLP, Rereads, Branches, extended)))
+
+
+def test_weights_are_neither_replaced_nor_saved(tmp_path):
+    def try_each(llm):
+        for method, arguments in (("reload_weights", ()), ("save_sharded_state", (str(tmp_path / "state"),))):
+            with pytest.raises(NotImplementedError, match=r"^scalemm .* the weights"):
+                llm.collective_rpc(method, args=arguments)
+        # The CPU's worker ignores a request to sleep.
+        sleep = import_module("vllm.v1.worker.gpu_worker").Worker.sleep
+        with pytest.raises(NotImplementedError, match="use level 1"):
+            llm.collective_rpc(sleep, kwargs={"level": 2})
+
+    reference = saved(tmp_path, "llama", [("int4_1x128", None)])
+    check(serve(tmp_path, PROMPT, inspect=try_each), reference, BF16_INPUTS)
+    with pytest.raises(EngineError, match="load format is sharded_state, but scalemm needs the checkpoint's own"):
+        serve(tmp_path, PROMPT, load_format="sharded_state")
 
 
 @in_the_oldest

@@ -25,17 +25,20 @@ def _invariant_linear(
     bias: Tensor | None,
     input_format: str | None,
     input_scale: Tensor | None,
+    activation: str | None,
 ) -> Tensor:
     """An operator, as options hold for one thread, and a compiled graph cannot set them."""
     weight = Quantized.from_parts(format, dict(zip(Quantized.PARTS, parts, strict=True)))
     with scalemm.options(batch_invariant=True):
-        result: Tensor = scalemm.linear(x, weight, bias, input_format=input_format, input_scale=input_scale)
+        result: Tensor = scalemm.linear(
+            x, weight, bias, activation=activation, input_format=input_format, input_scale=input_scale
+        )
     return result
 
 
 @_invariant_linear.register_fake
 def _empty_result(x: Tensor, format: str, parts: list[Tensor], *rest: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], parts[0].shape[0])
+    return x.new_empty(*x.shape[:-1], parts[0].shape[0] // (2 if rest[-1] else 1))
 
 
 class LinearMethod(ABC):
@@ -45,6 +48,7 @@ class LinearMethod(ABC):
         self.formats = "+".join(dict.fromkeys(receiver.family.scheme(name).format for name in names))
         self.names, self.receiver, self.is_invariant = names, receiver, is_invariant
         self.products: list[Product] = []
+        self.activation: str | None = None
         self.padding = (0, 0)
         """A rank keeps whole blocks of scales, and multiplies the columns in them that are not its own by zeros."""
         self.features: Tensor | None = None
@@ -57,6 +61,10 @@ class LinearMethod(ABC):
     @abstractmethod
     def gather(self, layer: Any, x: Tensor) -> Tensor:
         """Those ranks' inputs, side by side."""
+
+    def take_activation(self, layer: Any) -> str | None:
+        """A gated activation that the model would apply next, and now leaves to the layer's one product."""
+        return None
 
     def create_weights(
         self,
@@ -111,6 +119,7 @@ class LinearMethod(ABC):
                 self.features = order[start:stop].to(self.receiver.device, copy=True)
             pieces, self.padding = [piece.columns(first, last)], (start - first, last - stop)
         pieces = joined(piece.to(self.receiver.device) for piece in pieces)
+        self.activation = self.take_activation(layer) if len(pieces) == 1 else None
         self.products = [piece.product() for piece in pieces]
         self.receiver.close(layer)
 
@@ -132,7 +141,9 @@ class LinearMethod(ABC):
         weight, format, scale, _ = product
         result: Tensor
         if self.is_invariant:
-            result = _invariant_linear(x, weight.format, list(weight.parts().values()), bias, format, scale)
+            result = _invariant_linear(
+                x, weight.format, list(weight.parts().values()), bias, format, scale, self.activation
+            )
         else:
-            result = scalemm.linear(x, weight, bias, input_format=format, input_scale=scale)
+            result = scalemm.linear(x, weight, bias, activation=self.activation, input_format=format, input_scale=scale)
         return result

@@ -15,7 +15,17 @@ from scalemm.integrations._shares import Piece
 from scalemm.nn import Family, Plain
 
 NO_RELOADING = "scalemm cannot replace the weights of a running model: start the engine again"
+NO_SAVING = "scalemm keeps the weights in a layout that must not be stored: save them from an engine without the flag"
 
+_ENGINES_OWN_LAYOUTS = (
+    "sharded_state",
+    "runai_streamer_sharded",
+    "presharded",
+    "remote_instance",
+    "ipc_cache",
+    "model_share",
+)
+"""These loaders write straight into parameters what an engine once made of a checkpoint."""
 _DUMMY_LIMIT = 1e-3
 """That of the values in vLLM's own dummy weights."""
 
@@ -26,8 +36,10 @@ class Receiver:
     That is normally a view of a mapped file. So the device never holds more than its share, and holds that once.
     """
 
-    def __init__(self, family: Family, device: Any, is_dummy: bool) -> None:
-        self.family, self.device, self.is_dummy = family, device, is_dummy
+    def __init__(self, family: Family, device: Any, load_format: str) -> None:
+        if load_format in _ENGINES_OWN_LAYOUTS:
+            raise RuntimeError(f"the load format is {load_format}, but scalemm needs the checkpoint's own tensors")
+        self.family, self.device, self.is_dummy = family, device, load_format == "dummy"
         self._is_closed = False
         self.tensors: dict[Any, dict[str, Tensor]] = defaultdict(dict)
         self._names: list[str] = []
@@ -61,8 +73,12 @@ class Receiver:
         values = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
         values.uniform_(-_DUMMY_LIMIT, _DUMMY_LIMIT, generator=torch.Generator(self.device).manual_seed(0))
         plain = Plain.of(scalemm.quantize(values, format))
-        # vLLM puts these values straight into FP8 elements. Others would draw other power, and so run at another clock.
-        data = values.to(plain.data.dtype) if plain.data.is_floating_point() else plain.data
+        # Other elements than vLLM's would draw other power, and so run at another clock. It puts these values straight
+        # into FP8, and leaves bytes as they were allocated, which is zero. As a checkpoint's code of INT4, that is -8.
+        if plain.data.is_floating_point():
+            data = values.to(plain.data.dtype)
+        else:
+            data = plain.data.fill_(0x88 if format.startswith("int4") else 0)
         return plain._replace(data=data, input_scale=values.new_ones((), dtype=torch.float32) if calibrated else None)
 
     def close(self, layer: Any) -> None:

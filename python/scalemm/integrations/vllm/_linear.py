@@ -5,12 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from scalemm.integrations._linear import LinearMethod
+from scalemm.integrations.vllm._gating import take_activation
 from scalemm.integrations.vllm._receiving import receiver
 from scalemm.nn import Family
 
@@ -23,6 +26,13 @@ class ScalemmLinearMethod(LinearMethod, LinearMethodBase):
         if getattr(type(layer), "weight_loader", None) not in _KNOWN_LOADERS or vars(layer).get("padding_size"):
             raise NotImplementedError(f"{type(layer).__name__} arranges its weights in its own way")
         super().__init__(receiver(family), names, bool(envs.VLLM_BATCH_INVARIANT))
+        self.has_lora = get_current_vllm_config().lora_config is not None
+        self.owners: list[Any] = []
+        """The modules that hold the layer."""
+
+    def take_activation(self, layer: Any) -> str | None:
+        # An adapter's result is added between the product and the activation.
+        return take_activation(self.owners[0], layer) if len(self.owners) == 1 and not self.has_lora else None
 
     def rank(self, layer: Any) -> int:
         return int(layer.tp_rank)
@@ -30,3 +40,12 @@ class ScalemmLinearMethod(LinearMethod, LinearMethodBase):
     def gather(self, layer: Any, x: Tensor) -> Tensor:
         result: Tensor = tensor_model_parallel_all_gather(x)
         return result
+
+
+def _note_owner(owner: Any, name: str, layer: Any) -> None:
+    """vLLM shows a method its layer, but never the model."""
+    if isinstance(method := getattr(layer, "__dict__", {}).get("quant_method"), ScalemmLinearMethod):
+        method.owners.append(owner)
+
+
+register_module_module_registration_hook(_note_owner)

@@ -7,6 +7,7 @@ import logging
 from vllm.config import get_current_vllm_config
 
 from scalemm.integrations._receiving import Receiver
+from scalemm.integrations.vllm._refusing import guard_workers
 from scalemm.nn import Family
 
 
@@ -19,5 +20,6 @@ logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_worth_loggin
 
 
 def receiver(family: Family) -> Receiver:
+    guard_workers()
     config = get_current_vllm_config()
-    return Receiver(family, config.device_config.device, config.load_config.load_format == "dummy")
+    return Receiver(family, config.device_config.device, config.load_config.load_format)
