@@ -1,0 +1,137 @@
+"""Starts the engines side by side, and then measures them one at a time."""
+
+import csv
+import gc
+import json
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from importlib import import_module
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import torch
+
+from . import deepgemm
+from .cases import Load
+from .engine import answer
+from .results import COLUMNS
+
+COMPILERS = 8
+ANSWER_SECONDS = 60
+_BEGAN = time.monotonic()
+
+Contestant = tuple[str, str]  # The model and the engine.
+
+
+def say(text: str) -> None:
+    """vLLM's log has the standard output."""
+    print(f"[{time.monotonic() - _BEGAN:4.0f} s] {text}", file=sys.stderr, flush=True)
+
+
+def _reach_the_gpu() -> None:
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cuda():
+        torch.cuda.init()
+
+
+def _context() -> multiprocessing.context.BaseContext:
+    """Forking shares the import of vLLM's front end, unless that has touched CUDA, which a child then cannot use."""
+    import_module("vllm.entrypoints.llm")
+    import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
+    gc.freeze()  # An engine collects garbage many times as it starts.
+    probe = multiprocessing.get_context("fork").Process(target=_reach_the_gpu)
+    probe.start()
+    probe.join()
+    method = "spawn" if probe.exitcode else "fork"
+    say(f"vLLM is imported; starting engines by {method}")
+    return multiprocessing.get_context(method)
+
+
+def _receive(pipe: Connection) -> object:
+    """None if the engine failed, died or hangs."""
+    try:
+        return pipe.recv() if pipe.poll(ANSWER_SECONDS) else None
+    except (EOFError, ConnectionError):
+        return None
+
+
+def _started(pipes: dict[Contestant, Connection], seconds: float) -> dict[Contestant, dict]:
+    """The facts of each engine that is ready in time."""
+    waiting, facts, deadline = {pipe: key for key, pipe in pipes.items()}, {}, time.monotonic() + seconds
+    while waiting and (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
+        for pipe in ready:
+            key = waiting.pop(pipe)
+            facts[key] = _receive(pipe)
+            say(f"{', '.join(key)}: {facts[key] or 'FAILED to start'}")
+    for key in waiting.values():
+        say(f"{', '.join(key)}: NOT READY after {seconds:g} s")
+    return {key: facts[key] for key in pipes if facts.get(key)}
+
+
+def _ask_each(pipes: dict[Contestant, Connection], method: str, loads: dict[str, Load]) -> Iterator[tuple]:
+    """An engine that fails leaves `pipes`."""
+    for key, pipe in list(pipes.items()):
+        for name, load in loads.items():
+            pipe.send((method, load))
+            if (result := _receive(pipe)) is None:
+                say(f"{', '.join(key)}: FAILED to {method} {name}")
+                del pipes[key]
+                break
+            yield key, name, result
+
+
+def _end(process: multiprocessing.Process) -> None:
+    process.kill()
+    process.join()
+
+
+def race(
+    models: dict[str, dict],
+    engines: Sequence[str],
+    loads: dict[str, Load],
+    settings: dict,
+    results: Path,
+    profiles: Path | None,
+    seconds: float,
+) -> bool:
+    """Whether every engine gave all that was asked. Each row is written as it comes, and so outlasts a time-out."""
+    with ExitStack() as stack:
+        table = csv.DictWriter(stack.enter_context(results.open("w", buffering=1, newline="")), COLUMNS)
+        table.writeheader()
+        notes = profiles and stack.enter_context(profiles.open("w", buffering=1))
+        context, pipes, processes = _context(), {}, {}
+
+        def start(key: object, target: object, *arguments: object) -> None:
+            processes[key] = context.Process(target=target, args=arguments, daemon=True)
+            processes[key].start()
+            stack.callback(_end, processes[key])
+
+        shapes = deepgemm.shapes(list(models.values()), list(loads.values())) if "stock" in engines else []
+        for index in range(min(COMPILERS, len(shapes))):
+            start(index, deepgemm.compile_kernels, shapes[index::COMPILERS])
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for model, config in models.items():
+            (scratch / model).mkdir()
+            (scratch / model / "config.json").write_text(json.dumps(config))
+            for engine in engines:
+                pipes[model, engine], theirs = context.Pipe()
+                pipes[model, engine].send(("warm_up", list(loads.values())))
+                start((model, engine), answer, theirs, scratch / model, engine, settings)
+                theirs.close()
+
+        facts = _started(pipes, seconds)
+        for key in processes.keys() - facts.keys():  # Nothing else may run beside the timing.
+            _end(processes[key])
+        pipes = {key: pipes[key] for key in facts}
+        for (model, engine), load, ms in _ask_each(pipes, "time", loads):
+            table.writerow({"model": model, "load": load, "engine": engine, "ms": f"{ms:.3f}"} | facts[model, engine])
+            say(f"{model}, {engine}, {load}: {ms:.3f} ms")
+        # Last, as a process launches more slowly once it has been profiled.
+        for key, load, text in _ask_each(pipes, "profile", loads) if notes else ():
+            print(f"## {', '.join(key)}, {load}\n{text}\n", file=notes)
+        return len(pipes) == len(models) * len(engines)
