@@ -18,10 +18,17 @@ CASES = {
     "block FP8": ("llama", "deepseek", BLOCKS, GRAPHS),
     "row FP8": ("llama", "compressed-tensors", ("fp8_row", "fp8_row"), GRAPHS),
     "NVFP4": ("llama", "compressed-tensors", ("nvfp4", None), GRAPHS),
+    "INT4, after sleep": ("llama", "compressed-tensors", ("int4_1x128", None), GRAPHS),
     "experts": ("qwen3_moe", "deepseek", BLOCKS, GRAPHS),
     "default compilation": ("qwen2_moe", "deepseek", BLOCKS, {}),
+    "packed, default compilation": ("llama", "compressed-tensors", ("nvfp4", None), {}),
     "batch-invariant": ("qwen3_moe", "deepseek", BLOCKS, GRAPHS),
 }
+
+
+def sleep_and_wake(llm):
+    llm.sleep(level=1)
+    llm.wake_up()
 
 
 def run(case, is_stock):
@@ -42,6 +49,8 @@ def run(case, is_stock):
 
     kind, family, formats, compilation = CASES[case]
     ours = {"enforce_eager": False, "compilation_config": compilation | {"cudagraph_capture_sizes": [1]}}
+    if case.endswith("after sleep"):
+        ours |= {"enable_sleep_mode": True, "inspect": sleep_and_wake}
     with tempfile.TemporaryDirectory() as folder:
         # Stock vLLM cannot load a projection that is narrower than a block of scales.
         reference = models.saved(Path(folder), kind, [formats], family, share_scales=True, head_dim=128)
@@ -55,7 +64,9 @@ def run(case, is_stock):
 def main():
     context, failures = multiprocessing.get_context("spawn"), 0
     with ProcessPoolExecutor(2 * len(CASES), context, max_tasks_per_child=1) as pool:
-        runs = {case: [pool.submit(run, case, is_stock) for is_stock in (False, True)] for case in CASES}
+        one_of_each_checkpoint = {CASES[case][:3]: case for case in reversed(CASES)}
+        stock_runs = {checkpoint: pool.submit(run, case, True) for checkpoint, case in one_of_each_checkpoint.items()}
+        runs = {case: [pool.submit(run, case, False), stock_runs[CASES[case][:3]]] for case in CASES}
         import torch
 
         from .models import distance

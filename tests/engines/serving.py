@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 import scalemm
+from scalemm import _prepacked
 
 SECONDS = 600
 ON_A_CPU = not current_platform.is_cuda()
@@ -55,6 +56,7 @@ class Served(NamedTuple):
 
 def generate(folder, prompt, inspect=None, **changes):
     log = []
+    _prepacked.assumed_capability = 90 if ON_A_CPU else 0  # The CPU has no packed layout of its own.
     logging.getLogger("vllm.scalemm").addFilter(lambda record: log.append(record.getMessage()) or True)
     if changes.get("enforce_eager", True):
         torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers even so.

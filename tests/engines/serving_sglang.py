@@ -17,6 +17,7 @@ import torch
 from sglang.srt.plugins import load_plugins
 
 import scalemm
+from scalemm import _prepacked
 
 SECONDS = 300
 _SETTINGS = {
@@ -76,6 +77,7 @@ def _watch(folder):
 
 def _child(pipe, notes, folder, prompt, inspect, changes):
     os.setpgid(0, 0)
+    _prepacked.assumed_capability = 90  # The CPU has no packed layout of its own.
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * changes.get("tp_size", 1))  # Or each needs a NUMA node.
     try:
         _watch(notes)

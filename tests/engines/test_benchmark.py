@@ -2,9 +2,9 @@
 
 import csv
 import os
+from importlib.metadata import version
 
 import pytest
-
 from benchmarks.serve import deepgemm, engine, results, steps
 from benchmarks.serve.cases import LOADS, MODELS, Load
 from benchmarks.serve.race import race
@@ -55,6 +55,8 @@ def test_the_shapes_that_deepgemm_compiles():
 
 @pytest.mark.skipif(os.environ.get("SCALEMM_ENGINE") != "vllm", reason="needs the environment of tests/engines/run")
 def test_a_race_outlasts_an_engine_that_fails(tmp_path, monkeypatch):
+    if not version("vllm").startswith("0.26.") and os.environ["SCALEMM_ENGINE_TESTS"] != "all":
+        pytest.skip("needs ENGINE_TESTS=all in this release")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     tiny = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     tiny = MODELS["llama-int4"] | tiny | {"num_attention_heads": 2, "num_key_value_heads": 1}

@@ -3,6 +3,7 @@
 import ast
 import configparser
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -37,7 +38,9 @@ def names_used(module):
 @pytest.mark.parametrize("module", sorted(PACKAGE.glob("integrations/**/*.py")), ids=lambda module: module.name)
 def test_it_uses_only_public_names(module):
     ours = [name for name in names_used(module) if name.startswith(("scalemm.", "nn."))]
-    assert [name for name in ours if "._" in name and not name.startswith("scalemm.integrations.")] == []
+    assert [
+        name for name in ours if re.search(r"\._(?!_)", name) and not name.startswith("scalemm.integrations.")
+    ] == []
 
 
 def test_importing_scalemm_imports_no_engine():

@@ -1,6 +1,7 @@
 """Whole models in a real vLLM, against transformers on the weights' values. `make test-engines` runs these."""
 
 import copy
+import gc
 import json
 import os
 import pickle
@@ -16,6 +17,7 @@ import transformers
 import vllm
 from huggingface_hub import snapshot_download
 
+import scalemm
 from scalemm import nn
 from scalemm.integrations.vllm._gating import feeds_only_its_activation
 
@@ -138,6 +140,38 @@ def test_an_activation_that_others_would_miss_is_not_moved():
     extended = type("Extended", (llama.LlamaMLP,), {"peek": lambda self, x: self.gate_up_proj(x)})
     assert feeds_only_its_activation(llama.LlamaMLP)
     assert not any(map(feeds_only_its_activation, (falcon.FalconH1MLP, Rereads, Branches, extended)))
+
+
+@only_in_full
+def test_checkpoints_that_make_other_graphs_have_other_keys(tmp_path):
+    def key(llm):
+        raise LookupError(llm.llm_engine.vllm_config.additional_config["scalemm"])
+
+    keys = []
+    for share_scales in (True, True, False):
+        saved(tmp_path, "llama", [("nvfp4", None)], share_scales=share_scales)
+        with pytest.raises(EngineError, match="LookupError") as caught:
+            serve(tmp_path, PROMPT, inspect=key)
+        keys.append(str(caught.value))
+    assert keys[0] == keys[1] != keys[2]
+
+
+def plain_weights():
+    return {id(each) for each in gc.get_objects() if type(each) in (scalemm.Quantized, nn.Plain)}
+
+
+@in_the_oldest
+def test_weights_are_held_once_and_packed(tmp_path):
+    def inspect(llm):
+        gc.unfreeze()  # vLLM has hidden its objects from the collector.
+        assert plain_weights() <= inherited
+        (methods,) = llm.apply_model(lambda model: [getattr(each, "quant_method", None) for each in model.modules()])
+        weights = [product.weight for method in methods for product in getattr(method, "products", ())]
+        assert [weight._packing is not None for weight in weights] == [True] * 4
+
+    saved(tmp_path, "qwen3_moe", [("int4_1x128", None)])
+    inherited = plain_weights()
+    serve(tmp_path, PROMPT, inspect=inspect)
 
 
 def test_weights_are_neither_replaced_nor_saved(tmp_path):

@@ -29,6 +29,8 @@ class Cut(NamedTuple):
 class ExpertsMethod:
     """`name` and the values of `projections` are the checkpoint's. Tensors are kept by projection and expert."""
 
+    activation = "swiglu"
+
     def __init__(self, receiver: Receiver, name: str, projections: dict[str, str], is_invariant: bool) -> None:
         self.receiver, self.name, self.projections, self.is_invariant = receiver, name, projections, is_invariant
         family = receiver.family
@@ -66,6 +68,12 @@ class ExpertsMethod:
         *first, down = map(stacked, zip(*(self._share(each, cut, start, stop) for each in experts), strict=True))
         return [*joined(_with_one_input_scale(first)), down]
 
+    def finish(self, layer: Any, pieces: list[Piece]) -> None:
+        """Of three pieces, the first is the gate alone."""
+        activations = [self.activation, None] if len(pieces) == 2 else [None] * len(pieces)
+        self.products = list(map(Piece.product, pieces, activations))
+        self.receiver.close(layer)
+
     def run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, **settings: Any) -> Tensor:
         if not self.products:  # There are fewer blocks than ranks.
             return torch.zeros_like(x)
@@ -82,6 +90,7 @@ class ExpertsMethod:
                 gate_up_bias=first.bias,
                 up_bias=None if up is None else up.bias,
                 down_bias=down.bias,
+                activation=self.activation,
                 input_format=(first.input_format, down.input_format),
                 input_scales=(first.input_scale, down.input_scale),
                 **settings,

@@ -5,40 +5,33 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 import scalemm
-from scalemm import Quantized
 from scalemm.integrations._receiving import Receiver
 from scalemm.integrations._shares import Piece, Product, covering_blocks, joined
 
 _QKV = {"q": 0, "k": 1, "v": 2}
+_BY_HANDLE: WeakValueDictionary[int, LinearMethod] = WeakValueDictionary()
 
 
 @torch.library.custom_op("scalemm_engines::invariant_linear", mutates_args=())
-def _invariant_linear(
-    x: Tensor,
-    format: str,
-    parts: list[Tensor | None],
-    bias: Tensor | None,
-    input_format: str | None,
-    input_scale: Tensor | None,
-    activation: str | None,
-) -> Tensor:
-    """An operator, as options hold for one thread, and a compiled graph cannot set them."""
-    weight = Quantized.from_parts(format, dict(zip(Quantized.PARTS, parts, strict=True)))
+def _invariant_linear(x: Tensor, bias: Tensor | None, handle: Tensor, features: int) -> Tensor:
+    """An operator, as options hold for one thread, and a compiled graph cannot set them.
+
+    It cannot take a packed weight, so the address of `handle` stands for the layer. A number would be compiled into
+    graphs, which engines reuse for other layers and in other processes.
+    """
     with scalemm.options(batch_invariant=True):
-        result: Tensor = scalemm.linear(
-            x, weight, bias, activation=activation, input_format=input_format, input_scale=input_scale
-        )
-    return result
+        return _BY_HANDLE[handle.data_ptr()].multiply(x, bias)
 
 
 @_invariant_linear.register_fake
-def _empty_result(x: Tensor, format: str, parts: list[Tensor], *rest: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], parts[0].shape[0] // (2 if rest[-1] else 1))
+def _empty_result(x: Tensor, bias: Tensor | None, handle: Tensor, features: int) -> Tensor:
+    return x.new_empty(*x.shape[:-1], features)
 
 
 class LinearMethod(ABC):
@@ -49,6 +42,8 @@ class LinearMethod(ABC):
         self.names, self.receiver, self.is_invariant = names, receiver, is_invariant
         self.products: list[Product] = []
         self.activation: str | None = None
+        self.handle: Tensor | None = None
+        """In batch-invariant mode."""
         self.padding = (0, 0)
         """A rank keeps whole blocks of scales, and multiplies the columns in them that are not its own by zeros."""
         self.features: Tensor | None = None
@@ -120,7 +115,10 @@ class LinearMethod(ABC):
             pieces, self.padding = [piece.columns(first, last)], (start - first, last - stop)
         pieces = joined(piece.to(self.receiver.device) for piece in pieces)
         self.activation = self.take_activation(layer) if len(pieces) == 1 else None
-        self.products = [piece.product() for piece in pieces]
+        self.products = [piece.product(self.activation) for piece in pieces]
+        if self.is_invariant:
+            self.handle = torch.zeros(1, device=self.receiver.device)
+            _BY_HANDLE[self.handle.data_ptr()] = self
         self.receiver.close(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -128,22 +126,24 @@ class LinearMethod(ABC):
             x = self.gather(layer, x.contiguous()).index_select(-1, self.features)
         if self.padding != (0, 0):
             x = torch.nn.functional.pad(x, self.padding)
+        if self.handle is None:
+            return self.multiply(x, bias)
+        result: Tensor = _invariant_linear(x, bias, self.handle, sum(self.own_rows) // (2 if self.activation else 1))
+        return result
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if len(self.products) == 1:
-            return self._multiply(x, self.products[0], bias)
+            return self._one_product(x, self.products[0], bias)
         results, start = [], 0
         for product in self.products:
             stop = start + product.weight.shape[0]
-            results.append(self._multiply(x, product, None if bias is None else bias[start:stop]))
+            results.append(self._one_product(x, product, None if bias is None else bias[start:stop]))
             start = stop
         return torch.cat(results, -1)
 
-    def _multiply(self, x: Tensor, product: Product, bias: Tensor | None) -> Tensor:
+    def _one_product(self, x: Tensor, product: Product, bias: Tensor | None) -> Tensor:
         weight, format, scale, _ = product
-        result: Tensor
-        if self.is_invariant:
-            result = _invariant_linear(
-                x, weight.format, list(weight.parts().values()), bias, format, scale, self.activation
-            )
-        else:
-            result = scalemm.linear(x, weight, bias, activation=self.activation, input_format=format, input_scale=scale)
+        result: Tensor = scalemm.linear(
+            x, weight, bias, activation=self.activation, input_format=format, input_scale=scale
+        )
         return result

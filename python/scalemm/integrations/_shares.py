@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from scalemm import FORMATS, Quantized
+from scalemm import FORMATS, Prepacked, prepack
 from scalemm.nn import Plain, Scheme, join_rows, stack_matrices
 
 
 class Product(NamedTuple):
     """The arguments of one call of `scalemm.linear`, or of one projection of `scalemm.moe`."""
 
-    weight: Quantized
+    weight: Prepacked
     input_format: str | None
     input_scale: Tensor | None
     bias: Tensor | None
@@ -51,10 +51,11 @@ class Piece(NamedTuple):
         """These count stored columns, so the caller sees to any activation order."""
         return self._replace(plain=self.plain._replace(k_order=None).columns(start, stop))
 
-    def product(self) -> Product:
+    def product(self, activation: str | None = None) -> Product:
         """The largest of a stack's input scales clips the inputs of none of its matrices."""
         scale = self.plain.input_scale
-        return Product(self.plain.weight(), self.input_format, None if scale is None else scale.max(), self.plain.bias)
+        weight = prepack(self.plain.weight(), input_format=self.input_format, activation=activation)
+        return Product(weight, self.input_format, None if scale is None else scale.max(), self.plain.bias)
 
 
 def _with_scales_for_each_row(plain: Plain) -> Plain:

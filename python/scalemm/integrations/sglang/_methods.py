@@ -79,11 +79,10 @@ class ScalemmMoEMethod(ExpertsMethod, _LoadedOnce, FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.products is None:
-            self.products = [piece.product() for piece in self.pieces(list(range(layer.num_local_experts)), self.cut)]
-            self.receiver.close(layer)
+            self.finish(layer, self.pieces(list(range(layer.num_local_experts)), self.cut))
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         x, choices = dispatch_output.hidden_states, dispatch_output.topk_output
         on_input = layer.moe_runner_config.apply_router_weight_on_input
-        result = self.run(x, choices.topk_ids, choices.topk_weights, activation="swiglu", weights_on_input=on_input)
+        result = self.run(x, choices.topk_ids, choices.topk_weights, weights_on_input=on_input)
         return StandardCombineInput(result)

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from scalemm import FORMATS
 from scalemm.integrations._experts import DOWN, GATE, UP, Cut, ExpertsMethod
 from scalemm.integrations._shares import Piece, stacked
-from scalemm.integrations.vllm._receiving import receiver
+from scalemm.integrations.vllm._receiving import VllmReceiver
 from scalemm.nn import Family
 
 _ACTIVATIONS = {
@@ -53,7 +53,7 @@ class ScalemmMoEMethod(ExpertsMethod, FusedMoEMethodBase):
             raise NotImplementedError(reason)
         self.activation = _activation(layer)
         projections = {shard: getattr(layer, f"ckpt_{role}_proj_name") for shard, role in self._roles().items()}
-        super().__init__(receiver(family), name, projections, bool(envs.VLLM_BATCH_INVARIANT))
+        super().__init__(VllmReceiver(family), name, projections, bool(envs.VLLM_BATCH_INVARIANT))
 
     def _roles(self) -> dict[str, str]:
         return {GATE: "gate", UP: "up", DOWN: "down"} if self.moe.is_act_and_mul else {GATE: "gate", DOWN: "down"}
@@ -112,12 +112,11 @@ class ScalemmMoEMethod(ExpertsMethod, FusedMoEMethodBase):
         else:
             cut = Cut(self.moe.hidden_dim, self.moe.intermediate_size, self.moe.tp_rank, self.moe.tp_size)
             pieces = self.pieces(self.own, cut)
-        self.products = [piece.product() for piece in pieces]
-        self.receiver.close(layer)
+        self.finish(layer, pieces)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *shared: Any, **more: Any) -> Tensor:
         settings = {"expert_map": layer.expert_map, "weights_on_input": layer.apply_router_weight_on_input}
-        return self.run(x, topk_ids, topk_weights, activation=self.activation, **settings)
+        return self.run(x, topk_ids, topk_weights, **settings)

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from scalemm.integrations._linear import LinearMethod
 from scalemm.integrations.vllm._gating import take_activation
-from scalemm.integrations.vllm._receiving import receiver
+from scalemm.integrations.vllm._receiving import VllmReceiver
 from scalemm.nn import Family
 
 _KNOWN = ("Replicated", "ColumnParallel", "MergedColumnParallel", "QKVParallel", "RowParallel")
@@ -25,7 +25,7 @@ class ScalemmLinearMethod(LinearMethod, LinearMethodBase):
     def __init__(self, layer: Any, family: Family, names: list[str]) -> None:
         if getattr(type(layer), "weight_loader", None) not in _KNOWN_LOADERS or vars(layer).get("padding_size"):
             raise NotImplementedError(f"{type(layer).__name__} arranges its weights in its own way")
-        super().__init__(receiver(family), names, bool(envs.VLLM_BATCH_INVARIANT))
+        super().__init__(VllmReceiver(family), names, bool(envs.VLLM_BATCH_INVARIANT))
         self.has_lora = get_current_vllm_config().lora_config is not None
         self.owners: list[Any] = []
         """The modules that hold the layer."""
