@@ -103,6 +103,7 @@ class Engine:
 
 def answer(pipe: Connection, folder: Path, name: str, settings: dict) -> None:
     """A request is the name of a method of `Engine`, and its argument. The answer to one that fails is None."""
+    torch.set_num_threads(1)  # As in vLLM's own workers.
     engine = None
     while True:
         method, argument = pipe.recv()

@@ -102,7 +102,7 @@ def gating(*expected):
 
     def inspect(llm):
         (mlps,) = llm.apply_model(lambda model: [block.mlp for block in model.model.layers])
-        assert tuple(type(mlp.act_fn).__name__ == "Identity" for mlp in mlps) == expected
+        assert tuple("Identity" in repr(mlp.act_fn) for mlp in mlps) == expected
 
     return inspect
 

@@ -44,9 +44,15 @@ def feeds_only_its_activation(kind: Any) -> bool:
 
 def take_activation(mlp: Any, layer: Any) -> str | None:
     """Removes the activation from `mlp` and gives its name, if `layer` can apply it with no other effect."""
-    is_plain = type(getattr(mlp, "act_fn", None)) is SiluAndMul and "forward" not in vars(mlp)
-    is_direct = getattr(mlp, "gate_up_proj", None) is layer and not getattr(layer, "gather_output", True)
-    if not (is_plain and is_direct and feeds_only_its_activation(type(mlp))):
+    if getattr(mlp, "gate_up_proj", None) is not layer or getattr(layer, "gather_output", True):
         return None
-    mlp.act_fn = torch.nn.Identity()
+    holder, name = mlp, "act_fn"
+    # Later releases run some of transformers' models, and add this wrapper once they have found the same pattern.
+    if type(wrapper := getattr(mlp, name, None)).__name__ == "ActAndMulQuant":
+        holder, name = wrapper, "act"
+    elif "forward" in vars(mlp) or not feeds_only_its_activation(type(mlp)):
+        return None
+    if type(getattr(holder, name, None)) is not SiluAndMul:
+        return None
+    setattr(holder, name, torch.nn.Identity())
     return "swiglu"
