@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -39,6 +40,7 @@ class Shards:
         self._folder, self._max_size = folder, max_size
         self._numbers: dict[str, int] = {}
         self._count = self.total_size = 0
+        self.on_written: Callable[[Path], object] = lambda file: None
         self._start()
 
     def _start(self) -> None:
@@ -87,6 +89,7 @@ class Shards:
                 except SafetensorError as error:
                     raise OSError(f"cannot write {self._folder / WEIGHTS}: {error}") from error
                 file.chmod(mode)  # safetensors ignores the umask.
+                self.on_written(file)
         self._count += 1
         self._start()
 

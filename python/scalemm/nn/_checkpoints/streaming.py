@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -24,6 +23,7 @@ from scalemm.nn._checkpoints.families.family import FLOATS, Config, checked
 from scalemm.nn._checkpoints.files import map_file, weight_files
 from scalemm.nn._checkpoints.placement import Layer, Placement, default_family, has_scales_by_row
 from scalemm.nn._checkpoints.shards import DEFAULT_SHARD_SIZE, size_in_bytes
+from scalemm.nn._checkpoints.traffic import Disk, upload
 from scalemm.nn._checkpoints.writing import Writer
 from scalemm.nn._plain import Plain, stack_matrices
 from scalemm.nn._quantizing import choose_sites
@@ -49,12 +49,6 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
                 raise ValueError(f"the model is quantised already: {name} is {tensor.dtype}")
             stored[name] = Stored(file, tensor.to("meta"))
     return stored
-
-
-def _read_ahead(file: Path) -> None:
-    """Has the system fetch a file into its cache while we work on another."""
-    with file.open("rb") as opened:
-        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
 
 class _Task(NamedTuple):
@@ -169,13 +163,14 @@ class Quantizer:
             if is_layer and self.architecture.model_name(name, tables) not in tables:
                 writer.unquantized.append(name.removesuffix(".weight"))
         total = sum(each.outline.nbytes for each in self.stored.values())
-        with tqdm(
-            total=total, desc=f"Quantising to {self.format}", unit="B", unit_scale=True, disable=not progress
-        ) as bar:
-            files = list(dict.fromkeys(each.file for each in self.stored.values()))
+        bar = tqdm(total=total, desc=f"Quantising to {self.format}", unit="B", unit_scale=True, disable=not progress)
+        files = list(dict.fromkeys(each.file for each in self.stored.values()))
+        with bar, Disk() as disk:
+            writer.shards.on_written = disk.flush
+            disk.fetch(files[0])
             for number, file in enumerate(files):
                 for following in files[number + 1 : number + 2]:
-                    _read_ahead(following)
+                    disk.fetch(following)
                 self._convert_file(file, writer, bar.update)
                 writer.shards.end_file()  # This also lets go of the source's file.
         writer.close(config)
@@ -234,7 +229,7 @@ class Quantizer:
                 writer.add_layer(name, stacks[0])
 
     def _amax_of(self, weight: Tensor) -> float:
-        return float(torch.stack(weight.to(self.device).aminmax()).abs().max())
+        return float(torch.stack(upload(weight, self.device).aminmax()).abs().max())
 
     def _shared_amax(self, name: str, tensors: dict[str, Tensor]) -> float | None:
         """The largest magnitude among the weights that share a scale with this one. Some may lie in other files."""
@@ -247,7 +242,7 @@ class Quantizer:
         return self._amax[name]
 
     def _quantize(self, task: _Task, name: str, weight: Tensor, amax: float | None) -> Plain:
-        weight = weight.to(self.device)
+        weight = upload(weight, self.device)
         if not torch.stack(weight.aminmax()).isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity")
         plain = Plain.of(quantize_under(weight, self.format, amax))
