@@ -12,13 +12,14 @@ from collections.abc import Callable
 import torch
 
 import scalemm
-from scalemm import deep_gemm
+from scalemm import deep_gemm, nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 M, N, K = (16, 256, 512) if DEVICE == "cuda" else (2, 16, 128)
+EXPERTS = 4
 # Few enough that the launch queue never fills, which would time the GPU instead.
-CALLS = 200
-ROUNDS = 15
+CALLS = 100
+ROUNDS = 30
 
 
 def microseconds(call: Callable[[], object], calls: int = 1) -> float:
@@ -50,17 +51,29 @@ def main() -> None:
     new_shape = statistics.median(microseconds(lambda operands=operands: groupwise(*operands)) for operands in fewer)
     print(f"{'first call of a shape':<40}{new_shape:8.1f} us")
 
-    packed = scalemm.quantize(w, "nvfp4")
+    weight = scalemm.quantize(w, "nvfp4")
+    packed, layer = scalemm.prepack(weight), nn.Linear(weight)
+    fp8_layer = nn.Linear.from_float(w, "fp8_128x128", w[:, 0], input_format="fp8_1x128")
+    gate_up, down = (scalemm.quantize(x.new_ones(EXPERTS, *shape), "nvfp4") for shape in ((2 * N, K), (K, N)))
+    experts = nn.Experts(nn.GroupedLinear(gate_up, activation="swiglu"), nn.GroupedLinear(down))
+    gate_up, down = scalemm.prepack(gate_up, activation="swiglu"), scalemm.prepack(down)
+    weights, indices = torch.randn(M, EXPERTS, device=DEVICE).topk(2)
     calls: dict[str, Callable[[], object]] = {
         "gemm_fp8_nt_groupwise": groupwise,
         "deep_gemm.fp8_gemm_nt": lambda: deep_gemm.fp8_gemm_nt((a, a_scale), (b, b_scale), out),
         "scaled_mm": lambda: scalemm.scaled_mm(a, bt, one, one, out_dtype=torch.bfloat16),
         "matmul with GELU": lambda: scalemm.matmul(x, wt, activation="gelu"),
-        "linear with NVFP4 weights": lambda: scalemm.linear(x, packed),
+        "linear with NVFP4 weights": lambda: scalemm.linear(x, weight),
+        "linear with prepacked NVFP4 weights": lambda: scalemm.linear(x, packed),
+        "nn.Linear in NVFP4": lambda: layer(x),
+        "nn.Linear in FP8, quantising its input": lambda: fp8_layer(x),
+        "moe with prepacked NVFP4 weights": lambda: scalemm.moe(x, gate_up, down, indices, weights),
+        "nn.Experts in NVFP4": lambda: experts(x, indices, weights),
     }
     if DEVICE == "cuda":
         bias = x.new_zeros(N)
         calls["quantize"] = lambda: scalemm.quantize(x, "fp8_1x128")
+        calls["torch.nn.functional.linear"] = lambda: torch.nn.functional.linear(x, w)
         calls["torch._scaled_mm"] = lambda: torch._scaled_mm(a, bt, one, one, out_dtype=torch.bfloat16)
         calls["torch._addmm_activation"] = lambda: torch._addmm_activation(bias, x, wt, use_gelu=True)
     kernels = [kernel_of(call) for call in calls.values()]

@@ -86,6 +86,10 @@ class Framework(ABC):
     def needs_gradient(self, x: Any, bias: Any) -> bool:
         return False
 
+    def shortcut(self, *args: Any) -> Tensor | None:
+        """The result of a product that the framework has a quicker way to, or else None."""
+        return None
+
     def has_values(self, tensor: Tensor) -> bool:
         """False for a tensor that has no memory, or is being traced."""
         return True
@@ -126,6 +130,8 @@ _KINDS = (
     ("jax", "Array", "scalemm._dlpack", "Jax"),
 )
 _frameworks: dict[type, Framework] = {}
+known_framework = _frameworks.get
+"""That of a class of array that has been met before, or else None."""
 
 
 def framework_of(tensor: Tensor, name: str) -> Framework:

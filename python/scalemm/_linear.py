@@ -6,11 +6,11 @@ from importlib import import_module
 from math import prod
 from typing import Any
 
-from scalemm._arrays import DType, Tensor, framework_of, is_contiguous, spell_dtype
+from scalemm._arrays import DType, Tensor, framework_of, is_contiguous, known_framework, spell_dtype
 from scalemm._prepacked import Prepacked
 from scalemm._product import product
-from scalemm._quantized import Quantized
-from scalemm._tracing import traceable
+from scalemm._quantized import Quantized, operand_of
+from scalemm._tracing import is_compiling, traceable
 
 
 def _linear(
@@ -75,6 +75,10 @@ def linear(
         out_format: "fp8_1x128" or "fp8_1x128_pow2" gives a `Quantized` with the bytes that `quantize` would make of
             the float32 result.
     """
+    if out is None and out_format is None and not is_compiling() and (framework := known_framework(type(x))):
+        result = framework.shortcut(x, operand_of(weight), None, bias, activation, input_format, input_scale, out_dtype)
+        if result is not None:
+            return result
     result = _dense(x, weight, None, bias, activation, input_format, input_scale, out_dtype, out, out_format)
     return out if out is not None else result if out_format is None else _quantized(result, out_format, x, out_dtype)
 
@@ -99,5 +103,10 @@ def grouped_linear(
     """
     if m_indptr is None:
         raise ValueError("m_indptr is None but must be a tensor")
+    if out is None and out_format is None and not is_compiling() and (framework := known_framework(type(x))):
+        operand = operand_of(weight)
+        result = framework.shortcut(x, operand, m_indptr, bias, activation, input_format, input_scale, out_dtype)
+        if result is not None:
+            return result
     result = _grouped(x, weight, m_indptr, bias, activation, input_format, input_scale, out_dtype, out, out_format)
     return out if out is not None else result if out_format is None else _quantized(result, out_format, x, out_dtype)

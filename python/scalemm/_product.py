@@ -39,7 +39,7 @@ def stored_operand(name: str, kind: Kind | None) -> Operand:
 
 
 @cache
-def _form(
+def form_of(
     x_format: str | None,
     has_pooled_scale: bool,
     input_format: str | None,
@@ -124,7 +124,7 @@ def product(
     if k_order is not None:
         a = in_stored_order(a, k_order, m_indptr)
 
-    form = _form(
+    form = form_of(
         x_format,
         has_pooled_scale,
         input_format,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib import import_module
+from sys import modules
 from typing import Any, ClassVar, Self
 
 from scalemm._arrays import ROW_PITCH, DType, New, Tensor, as_tensor, dtype_name, framework_of, spell_dtype, strides_of
@@ -27,7 +29,7 @@ from scalemm._forms import (
 )
 from scalemm._k_order import in_natural_order
 from scalemm._scale_notes import check_layout
-from scalemm._tracing import Composite, traceable
+from scalemm._tracing import Composite, is_compiling, traceable
 
 Kind = tuple[str, bool, Packing | None]
 """All that a form must know of a weight: its format, whether it is constant, and how it is packed."""
@@ -73,6 +75,20 @@ class Quantized(Weight):
     """Of an integer weight: an int8 for each scale, signed as the elements are."""
     k_order: Tensor | None = None
     """Of a weight that was loaded with an activation order: the input feature of each stored column, ([G,] K)."""
+
+    _padded: ClassVar[Any] = None
+    """For PyTorch's `data` with gaps between its rows: a view that includes them, and the width without them."""
+
+    def __post_init__(self) -> None:
+        if not is_compiling() and type(self.data).__name__ == "Tensor" and not self.data.is_contiguous():
+            object.__setattr__(self, "_padded", import_module("scalemm._torch").with_gaps(self.data))
+
+    def _flatten(self) -> tuple[Any, ...]:
+        key, format, data, *rest = super()._flatten()
+        # torch.export.save loses a GPU constant that has gaps. To torch.compile, is_exporting() is always true.
+        if self._padded is not None and modules["torch"].compiler._is_exporting_flag:
+            data = self._padded[0][..., : self._padded[1]]
+        return key, format, data, *rest
 
     def parts(self) -> dict[str, Tensor]:
         """Its tensors as they are stored, by name. One that it lacks is None."""

@@ -5,7 +5,8 @@ Only a call that is traced, or whose tensors do their own dispatching, uses `sca
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -25,7 +26,7 @@ _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _is_transformed = torch._C._are_functorch_transforms_active
-_is_autocasting = torch._C._is_any_autocast_enabled
+is_autocasting = torch._C._is_any_autocast_enabled
 _grad_enabled = torch.is_grad_enabled
 _increment_versions = torch._C._increment_version
 
@@ -62,7 +63,7 @@ def _is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or type(tensor).__name__ == "FunctionalTensor"
 
 
-def _is_plain(args: Sequence[Any]) -> bool:
+def is_plain(args: Sequence[Any]) -> bool:
     """Whether none of the rules in `_call_by_the_rules` has anything to do. Nearly every eager call ends here."""
     if _dispatch_modes() or _is_jit_tracing() or _is_transformed() or forward_ad._current_level >= 0:
         return False
@@ -81,9 +82,11 @@ def _is_plain(args: Sequence[Any]) -> bool:
 class Torch(Framework):
     def empty(self, like: Tensor, shape: Sequence[int], dtype: DType) -> Tensor:
         # Not through DLPack: PyTorch would not own that memory, and record_stream() would silently do nothing.
-        # It parses sizes much faster one by one than as a tuple.
+        # It parses sizes much faster one by one than as a tuple, and without keywords.
         dtype = _DTYPES.get(dtype, dtype)
-        return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
+        if not shape:
+            return like.new_empty((), dtype=dtype)
+        return like.new_empty(*shape) if dtype is like.dtype else like.new_empty(*shape, dtype=dtype)
 
     def full(self, like: Tensor, shape: Sequence[int], value: float, dtype: DType) -> Tensor:
         return like.new_full(shape, value, dtype=_DTYPES.get(dtype, dtype))
@@ -103,7 +106,7 @@ class Torch(Framework):
         return matrix.where((rows >= start) & (rows < stop), 0)
 
     def autocast_dtype(self, like: Tensor) -> str | None:
-        if _is_autocasting() and like.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(like.device.type):
+        if is_autocasting() and like.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(like.device.type):
             return dtype_name(torch.get_autocast_dtype(like.device.type))
         return None
 
@@ -129,8 +132,13 @@ class Torch(Framework):
         if like.is_cuda and self.has_values(like) and not self.is_capturing(like):
             torch.cuda.current_stream(like.device).synchronize()
 
+    @cached_property
+    def shortcut(self) -> Callable[..., Tensor | None]:  # type: ignore[override]
+        function: Callable[..., Tensor | None] = import_module("scalemm._shortcut").shortcut
+        return function
+
     def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
-        if written or not _is_plain(args):
+        if written or not is_plain(args):
             return self._call_by_the_rules(form, like, list(args), written)
         filled = [self.allocate(like, arg) if type(arg) is New else arg for arg in args]
         form.function(None, *filled)
@@ -138,11 +146,11 @@ class Torch(Framework):
 
     def multiply(self, form: Form, out: Tensor | None, shape: Sequence[int], dtype: str, args: Sequence[Any]) -> Tensor:
         if out is None:
-            if not _is_plain(args):
+            if not is_plain(args):
                 return self._call_by_the_rules(form, args[0], [True, New(shape, dtype), *args], ())[1]
             out = self.empty(args[0], shape, dtype)
             form.function(None, True, out, *args)
-        elif type(out) in _plain_types and _is_plain((out, *args)):
+        elif type(out) in _plain_types and is_plain((out, *args)):
             form.function(None, False, out, *args)
             _increment_versions((out,))
         else:
@@ -178,3 +186,15 @@ class Torch(Framework):
 
 
 TORCH = Torch()
+
+
+def with_gaps(matrix: Tensor) -> tuple[Tensor, int] | None:
+    """A contiguous view that includes the gaps between the rows, and the width without them; None if there is none."""
+    if matrix.ndim < 2 or matrix.stride(-2) < matrix.shape[-1] or not TORCH.has_values(matrix):
+        return None
+    shape = (*matrix.shape[:-1], matrix.stride(-2))
+    last = matrix.storage_offset() + sum((size - 1) * step for size, step in zip(shape, matrix.stride(), strict=True))
+    if 0 in shape or last * matrix.itemsize >= matrix.untyped_storage().nbytes():
+        return None
+    whole = matrix.as_strided(shape, matrix.stride())
+    return (whole, matrix.shape[-1]) if whole.is_contiguous() else None

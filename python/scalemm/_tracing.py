@@ -35,6 +35,11 @@ class Composite:
         return self._key, *[getattr(self, name) for name in self.__match_args__]
 
 
+def is_compiling() -> bool:
+    """Whether torch.compile is reading the caller's bytecode."""
+    return "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()
+
+
 def is_called_from(module: str, function: str | None = None) -> bool:
     """For the few steps of PyTorch that an object must know of, and that give it no other sign."""
     frame: Any = _getframe()
@@ -66,7 +71,7 @@ def traceable(
 
     @wraps(body)
     def function(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if is_compiling():
             # torch.compile really runs an import, which registers the operators in time for their first use.
             from scalemm.ops import record
 

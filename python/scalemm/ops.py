@@ -209,7 +209,7 @@ def _flatten(value: Any) -> Any:
 def _restore(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         if value and isinstance(value[0], str) and value[0] in COMPOSITES:
-            return COMPOSITES[value[0]](*value[1:])
+            return COMPOSITES[value[0]](*map(_restore, value[1:]))
         return tuple(map(_restore, value))
     return _PLAIN_TYPES[type(value)](value) if type(value) in _PLAIN_TYPES else value
 

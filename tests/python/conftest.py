@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support.hopper_layouts import packs  # noqa: F401 - a fixture.
 
 
 @pytest.fixture(autouse=True)

@@ -299,7 +299,8 @@ def test_the_library_checks_a_compiled_call(device):
 
 
 @pytest.mark.parametrize("format_", ["fp8_128x128", "mxfp8", "mxfp4", "nvfp4"])
-def test_an_exported_program_is_saved_and_loaded(device, format_):
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_is_saved_and_loaded(device, format_, strict):
     held = scalemm.quantize(normal(device, N, 200), format_)  # Its rows have gaps between them.
 
     class Layer(torch.nn.Module):
@@ -308,7 +309,7 @@ def test_an_exported_program_is_saved_and_loaded(device, format_):
             return made + scalemm.linear(x[:, :200], held, input_format=format_)
 
     x, w, file = normal(device, 200, K), normal(device, N, K), io.BytesIO()
-    program = torch.export.export(Layer(), (x, w), dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None))
+    program = torch.export.export(Layer(), (x, w), dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, None), strict=strict)
     assert all(constant.is_contiguous() for constant in program.constants.values())  # Or a GPU's would be lost.
     torch.export.save(program, file)
     file.seek(0)

@@ -128,6 +128,34 @@ def test_work_follows_the_current_stream():
 
 
 @pytest.mark.gpu
+def test_work_follows_the_default_stream_of_a_green_context():
+    contexts = pytest.importorskip("torch.cuda.green_contexts")
+    x, weight = normal("cuda", 32, 512), scalemm.prepack(scalemm.quantize(normal("cuda", 256, 512), "fp8_row"))
+    late = torch.zeros_like(x)
+
+    def work(values):
+        quantized = scalemm.quantize(values, "fp8_row")
+        return scalemm.linear(values, weight), scalemm.linear(quantized, weight), scalemm.dequantize(quantized)
+
+    torch.cuda.synchronize()
+    green = contexts.GreenContext.create(16, torch.cuda.current_device())
+    green.set_context()
+    try:
+        # The first round loads every kernel and fills the allocator's pool, either of which may wait for the device.
+        for cycles in (1, 200_000_000):
+            late.zero_()
+            torch.cuda._sleep(cycles)
+            late.copy_(x)
+            results = [each.cpu() for each in work(late)]
+        expected = [each.cpu() for each in work(x)]
+    finally:
+        torch.cuda.synchronize()
+        green.pop_context()
+    for result, wanted in zip(results, expected, strict=True):
+        assert_same_bits(result, wanted)
+
+
+@pytest.mark.gpu
 def test_a_graph_is_replayed_with_changing_counts():
     a, b = scaled("cuda", (300, 256), "fp8_1x128"), scaled("cuda", (3, 200, 256), "fp8_128x128")
     indptr, graph = offsets("cuda", (0, 0, 0)), torch.cuda.CUDAGraph()

@@ -171,7 +171,7 @@ def check_memory(layers: Sequence[Layer], recipes: int, tokens: int, device: str
 
     def needed(layer: Layer) -> float:
         product = layer.product
-        weights = math.prod(product.shape) * (2 + 1.1 * recipes) + 4 * product.n * product.k
+        weights = math.prod(product.shape) * (2 + 1.2 * recipes) + 4 * product.n * product.k
         activations = tokens * max(product.top_k, 1) * (product.n + product.k) * 4 * (recipes + 2)
         copies = 2 * COLD_BYTES * (recipes + 1) if device == "cuda" else 0
         return weights + activations + copies + 8 * tokens * product.experts

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -89,7 +89,9 @@ class Experts(torch.nn.Module):
     def _activation_name(self) -> str | None:
         """As `scalemm.moe` takes it; None for a function."""
         if self.activation is None:
-            return self.gate.activation if self.up is None else "swiglu"
+            gate, up, _ = self._parts()
+            name: str | None = gate.activation if up is None else "swiglu"
+            return name
         return self.activation if isinstance(self.activation, str) else None
 
     @classmethod
@@ -127,43 +129,45 @@ class Experts(torch.nn.Module):
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """`x` is (..., H); `indices` and `weights` are (..., top_k). An index that names no expert adds nothing."""
         indices = checked_indices(x, indices, weights)
-        gate, up, down = self.gate, self.up, self.down
+        gate, up, down = self._parts()
         if not self._is_one_call(x, weights):
             return self._in_steps(x, indices.long(), weights).to(out_dtype or x.dtype)
         dtype = out_dtype or x.dtype
         result: Tensor = scalemm.moe(
             gate._checked_input(x),
-            gate._operand(),
-            down._operand(),
+            gate._for_product(),
+            down._for_product(),
             indices,
             weights if weights.dtype in FLOATS else weights.float(),
-            up=None if up is None else up._operand(),
-            gate_up_bias=gate.bias,
-            up_bias=None if up is None else up.bias,
-            down_bias=down.bias,
+            up=None if up is None else up._for_product(),
+            gate_up_bias=gate._bias(),
+            up_bias=None if up is None else up._bias(),
+            down_bias=down._bias(),
             activation=self._activation_name(),
             input_format=(gate.input_format, down.input_format),
             input_scales=(_one_scale(gate), _one_scale(down)),
             out_dtype=dtype if dtype in FLOATS else torch.float32,
         )
-        return result.to(dtype)
+        return result if dtype in FLOATS else result.to(dtype)
+
+    def _parts(self) -> tuple[Any, Any, Any]:
+        """A Module is slow to find its children by name."""
+        return self._modules["gate"], self._modules.get("up"), self._modules["down"]
 
     def _is_one_call(self, x: Tensor, weights: Tensor) -> bool:
-        gate, up, down = self.gate, self.up, self.down
+        gate, up, down = self._parts()
         parts = (gate, down) if up is None else (gate, up, down)
-        inputs = (x, weights, *(part.bias for part in parts))
-        if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
+        if self.norm is not None or callable(self.activation) or not all(map(_can_be_fused, parts)):
             return False
+        if torch.is_grad_enabled():
+            for each in (x, weights, *[part._bias() for part in parts]):
+                if each is not None and each.requires_grad:
+                    return False
         if up is not None and (
             up.input_format != gate.input_format or not (up._applied_scale() is gate._applied_scale() is None)
         ):
             return False
-        return (
-            self.norm is None
-            and not callable(self.activation)
-            and all(map(_can_be_fused, parts))
-            and takes_counts(prod(x.shape[:-1]), weights.shape[-1], self.num_experts)
-        )
+        return takes_counts(prod(x.shape[:-1]), weights.shape[-1], self.num_experts)
 
     def _in_steps(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         """The layer as grouped products with PyTorch's operations around them. The result is in float32."""
@@ -191,9 +195,9 @@ class Experts(torch.nn.Module):
 
 def _can_be_fused(part: GroupedLinear) -> bool:
     """False if something expects the part itself to be called, or if each expert scales or orders its own inputs."""
-    if type(part) is not GroupedLinear or part._forward_hooks or part._forward_pre_hooks or hasattr(part, "_hf_hook"):
+    if type(part) is not GroupedLinear or part._forward_hooks or part._forward_pre_hooks or "_hf_hook" in part.__dict__:
         return False
-    if part.k_order is not None:
+    if part._buffers["k_order"] is not None:
         return False
     scale = part._applied_scale()
     return scale is None or scale.numel() == 1 or FORMATS[str(part.input_format)].has_global_scale
@@ -218,10 +222,11 @@ class BatchedExperts(Experts):
 
 def checked_indices(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
     """As int32 or int64, since comparisons wrap around in narrower types, and are missing in unsigned ones."""
-    is_integer = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
-    if not is_integer or indices.ndim == 0 or indices.shape != weights.shape or indices.shape[:-1] != x.shape[:-1]:
+    dtype, shape = indices.dtype, indices.shape
+    is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+    if not is_integer or not shape or shape != weights.shape or shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"indices is {indices.dtype} {tuple(indices.shape)} and weights is {tuple(weights.shape)}, but they "
             f"must be an integer and a weight for each choice of each token of x {tuple(x.shape)}"
         )
-    return indices if indices.dtype == torch.int32 else indices.long()
+    return indices if indices.dtype in (torch.int32, torch.int64) else indices.long()

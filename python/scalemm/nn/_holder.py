@@ -34,10 +34,6 @@ def outline_of_state(model: Module) -> dict[str, Any]:
     return model.state_dict(destination=_Outline(), keep_vars=True)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _part(name: str) -> Any:
     def get(layer: WeightHolder) -> Tensor | None:
         own = layer._buffers[name]
@@ -60,7 +56,6 @@ class WeightHolder(Module):
     global_scale: Tensor | None
     k_order: Tensor | None
     format: str
-    in_features: int
     input_format: str | None
     activation: str | None
     weight_dtype = torch.bfloat16
@@ -74,7 +69,7 @@ class WeightHolder(Module):
     _layout: tuple[Purpose, Packing] | None
     _shelf: tuple[Tensor | None, ...]
     """Not empty while packing is put off. It holds any memory that was packed, as a CUDA graph may still name that."""
-    _finished: tuple[Any, Any, int] | None
+    _finished: tuple[Any, Any, int | None] | None
     """The plain elements and scales, weakly, and their versions, as they were when the device was last waited for."""
 
     # ---- The weight ----
@@ -84,7 +79,7 @@ class WeightHolder(Module):
         refuse_merging()
         held, dtype = self._held(), self.weight_dtype
         if isinstance(held, Prepacked):
-            return PackedLayerWeight(held, dtype)
+            return PackedLayerWeight.of(self._packed_weight(dtype))
         return LayerWeight.from_parts(self.format, held.parts(), dtype)  # type: ignore[arg-type]
 
     def _held(self) -> Quantized | Prepacked:
@@ -95,31 +90,51 @@ class WeightHolder(Module):
             self._unpack()
             self._shelf = ()
         data: Any = buffers["data"]
-        elements = data[..., : self.in_features // FORMATS[self.format].elements_per_byte] if self._gap else data
+        elements = self._without_gap(data) if self._gap else data
         return Quantized.from_parts(self.format, {**buffers, "data": elements})
 
-    def _packed_weight(self) -> Prepacked:
+    def _packed_weight(self, dtype: Any = "bfloat16") -> Prepacked:
         assert self._layout is not None
         buffers = self._buffers
         rest = buffers["_packed"], None, None, buffers["global_scale"], buffers["k_order"]
-        return Prepacked(self.format, self._shape, "bfloat16", *self._layout, *rest)
+        return Prepacked(self.format, self._shape, dtype, *self._layout, *rest)
 
-    def _operand(self) -> Quantized | Prepacked:
-        """The weight for a product, which is constant if that is known."""
+    def _for_product(self) -> Quantized | Prepacked:
+        """The weight, as a constant if it is known to be one."""
         if torch.compiler.is_compiling():
             return self._held()
         if self._shelf:
             self._settle()
-        held = self._held()
-        return _prepacked.holding(held, (None, False)) if isinstance(held, Quantized) and self._is_finished() else held
+        if (operand := self._operand()) is None:
+            return self._held()
+        (_, is_constant, packing), data, scales, factor, zeros, k_order = operand
+        if not is_constant:
+            return self._held()
+        return Prepacked(
+            self.format, self._shape, "bfloat16", (None, False), packing, data, scales, zeros, factor, k_order
+        )
 
-    def _is_finished(self) -> bool:
-        if self._finished is None:
-            return False
-        data, scales, versions = self._finished
-        data, scales, buffers = data(), scales(), self._buffers
-        is_same = data is buffers["data"] and scales is buffers["scales"]
-        return is_same and versions == _version(data) + _version(scales)
+    def _operand(self) -> tuple[Any, ...] | None:
+        """`operand_of` the weight, without making the weight. None if there is more to do than to name the buffers."""
+        buffers, is_constant = self._buffers, False
+        data, scales, zeros = buffers["data"], buffers["scales"], buffers["zero_points"]
+        if self._layout is not None:
+            if data is not None or scales is not None or zeros is not None:
+                return None
+            kind = self.format, True, self._layout[1]
+            return kind, buffers["_packed"], None, buffers["global_scale"], None, buffers["k_order"]
+        if self._shelf or data is None or scales is None:
+            return None
+        if self._finished is not None:
+            data_then, scales_then, versions = self._finished
+            is_same = data_then() is data and scales_then() is scales and zeros is None
+            is_constant = is_same and (versions is None or versions == data._version + scales._version)
+        if self._gap:
+            data = self._without_gap(data)
+        return (self.format, is_constant, None), data, scales, buffers["global_scale"], zeros, buffers["k_order"]
+
+    def _without_gap(self, data: Tensor) -> Tensor:
+        return data[..., : self._shape[-1] // FORMATS[self.format].elements_per_byte]
 
     def _with_gap(self, data: Tensor) -> Tensor:
         return torch.nn.functional.pad(data.view(torch.uint8), (0, self._gap)).view(data.dtype) if self._gap else data
@@ -171,7 +186,8 @@ class WeightHolder(Module):
             result = packed(plain, self._purpose(), None if spare is None or spare.device != plain.device else spare)
         if result is None or result._packing is None:
             data, scales = self.data, self.scales
-            self._finished = weakref.ref(data), weakref.ref(scales), _version(data) + _version(scales)
+            versions = None if data.is_inference() or scales.is_inference() else data._version + scales._version
+            self._finished = weakref.ref(data), weakref.ref(scales), versions
         else:
             buffers.update(dict.fromkeys(_PACKED_PARTS), _packed=result._memory)
             self._layout = result._purpose, result._packing

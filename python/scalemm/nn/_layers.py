@@ -6,11 +6,12 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import scalemm
 from scalemm import FORMATS, Prepacked, Quantized
 from scalemm._checks import check_choice, check_rank
-from scalemm._quantized import Weight
+from scalemm._shortcut import shortcut
 from scalemm.nn._holder import WeightHolder
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -43,7 +44,8 @@ class QuantizedLayer(WeightHolder):
         prepack: bool = True,
     ) -> None:
         torch.nn.Module.__init__(self)  # Not that of torch.nn.Linear, which would make a weight.
-        weight = weight._plain() if isinstance(weight, Weight) else weight
+        if isinstance(weight, (Quantized, Prepacked)):
+            weight = weight.unpack() if isinstance(weight, Prepacked) else weight._plain()
         if not isinstance(weight, Quantized) or not isinstance(weight.data, Tensor):
             raise ValueError(f"weight is a {type(weight).__name__} but must be a Quantized of PyTorch tensors")
         check_rank("weight", weight.data, self.weight_rank)
@@ -82,14 +84,20 @@ class QuantizedLayer(WeightHolder):
         self.activation, self.is_gated, self.out_features = activation, is_gated, rows // 2 if is_gated else rows
 
     def _applied_scale(self) -> Tensor | None:
-        return self.input_scale if self.input_format in TENSOR_SCALE_RANGES else None
+        return self._buffers["input_scale"] if self.input_format in TENSOR_SCALE_RANGES else None
+
+    def _bias(self) -> Tensor | None:
+        """A Module is slow to find its parameters by name."""
+        bias = self._parameters.get("bias")
+        return self.bias if bias is None else bias
 
     def _checked_input(self, x: Tensor) -> Tensor:
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has {x.shape[-1] if x.ndim else 'no'} features but must have {self.in_features}")
         if x.dtype not in FLOATS:
             raise ValueError(f"x is {x.dtype} but must be bfloat16, float16 or float32")
-        return x.bfloat16() if self.input_format is None and result_dtype(x) == torch.float32 else x
+        is_wide = x.dtype == torch.float32 and self.input_format is None and result_dtype(x) == torch.float32
+        return x.bfloat16() if is_wide else x
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "format", "input_format", "activation")
@@ -108,9 +116,15 @@ class Linear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
 
     def forward(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """The result has the dtype of `x`, or that of autocast, unless `out_dtype` is given."""
+        if not is_dynamo_compiling() and (weight := self._operand()):
+            format = self.input_format
+            scale = format and self._applied_scale()
+            quick: Tensor | None = shortcut(x, weight, None, self._bias(), self.activation, format, scale, out_dtype)
+            if quick is not None:
+                return quick
         result: Tensor = scalemm.linear(
             self._checked_input(x),
-            self._operand(),
+            self._for_product(),
             self.bias,
             activation=self.activation,
             input_format=self.input_format,
@@ -135,9 +149,13 @@ class GroupedLinear(QuantizedLayer):
             else:
                 rows = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
                 format, scale = f"{format}_row", scale[torch.searchsorted(m_indptr[1:-1], rows, right=True), None]
+        if m_indptr is not None and not is_dynamo_compiling() and (weight := self._operand()):
+            quick: Tensor | None = shortcut(x, weight, m_indptr, self._bias(), self.activation, format, scale, None)
+            if quick is not None:
+                return quick
         result: Tensor = scalemm.grouped_linear(
             self._checked_input(x),
-            self._operand(),
+            self._for_product(),
             m_indptr,
             self.bias,
             activation=self.activation,

@@ -33,8 +33,8 @@ class Plain(NamedTuple):
 
     @staticmethod
     def of(source: QuantizedLayer | Quantized) -> Plain:
-        """The tensors of a layer or of a weight. The elements are not copied."""
-        weight = source.weight if isinstance(source, QuantizedLayer) else source
+        """The tensors of a layer or of a weight. Elements that are not packed are not copied."""
+        weight = (source.weight if isinstance(source, QuantizedLayer) else source)._plain()
         spec, (*stack, rows, k) = FORMATS[weight.format], weight.shape
         scales = weight.stored_scales
         if spec.has_tiled_scales:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -83,25 +82,34 @@ class PackedLayerWeight(LayerWeight):
 
     _packed: Prepacked
 
-    def __init__(self, packed: Prepacked, dtype: torch.dtype) -> None:
-        for name in ("format", "global_scale", "k_order"):
-            object.__setattr__(self, name, getattr(packed, name))
-        object.__setattr__(self, "dtype", dtype)
-        object.__setattr__(self, "_packed", packed)
+    @classmethod
+    def of(cls, packed: Prepacked) -> LayerWeight:
+        weight = object.__new__(cls)
+        object.__setattr__(weight, "_packed", packed)
+        return weight
 
-    @cached_property
-    def _unpacked(self) -> Quantized:
+    def _plain(self) -> Quantized:
         return self._packed._plain()
 
-    data = property(lambda self: self._unpacked.data)
-    stored_scales = property(lambda self: self._unpacked.stored_scales)
-    zero_points = property(lambda self: self._unpacked.zero_points)
+    def parts(self) -> dict[str, Any]:
+        return self._plain().parts()
+
+    data = property(lambda self: self._plain().data)
+    stored_scales = property(lambda self: self._plain().stored_scales)
+    zero_points = property(lambda self: self._plain().zero_points)
+    dtype = property(lambda self: self._packed.dtype)
+    format = property(lambda self: self._packed.format)
+    global_scale = property(lambda self: self._packed.global_scale)
+    k_order = property(lambda self: self._packed.k_order)
     shape = property(lambda self: self._packed.shape)
     device = property(lambda self: self._packed.device)
     nbytes = property(lambda self: self._packed.nbytes)
 
     def _operand(self) -> tuple[Any, ...]:
         return self._packed._operand()
+
+    def matrices(self, which: int | slice) -> Quantized:
+        return PackedLayerWeight.of(self._packed.matrices(which))
 
     def _flatten(self) -> tuple[Any, ...]:
         return self._packed._flatten()
