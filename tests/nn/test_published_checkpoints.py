@@ -160,6 +160,9 @@ FORMS = {
     "Llama FP8-dynamic": Form("llama", row_fp8, FP8_DYNAMIC, {("fp8_row", "fp8_row")}, "compression_config"),
     "Gemma-3 FP8-dynamic": Form("gemma3", row_fp8, FP8_DYNAMIC, {("fp8_row", "fp8_row")}, "text_config"),
     "NVIDIA's Llama-3.1 FP8": Form("llama", tensor_fp8, MODELOPT | {"quant_algo": "FP8"}, {("fp8", "fp8")}, "side"),
+    "ModelOpt 0.29's config": Form(
+        "llama", tensor_fp8, {"quant_algo": "FP8", "kv_cache_scheme": "FP8"}, {("fp8", "fp8")}
+    ),
     "NVIDIA's Qwen3 NVFP4": Form("qwen3_moe", modelopt_nvfp4, NVFP4, {("nvfp4", None)}, "side"),
     "NVIDIA's mixed precision": Form("qwen3_moe", modelopt_mixed, MIXED, {("nvfp4", None), ("fp8", "fp8")}, "side"),
     "NVIDIA's Llama-4 FP8": Form("llama4_text", modelopt_llama4, MODELOPT | {"quant_algo": "FP8"}, {("fp8", "fp8")}),
@@ -204,6 +207,27 @@ def test_it_loads_as_it_is_and_is_saved_again(device, name, tmp_path):
 
     nn.save_checkpoint(model, tmp_path / "again")
     assert torch.equal(logits(loaded(tmp_path / "again", device)), logits(model))
+
+
+def test_a_cache_scheme_that_is_only_a_name_is_saved_as_a_scheme(tmp_path):
+    publish(tmp_path, FORMS["ModelOpt 0.29's config"])
+    loaded(tmp_path / "published").save_pretrained(tmp_path / "again")
+    assert config_in(tmp_path / "again")["quantization_config"]["kv_cache_scheme"]["num_bits"] == 8
+
+
+@pytest.mark.parametrize(
+    ("fields", "format"),
+    [
+        ({"strategy": "block", "block_structure": "128x128"}, "fp8_128x128"),
+        ({"strategy": "CHANNEL", "type": "FLOAT"}, "fp8_row"),
+        ({}, "fp8"),
+        ({"strategy": None, "group_size": -1}, "fp8_row"),
+        ({"group_size": 128}, "fp8_1x128"),
+    ],
+)
+def test_the_other_spellings_that_compressed_tensors_takes(fields, format):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float"} | fields}
+    assert nn.family_of(FP8_DYNAMIC | {"config_groups": {"group_0": group}}).scheme("a").format == format
 
 
 def test_a_saved_config_promises_only_scales_that_are_there(tmp_path):

@@ -30,6 +30,7 @@ def assert_same(first, second):
         ("gemma3", "nvfp4", False),  # Its files have other prefixes, and its head is tied.
         ("hrm_text", "mxfp8", False),  # Its files hold projections joined.
         ("hrm_text", "fp8", True),  # transformers cannot cut the one scale of those.
+        ("hrm_text", "int4_1x32", True),  # Nor the tensor that holds their shape.
         ("gpt2", "nvfp4", False),  # transformers reads neither its layers quantised, nor the next one's experts.
         ("granitemoe", "fp8_128x128", False),
         ("gpt_oss", "fp8_row", False),

@@ -44,9 +44,14 @@ def default_family(layers: Collection[Layer], *, for_readers: bool = False) -> s
     return "deepseek" if for_readers and in_blocks and has_experts else "compressed-tensors"
 
 
-def has_scales_by_row(format: str) -> bool:
-    """transformers runs a converter on scales as it does on weights, which is right only in such formats."""
-    return FORMATS[format].block_rows == 1 and not FORMATS[format].has_global_scale
+def has_scales_by_row(format: str, input_format: str | None = None) -> bool:
+    """transformers runs a converter on each tensor as it does on weights, which is right only in such formats.
+
+    Integers that are packed into words also have a tensor that holds their shape.
+    """
+    spec = FORMATS[format]
+    is_in_words = spec.is_integer and (spec.elements_per_byte > 1 or input_format is None)
+    return spec.block_rows == 1 and not spec.has_global_scale and not is_in_words
 
 
 class Placement:

@@ -104,7 +104,7 @@ class _Saver:
     def _converted(self, conversion: Conversion, projections: dict[str, Projection]) -> dict[str, Projection]:
         """The weights under their stored names. Empty if they cannot take that form while quantised."""
         if conversion.converter is not None:
-            if not all(has_scales_by_row(plain.format) for plain, _ in projections.values()):
+            if not all(has_scales_by_row(plain.format, inputs) for plain, inputs in projections.values()):
                 return {}
             projections = self.architecture.convert_weights(conversion, projections)
         stored = {self.architecture.renamed(name): projection for name, projection in projections.items()}

@@ -61,6 +61,15 @@ _SCATTERING_ORDERS = (True, "group", "dynamic")
 _NUMBERED_EXPERT = re.compile(r"experts\.\d+\.")
 
 
+def _spelled_out(fields: Config) -> Config:
+    """compressed-tensors takes words in any case, a block as "128x128", and no strategy where the group size tells."""
+    fields = {key: value.lower() if isinstance(value, str) else value for key, value in fields.items()}
+    if isinstance(block := fields.get("block_structure"), str):
+        fields["block_structure"] = [int(size) for size in block.split("x")]
+    implied = {None: "tensor", -1: "channel"}.get(fields.get("group_size"), "group")
+    return fields | {"strategy": fields.get("strategy") or implied}
+
+
 def _format_of(role: str, fields: Config, known: Mapping[str, _Arguments]) -> str:
     check_choice(f"{role}.type", fields.get("type"), ("float", "int"))
     is_integer = fields["type"] == "int"
@@ -108,7 +117,7 @@ def _with_inputs(format: str, inputs: Config | None) -> Scheme:
     """Inputs that would need zero points stay 16-bit, which is more exact."""
     if inputs is None:
         return Scheme(format)
-    input_format = _format_of("input_activations", inputs, _INPUT_ARGUMENTS)
+    input_format = _format_of("input_activations", inputs := _spelled_out(inputs), _INPUT_ARGUMENTS)
     check_choice("input_activations.dynamic", inputs.get("dynamic", False), (True, False, "local"))
     if not inputs.get("symmetric", True):
         return Scheme(format)
@@ -181,7 +190,7 @@ class CompressedTensors(FloatFamily):
         check_choice("sparsity_config.format", sparsity, ("dense",))
         group = self._group_of(names)
         check_choice("output_activations", group.get("output_activations"), (None,))
-        format = _format_of("weights", group["weights"], _WEIGHT_ARGUMENTS)
+        format = _format_of("weights", weights := _spelled_out(group["weights"]), _WEIGHT_ARGUMENTS)
         own = (_layout_of(Scheme(format)),)
         # Integer weights with FP8 inputs have been written as "float-quantized".
         layouts = (*compressed_integers.LAYOUTS, _WIDE_SCALES[1]) if FORMATS[format].is_integer else own
@@ -189,8 +198,8 @@ class CompressedTensors(FloatFamily):
             "format", group.get("format") or settings["format"], (*layouts, "naive-quantized", "mixed-precision")
         )
         return _with_inputs(format, group.get("input_activations"))._replace(
-            has_zero_points=not group["weights"].get("symmetric", True),
-            has_order=group["weights"].get("actorder") in _SCATTERING_ORDERS,
+            has_zero_points=not weights.get("symmetric", True),
+            has_order=weights.get("actorder") in _SCATTERING_ORDERS,
         )
 
     def stored_shape(self, parts: Parts, scheme: Scheme) -> Shape:

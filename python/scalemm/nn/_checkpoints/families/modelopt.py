@@ -62,8 +62,9 @@ class ModelOpt(FloatFamily):
         return scheme
 
     def cache_scheme(self) -> Config | None:
-        algorithm = self.settings.get("kv_cache_quant_algo")
-        return self.settings.get("kv_cache_scheme") or (FP8_CACHE if str(algorithm).upper() == "FP8" else None)
+        scheme = self.settings.get("kv_cache_scheme") or self.settings.get("kv_cache_quant_algo")
+        # Some versions have the algorithm's name in place of a scheme.
+        return scheme if isinstance(scheme, dict) else FP8_CACHE if str(scheme).upper() == "FP8" else None
 
     @classmethod
     def declare(cls, name: str, plain: Plain, input_format: str | None) -> Scheme:
