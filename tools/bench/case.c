@@ -88,11 +88,12 @@ static bool enter(contest *all, const place *where, const problem *task) {
     return true;
 }
 
-static size_t output_bytes(const problem *task) {
-    return (size_t)round_up((int64_t)type_bytes(task->out_type, task->groups * task->m * task->n), BUFFER_ALIGNMENT);
+size_t output_bytes(const problem *task) {
+    int64_t elements = task->top_k ? task->m * task->k : task->groups * task->m * task->n;
+    return (size_t)round_up((int64_t)type_bytes(task->out_type, elements), BUFFER_ALIGNMENT);
 }
 
-static size_t contestant_bytes(const contestant *self) {
+size_t contestant_bytes(const contestant *self) {
     return (size_t)self->copies * self->layout.bytes + output_bytes(&self->task) + self->workspace_bytes;
 }
 

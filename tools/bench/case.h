@@ -14,6 +14,11 @@ typedef struct outcome {
 /// Fails if scalemm cannot do the case, or any back end that took it on breaks or, unless that is allowed, is wrong.
 bool run_case(const options *given, output_file *results, outcome *out);
 
+size_t output_bytes(const problem *task);
+
+/// Of its one allocation: the copies of the inputs, the output and the workspace.
+size_t contestant_bytes(const contestant *self);
+
 /// Each of these fails with the reason if its answer is no.
 bool fits_in_memory(const place *where, double bytes);
 bool may_be_timed(const options *given, const outcome *out);

@@ -168,13 +168,14 @@ static bool make_operand(const place *where, const problem *task, const operand 
 
 static bool pack_weights(const place *where, const problem *task, const operand_layout *layout, char *inputs) {
     smm_gemm_desc desc = gemm_desc(task);
+    char *packed = inputs + layout->multiplied;
     char *flag = NULL;
     int32_t changed = 0;
     bool good = where->allocate(sizeof changed, &flag) && where->fill(flag, 0, sizeof changed);
     smm_pack_args args = {.size = sizeof args,
                           .data = inputs + layout->data,
                           .scales = inputs + layout->scales,
-                          .packed = inputs + layout->multiplied,
+                          .packed = packed,
                           .changed = (int32_t *)flag};
     good = good && library_ok(smm_pack(&desc, &where->device, &args, where->stream)) &&
            where->transfer(&changed, flag, sizeof changed);

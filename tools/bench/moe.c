@@ -158,20 +158,12 @@ static bool run_layer(contestant *entry, const char *inputs) {
 
 static const backend layer_backend = {.plan = plan_layer, .run = run_layer};
 
-static size_t output_bytes(const problem *task) {
-    return (size_t)round_up((int64_t)type_bytes(task->out_type, task->m * task->k), BUFFER_ALIGNMENT);
-}
-
-static size_t layer_bytes(const contestant *self) {
-    return (size_t)self->copies * self->layout.bytes + output_bytes(&self->task) + self->workspace_bytes;
-}
-
 static bool fill_layer(layer *self, const workload *work) {
     contestant *entry = &self->self;
     const place *where = entry->where;
     size_t routes = (size_t)(entry->task.m * entry->task.top_k);
     size_t input_bytes = (size_t)entry->copies * entry->layout.bytes;
-    bool good = where->allocate(layer_bytes(entry), &entry->inputs);
+    bool good = where->allocate(contestant_bytes(entry), &entry->inputs);
     for (int i = 0; good && i < PARTS; i++) {
         good = make_inputs(where, &self->parts[i], &work->values[i], entry->inputs + self->starts[i]);
     }
@@ -306,8 +298,8 @@ static bool count_copies(const outcome *out, layer layers[LAYERS]) {
         size_t read_bytes = (entry->layout.bytes - entry->layout.unread_bytes) / (size_t)out->task.groups *
                             (size_t)out->task.used_experts;
         entry->copies = copies_for_timing(out->where, read_bytes);
-        needed +=
-            (double)layer_bytes(entry) + (double)timing_bytes(entry) + (double)layers[i].layouts[GATE_UP].scratch_bytes;
+        needed += (double)contestant_bytes(entry) + (double)timing_bytes(entry) +
+                  (double)layers[i].layouts[GATE_UP].scratch_bytes;
     }
     return fits_in_memory(out->where, needed);
 }

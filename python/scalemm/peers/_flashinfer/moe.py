@@ -109,7 +109,7 @@ def _projection(
     parts = {role[:-1]: tensor for role, tensor in roles if role[-1] == str(number)}
     for role in parts.keys() - {"scales"}:
         framework_of(parts[role], f"the {role} among {name}")
-        parts[role] = as_f32(name, parts[role].reshape(-1), weights)
+        parts[role] = as_f32(name, parts[role].reshape(-1).contiguous(), weights)
         check_choice(f"the size of the {role} among {name}", len(parts[role]), (1, len(weights)))
     if mode == "16-bit by MXFP4" and getattr(parts["scales"], "ndim", 0) != _INTERLEAVED_RANK:
         raise ValueError(
