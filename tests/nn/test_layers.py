@@ -202,6 +202,8 @@ def test_under_autocast_a_layer_stands_in_for_pytorchs(device, dtype, input_form
 def test_an_exported_layer_can_be_saved(make, format):
     (layer, inputs), file = make(format), io.BytesIO()
     torch.export.save(torch.export.export(layer, inputs), file)
+    for part in layer.modules():
+        part.prepack = False  # The program holds plain weights, whose kernels sum in their own order.
     assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs), layer(*inputs))
 
 

@@ -20,7 +20,7 @@ ROUNDING = 2**-8
 
 
 def held_bytes(layer):
-    return sum(buffer.nbytes for name, buffer in layer.named_buffers() if name.endswith("data"))
+    return sum(part.nbytes for name, part in layer.state_dict().items() if name.endswith("data"))
 
 
 def check(parallel, whole, *inputs):

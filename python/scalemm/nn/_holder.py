@@ -22,7 +22,7 @@ from scalemm.nn._weight import LayerWeight, PackedLayerWeight, refuse_merging
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PACKED_PARTS = ("data", "scales", "zero_points")
-_TRANSIENT: dict[str, Any] = {"_layout": None, "_shelf": (), "_finished": None}
+_TRANSIENT: dict[str, Any] = {"_layout": None, "_shelf": (), "_kept": (), "_finished": None}
 
 
 class _Outline(OrderedDict[str, Any]):
@@ -69,6 +69,7 @@ class WeightHolder(Module):
     _layout: tuple[Purpose, Packing] | None
     _shelf: tuple[Tensor | None, ...]
     """Not empty while packing is put off. It holds any memory that was packed, as a CUDA graph may still name that."""
+    _kept: tuple[Tensor | None, ...]
     _finished: tuple[Any, Any, int | None] | None
     """The plain elements and scales, weakly, and their versions, as they were when the device was last waited for."""
 
@@ -174,7 +175,8 @@ class WeightHolder(Module):
         self._unpack()
         plain, buffers = self._held()._plain(), self._buffers
         if TORCH.is_capturing(plain.data):
-            self._shelf = self._shelf or (None,)
+            # The graph will name the plain buffers, so they must stay.
+            self._kept, self._shelf = self._kept + self._shelf, ()
             return
         (spare,), self._shelf = self._shelf or (None,), ()
         is_placed = all(part is None or part.device == plain.device for part in plain.parts().values())
