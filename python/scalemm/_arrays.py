@@ -90,6 +90,10 @@ class Framework(ABC):
         """The result of a product that the framework has a quicker way to, or else None."""
         return None
 
+    def layer_shortcut(self, *args: Any) -> Tensor | None:
+        """The same for a layer of experts."""
+        return None
+
     def has_values(self, tensor: Tensor) -> bool:
         """False for a tensor that has no memory, or is being traced."""
         return True

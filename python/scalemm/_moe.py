@@ -68,7 +68,7 @@ def _input(name: str, format: str | None, has_scale: bool, is_f16: bool) -> tupl
 
 
 @cache
-def _form(
+def moe_form(
     x_format: str | None,
     has_pooled_scale: bool,
     hidden_dtype: DType,
@@ -116,7 +116,8 @@ def _parts(operand: Any) -> tuple[Any, ...]:
 
 def _products(weights: tuple[Any, ...], biases: tuple[Any, ...]) -> tuple[tuple[Kind | None, ...], list[Any]]:
     """The kind of each weight, and the arguments of all."""
-    kinds, args = [], []
+    kinds = []
+    args: list[Any] = []
     for weight, bias in zip(weights, biases, strict=True):
         kind, data, scales, global_scale, zero_points, k_order = operand_of(weight)
         if k_order is not None:
@@ -192,6 +193,11 @@ def moe(
     """
     elements, x_scales, x_global = _parts(x)
     framework = framework_of(elements, "x")
+    if out is out_dtype is input_scales is None and not weights_on_input:
+        operands, biases = (operand_of(gate_up), operand_of(up), operand_of(down)), (gate_up_bias, up_bias, down_bias)
+        routing = indices, weights, expert_map, workspace
+        if (result := framework.layer_shortcut(x, operands, biases, routing, activation, input_format)) is not None:
+            return result
     if isinstance(x, Quantized) and (x.zero_points is not None or x.k_order is not None):
         raise ValueError("x is quantised, so it must have no zero points and no k_order")
     if out is None and (dtype := framework.autocast_dtype(elements)):
@@ -202,7 +208,7 @@ def moe(
     if x_scale is not None:
         x_scales, x_global = _given_scale(x_scale, formats[0], elements)
     kinds, products = _products((gate_up, up, down), (gate_up_bias, up_bias, down_bias))
-    form = _form(
+    form = moe_form(
         _format(x),
         isinstance(x, Quantized) and x.has_pooled_scale,
         result_dtype(x.dtype),
@@ -249,7 +255,7 @@ def moe_workspace_bytes(
     It holds for an `x` that is 16-bit or already in `input_format`.
     """
     kinds, products = _products((gate_up, up, down), (None, None, None))
-    form = _form(
+    form = moe_form(
         None, False, "bfloat16", _formats(input_format), (False, False), kinds, up is not None, activation, False
     )
     question = Question(bind("moe_workspace", form.text))

@@ -172,7 +172,7 @@ def packed(weight: Quantized, purpose: Purpose, spare: Tensor | None = None) -> 
     scale_type = FORMATS[weight.format].scale
     if FORMATS[weight.format].keeps_scale_dtype:
         scale_type = type_named("the dtype of scales", dtype_name(parts[1].dtype), Type.F16, Type.BF16)
-    packing = code, *weight.shape[-2:], int(scale_type), weight.zero_points is not None
+    packing = code, weight.shape[-2], weight.shape[-1], int(scale_type), weight.zero_points is not None
     return replace(holding(weight, purpose), _packing=packing, _memory=memory, _scales=None, _zero_points=None)
 
 

@@ -1,6 +1,6 @@
-"""The commonest product, with the least work for the host: eager, on plain PyTorch tensors, into a new result.
+"""The commonest calls, with the least work for the host: eager, on plain PyTorch tensors, into a new result.
 
-It decides nothing of its own. Whatever needs more than an allocation and a launch is left to `scalemm._linear`.
+They decide nothing of their own. Whatever needs more than an allocation and a launch is left to `_linear` and `_moe`.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
-from scalemm._arrays import DType, Tensor
+from scalemm._arrays import DType, Tensor, dtype_name
 from scalemm._formats import FORMATS, check_given_scale
 from scalemm._forms import GATED
+from scalemm._moe import moe_form
 from scalemm._product import form_of
 from scalemm._quantized import Kind
 from scalemm._torch import is_autocasting, is_plain
@@ -23,6 +24,15 @@ _TENSOR, _HALVES = torch.Tensor, (torch.bfloat16, torch.float16)
 _empty_on_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+
+
+def _allocator(x: Any, args: tuple[Any, ...]) -> Any:
+    """What makes a result beside `x`, or None if the call is not a plain one."""
+    if type(x) is not _TENSOR or profiler._is_profiler_enabled or is_autocasting() or not is_plain(args):
+        return None
+    if x.is_cuda:
+        return _empty_on_current_device if x.get_device() == _current_device() else None
+    return _empty_on_cpu if x.is_cpu else None
 
 
 @cache
@@ -61,17 +71,9 @@ def shortcut(
 ) -> Tensor | None:
     """`weight` is from `operand_of`. None means that nothing was done, as with any argument that is wrong."""
     kind, b, b_scales, b_global, zeros, k_order = weight
-    if type(x) is not _TENSOR or not (scale is None or type(scale) is _TENSOR) or k_order is not None:
+    if k_order is not None or not (scale is None or type(scale) is _TENSOR):
         return None
-    if profiler._is_profiler_enabled or is_autocasting():
-        return None
-    if not is_plain((x, b, b_scales, b_global, zeros, m_indptr, bias, scale)):
-        return None
-    if x.is_cuda and x.get_device() == _current_device():
-        allocate = _empty_on_current_device
-    elif x.is_cpu:
-        allocate = _empty_on_cpu
-    else:
+    if not (allocate := _allocator(x, (x, b, b_scales, b_global, zeros, m_indptr, bias, scale))):
         return None
     shape = x.shape
     rank = len(shape)
@@ -92,5 +94,43 @@ def shortcut(
             rest = a_global, b_global, None, None, None, zeros
             function(None, True, out, x, b, a_scales, b_scales, m_indptr, None, bias, None, *rest)
     except (ValueError, AttributeError, IndexError):
+        return None
+    return out
+
+
+@cache
+def _bound_layer(
+    dtype: torch.dtype, input_format: Any, kinds: tuple[Kind | None, ...], has_up: bool, activation: str | None
+) -> Any:
+    formats = input_format if isinstance(input_format, tuple) else (input_format, input_format)
+    if dtype not in _HALVES or len(formats) != 2:
+        return None
+    return moe_form(None, False, dtype_name(dtype), formats, (False, False), kinds, has_up, activation, False).function
+
+
+def layer_shortcut(
+    x: Tensor,
+    weights: tuple[Any, Any, Any],
+    biases: tuple[Any, Any, Any],
+    routing: tuple[Any, Any, Any, Any],
+    activation: str | None,
+    input_format: Any,
+) -> Tensor | None:
+    """The same for `moe`, with a result like `x`. `routing` is the indices, their weights, a map and a workspace."""
+    (kind, b, scales, factor, zeros, k_order), up, down = weights
+    args = (
+        *(x, None, None, None, None, *routing, b, scales, factor, biases[0], zeros),
+        *(up[1], up[2], up[3], biases[1], up[4], down[1], down[2], down[3], biases[2], down[4]),
+    )
+    if not (k_order is up[5] is down[5] is None and (allocate := _allocator(x, args)) and x.is_contiguous()):
+        return None
+    try:
+        function = _bound_layer(x.dtype, input_format, (kind, up[0], down[0]), up[1] is not None, activation)
+        n = down[0][2][1] if down[0] and down[0][2] else down[1].shape[1]
+        if function is None or n != x.shape[-1] or not (routing[0].is_contiguous() and routing[1].is_contiguous()):
+            return None
+        out = allocate(tuple(x.shape), x.stride(), x.dtype)
+        function(None, True, out, *args)
+    except (ValueError, AttributeError, IndexError, TypeError):
         return None
     return out

@@ -133,8 +133,13 @@ class Torch(Framework):
             torch.cuda.current_stream(like.device).synchronize()
 
     @cached_property
-    def shortcut(self) -> Callable[..., Tensor | None]:  # type: ignore[override]
+    def shortcut(self) -> Callable[..., Tensor | None]:
         function: Callable[..., Tensor | None] = import_module("scalemm._shortcut").shortcut
+        return function
+
+    @cached_property
+    def layer_shortcut(self) -> Callable[..., Tensor | None]:
+        function: Callable[..., Tensor | None] = import_module("scalemm._shortcut").layer_shortcut
         return function
 
     def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:

@@ -9,6 +9,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
+from support.hopper_layouts import packs  # noqa: F401 - a fixture.
 
 pytest.importorskip("transformers")
 
@@ -209,3 +211,11 @@ def test_a_layer_is_held_against_its_nearer_limit(input_format, rows, nearest):
     layer = _rank.Layer("", 1, _rank.Product(10, 10, False, True))
     trial = Trial(layer, Recipe("fp8_row", input_format), rows, rows, "", 4, 8, 100, 100, 0, True)
     assert Limits(bytes=100, operations=25000, fp8_factor=2).nearest(trial) == nearest
+
+
+@pytest.mark.usefixtures("packs")
+def test_the_weights_that_are_timed_are_packed_as_a_models_are(device, monkeypatch):
+    monkeypatch.setattr("scalemm._replay.MAX_COPIES", 2)
+    weight = torch.randn(128, 256, dtype=torch.bfloat16, device=device)
+    for layer in _trials._our_entrant(weight, None, Recipe("nvfp4", None)).states:
+        assert "_packed" in dict(layer.named_buffers())

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import scalemm
 from scalemm import FORMATS
@@ -15,6 +16,8 @@ from scalemm._checks import check_choice, check_rank, choose
 from scalemm._forms import gates_halves
 from scalemm._gradients import activate
 from scalemm._moe import takes_counts
+from scalemm._quantized import operand_of
+from scalemm._shortcut import layer_shortcut
 from scalemm.nn._layers import FLOATS, GroupedLinear
 
 _Activation = str | Callable[[Tensor], Tensor]
@@ -132,6 +135,9 @@ class Experts(torch.nn.Module):
         gate, up, down = self._parts()
         if not self._is_one_call(x, weights):
             return self._in_steps(x, indices.long(), weights).to(out_dtype or x.dtype)
+        is_usual = out_dtype is None and weights.dtype in FLOATS
+        if is_usual and not is_dynamo_compiling() and (quick := self._shortcut(x, indices, weights)) is not None:
+            return quick
         dtype = out_dtype or x.dtype
         result: Tensor = scalemm.moe(
             gate._checked_input(x),
@@ -149,6 +155,16 @@ class Experts(torch.nn.Module):
             out_dtype=dtype if dtype in FLOATS else torch.float32,
         )
         return result if dtype in FLOATS else result.to(dtype)
+
+    def _shortcut(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor | None:
+        gate, up, down = self._parts()
+        operands = gate._operand(), operand_of(None) if up is None else up._operand(), down._operand()
+        if not all(operands) or gate._applied_scale() is not None or down._applied_scale() is not None:
+            return None
+        biases, formats = (gate._bias(), up and up._bias(), down._bias()), (gate.input_format, down.input_format)
+        routing = indices, weights, None, None
+        result: Tensor | None = layer_shortcut(x, operands, biases, routing, self._activation_name(), formats)
+        return result
 
     def _parts(self) -> tuple[Any, Any, Any]:
         """A Module is slow to find its children by name."""

@@ -145,7 +145,7 @@ class WeightHolder(Module):
         self._gap: int = -weight.data.shape[-1] % ROW_PITCH
         parts = weight.parts() | {"data": self._with_gap(weight.data), "_packed": None}
         if weight.stored_scales.itemsize == 1:
-            parts["scales"] = parts["scales"].view(getattr(torch, FORMATS[self.format].stored_scale_dtype))
+            parts["scales"] = weight.stored_scales.view(getattr(torch, FORMATS[self.format].stored_scale_dtype))
         if weight.global_scale is not None:
             # One shape, whether it was computed or loaded, so that either state_dict fits the other.
             parts["global_scale"] = weight.global_scale.reshape(-1)
