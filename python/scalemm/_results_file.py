@@ -20,6 +20,7 @@ SETTINGS = (
     "weight_dtype",
     "out_dtype",
     "num_tokens",
+    "top_k",
     "tile_size",
     "scale_major_mode",
     "use_128x4_sf_layout",

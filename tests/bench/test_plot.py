@@ -43,6 +43,15 @@ def test_each_bar_compares_rows_of_one_run(results):
     assert [text.get_text() for text in figure.legends[0].texts] == ["over cublas: geometric mean 1.00"]
 
 
+def test_layers_of_experts_that_differ_in_top_k_are_two_cases(results):
+    rows = ["scalemm,1,1", "scalemm-bf16,1,8", "scalemm,4,2", "scalemm-bf16,4,4"]
+    results.write_text(
+        "backend,top_k,median_time,m,n,k,tflops,tb_per_sec\n" + "".join(f"{x},1,2,3,1,1\n" for x in rows)
+    )
+    bars = plot.speed_ups(plot.read_results(results))
+    assert [(bar.label, bar.speed_up) for bar in bars] == [("1x2x3  top_k=1", 8), ("1x2x3  top_k=4", 2)]
+
+
 @pytest.mark.parametrize(("peaks", "ridge"), [((None, None), [4, 8]), ((1000, 5), [200, 1000])])
 def test_the_roof_bends_where_its_limits_meet(results, peaks, ridge):
     rows = plot.read_results(results)
