@@ -121,7 +121,9 @@ class Quantizer:
             as_stored = len(layers) == len(results) and layers[0] not in self.placement.expanded
             as_stored &= all(name.endswith(".weight") and self.stored[name].outline.ndim == 2 for name in sources)
             if as_stored and (
-                conversion.converter is None or outlines[layers[0]].is_experts or has_scales_by_row(self.format)
+                conversion.converter is None
+                or outlines[layers[0]].is_experts
+                or has_scales_by_row(self.format, self.input_format)
             ):
                 self.tasks |= {name: _Task(layers) for name in sources}
                 self._note_kin_of_experts(sources if outlines[layers[0]].is_experts else [])
