@@ -3,7 +3,7 @@
 #   make        the libraries, scalemm-bench and the Python binding, in build/
 #   make run    a checked, timed FP8 GEMM, on the GPU if there is one; it builds only what this machine can run
 #   make test   the C and Python tests
-#   make test-engines  the tests in real releases of vLLM, which it installs; ENGINE_TESTS=all runs every case in each
+#   make test-engines  the tests in real releases of vLLM and SGLang, which it installs; ENGINE_TESTS=all runs every case
 #   make lint   formatting, static analysis and types; `make format` rewrites the formatting
 #
 # CMAKE_ARGS and PYTEST_ARGS are passed on, as in `make test CMAKE_ARGS=-DSCALEMM_CUDA=OFF PYTEST_ARGS="-k nvfp4"`.
@@ -53,15 +53,17 @@ test: all $(VENV)/test.installed
 	$(TOOL_PATH) ctest --test-dir $(BUILD) --output-on-failure
 	SCALEMM_LIBRARY_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest $(PYTEST_ARGS)
 
-# Each release of vLLM pins its own PyTorch, and so has its own environment. The two run side by side.
+# Each engine pins its own PyTorch, and so has its own environment. Two run at a time, the slowest first.
+ENGINES := vllm-oldest vllm-latest sglang
 test-engines: all $(BIN)/uv
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-vllm-oldest test-vllm-latest
+	$(MAKE) --jobs 2 --output-sync --no-print-directory $(ENGINES:%=test-%)
 
-test-vllm-%: $(VENV)/vllm-%/installed
+.PHONY: $(ENGINES:%=test-%)
+$(ENGINES:%=test-%): test-%: $(VENV)/%/installed
 	SCALEMM_LIBRARY_DIR=$(abspath $(BUILD)) tests/engines/run $(abspath $(<D))/bin/python tests/engines
 
-.PRECIOUS: $(VENV)/vllm-%/installed
-$(VENV)/vllm-%/installed: requirements/vllm-%.txt requirements/vllm-common.txt | $(BIN)/uv
+$(VENV)/vllm-oldest/installed $(VENV)/vllm-latest/installed: requirements/vllm-common.txt
+$(ENGINES:%=$(VENV)/%/installed): $(VENV)/%/installed: requirements/%.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --native-tls --quiet --python $(@D)/bin/python --no-deps --requirement $<
 	@touch $@

@@ -19,6 +19,7 @@ CASES = {
     "row FP8": ("llama", "compressed-tensors", ("fp8_row", "fp8_row"), GRAPHS),
     "NVFP4": ("llama", "compressed-tensors", ("nvfp4", None), GRAPHS),
     "INT4, after sleep": ("llama", "compressed-tensors", ("int4_1x128", None), GRAPHS),
+    "AWQ": ("llama", "awq", ("int4_1x128", None), GRAPHS),
     "experts": ("qwen3_moe", "deepseek", BLOCKS, GRAPHS),
     "default compilation": ("qwen2_moe", "deepseek", BLOCKS, {}),
     "packed, default compilation": ("llama", "compressed-tensors", ("nvfp4", None), {}),

@@ -48,6 +48,7 @@ class Served(NamedTuple):
     """Of every token, after each but the last of `tokens`. The last row comes from a step of decoding."""
     formats: set[tuple[str, str]]
     """Those of the input and the weight, in each product that scalemm ran."""
+    products: int
     log: list[str]
 
 
@@ -122,4 +123,4 @@ def serve(folder, prompt, inspect=None, **changes):
         if isinstance(answer, str):
             raise EngineError(answer)
         formats, log = ([json.loads(line) for line in file.read_text().splitlines()] for file in files)
-    return Served(answer[0], torch.tensor(answer[1]), set(map(tuple, formats)), log)
+    return Served(answer[0], torch.tensor(answer[1]), set(map(tuple, formats)), len(formats), log)

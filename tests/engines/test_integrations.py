@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import scalemm
+from scalemm.integrations._receiving import Receiver
 from scalemm.integrations._shares import Piece, covering_blocks, joined, share_of_blocks
 from scalemm.integrations._versions import check_version
 from scalemm.nn import Plain
@@ -80,6 +81,13 @@ def test_joining_changes_no_value(format):
     pieces = [piece(format, 192, 128), piece(format, 64, 128, 0.3), piece(format, 72, 128, 5.0)]
     assert torch.equal(values(*joined(pieces)), values(*pieces))
     assert len(joined(pieces)) == (3 if scalemm.FORMATS[format].has_global_scale else 1)
+
+
+@pytest.mark.parametrize(("format", "value"), [("int4_1x128", -8), ("nvfp4", 0), ("int8_row", 0)])
+def test_dummy_elements_are_a_checkpoints_bytes_of_zeros(format, value):
+    plain = Receiver(None, "cpu", "dummy").dummy(format, (16, 128))
+    expected = value * plain.scales.float().expand(16, 128) if value else torch.zeros(16, 128)
+    assert torch.equal(values(Piece(plain, None)), expected)
 
 
 def test_18432_features_over_32_ranks():

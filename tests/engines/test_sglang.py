@@ -15,8 +15,6 @@ from sglang.srt.configs.model_config import ModelConfig
 from .models import BF16_INPUTS, EVERY_FORMAT, FP8_INPUTS, PROMPT, check, plain_model, saved, with_quantised_outputs
 from .serving_sglang import EngineError, serve
 
-only_in_full = pytest.mark.skipif(os.environ["SCALEMM_ENGINE_TESTS"] != "all", reason="needs ENGINE_TESTS=all")
-
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
@@ -34,9 +32,7 @@ def test_linear_layers_and_experts_in_every_format(mixed):
     assert line.endswith("on SGLang's: 0.")
 
 
-@pytest.mark.parametrize(
-    ("kind", "ep_size"), [("qwen2", 1), ("qwen3_moe", 1), pytest.param("qwen3_moe", 2, marks=only_in_full)]
-)
+@pytest.mark.parametrize(("kind", "ep_size"), [("qwen2", 1), ("qwen3_moe", 1), ("qwen3_moe", 2)])
 def test_two_ranks_whose_shares_start_inside_blocks(tmp_path, kind, ep_size):
     reference = saved(tmp_path, kind, [("fp8_128x128", None), ("nvfp4", None)])
     served = serve(tmp_path, PROMPT, tp_size=2, ep_size=ep_size)
@@ -56,7 +52,13 @@ def test_a_layer_that_we_cannot_run_stays_with_sglang(tmp_path):
     assert re.search(r"kernels: 4 linear in nvfp4\. .* on SGLang's: 4 linear \(.*output_activations", *served.log)
 
 
-@only_in_full
+def test_deterministic_inference(tmp_path):
+    reference = saved(tmp_path, "qwen3_moe", [EVERY_FORMAT[2], EVERY_FORMAT[-1]])
+    served = serve(tmp_path, PROMPT, enable_deterministic_inference=True)
+    check(served, reference, FP8_INPUTS)
+    assert ("fp8_1x128", "fp8_128x128") in served.formats
+
+
 def test_saving_is_refused(tmp_path):
     def save(engine):
         engine.save_sharded_model(path=str(tmp_path / "state"), pattern=None, max_size=None)
@@ -66,7 +68,6 @@ def test_saving_is_refused(tmp_path):
         serve(tmp_path, PROMPT, inspect=save)
 
 
-@only_in_full
 def test_new_weights_are_refused(tmp_path):
     def update(engine):
         raise RuntimeError(engine.update_weights_from_disk(str(tmp_path)))
@@ -76,7 +77,6 @@ def test_new_weights_are_refused(tmp_path):
         serve(tmp_path, PROMPT, inspect=update)
 
 
-@only_in_full
 def test_nothing_changes_without_the_flag(tmp_path):
     model = plain_model("llama")
     model.save_pretrained(tmp_path)

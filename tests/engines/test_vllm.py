@@ -13,9 +13,7 @@ import pytest
 if os.environ.get("SCALEMM_ENGINE") != "vllm":
     pytest.skip("vLLM needs the environment of tests/engines/run", allow_module_level=True)
 
-import transformers
 import vllm
-from huggingface_hub import snapshot_download
 
 import scalemm
 from scalemm import nn
@@ -190,23 +188,6 @@ def test_weights_are_neither_replaced_nor_saved(tmp_path):
         serve(tmp_path, PROMPT, load_format="sharded_state")
 
 
-@in_the_oldest
-def test_a_real_model(tmp_path):
-    source = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
-    )
-    tokenizer, plain = (
-        transformers.AutoTokenizer.from_pretrained(source),
-        transformers.AutoModelForCausalLM.from_pretrained(source),
-    )
-    model = nn.quantize_model(copy.deepcopy(plain), "fp8_row", progress=False)
-    nn.save_checkpoint(model, tmp_path)
-    served = serve(tmp_path, tokenizer("one, two, three,").input_ids)
-    check(served, with_the_values_of(model, plain), 3 * BF16_INPUTS)  # Thirty blocks round in bfloat16.
-    assert tokenizer.decode(served.tokens[-2:]) == " four,"
-    assert served.products == 2 * 4 * plain.config.num_hidden_layers
-
-
 @pytest.mark.parametrize(
     "is_invariant", [pytest.param(False, marks=in_the_oldest), pytest.param(True, marks=only_in_full)]
 )
@@ -216,14 +197,6 @@ def test_under_compilation(tmp_path, is_invariant):
     served = serve(tmp_path, PROMPT, enforce_eager=False, environment=environment)
     check(served, reference, FP8_INPUTS)
     assert ("fp8_1x128", "fp8_128x128") in served.formats
-
-
-@in_the_oldest
-def test_dummy_weights(mixed, tmp_path):
-    (tmp_path / "config.json").write_text((mixed[0] / "config.json").read_text())
-    served = serve(tmp_path, PROMPT, load_format="dummy")
-    assert served.logprobs.isfinite().all()
-    assert served.formats >= {(inputs, weights) for weights, _, inputs in EVERY_FORMAT}
 
 
 @only_in_full

@@ -33,7 +33,7 @@ _DUMMY_LIMIT = 1e-3
 class Receiver:
     """The layer gets an empty parameter for each name that the family knows, whose loader only keeps what it is given.
 
-    That is normally a view of a mapped file. So the device never holds more than its share, and holds that once.
+    That is normally a view of a mapped file. So the device keeps no more than its share, and keeps that once.
     """
 
     def __init__(self, family: Family, device: Any, load_format: str) -> None:
@@ -64,7 +64,10 @@ class Receiver:
     def decode(self, key: Hashable, name: str, shape: tuple[int, int]) -> Piece:
         scheme = self.family.scheme(name)
         if not self.is_dummy:
-            return Piece.of(self.family.decode(name, self.tensors.pop(key, {}), shape), scheme)
+            tensors = self.tensors.pop(key, {})
+            if "qweight" in tensors:  # AWQ's and GPTQ's are transposed, which would take the host many seconds in all.
+                tensors = {part: tensor.to(self.device) for part, tensor in tensors.items()}
+            return Piece.of(self.family.decode(name, tensors, shape), scheme)
         if (scheme, shape) not in self._dummies:
             self._dummies[scheme, shape] = self.dummy(scheme.format, shape, scheme.calibrated)
         return Piece.of(self._dummies[scheme, shape], scheme)
@@ -74,11 +77,8 @@ class Receiver:
         values.uniform_(-_DUMMY_LIMIT, _DUMMY_LIMIT, generator=torch.Generator(self.device).manual_seed(0))
         plain = Plain.of(scalemm.quantize(values, format))
         # Other elements than vLLM's would draw other power, and so run at another clock. It puts these values straight
-        # into FP8, and leaves bytes as they were allocated, which is zero. As a checkpoint's code of INT4, that is -8.
-        if plain.data.is_floating_point():
-            data = values.to(plain.data.dtype)
-        else:
-            data = plain.data.fill_(0x88 if format.startswith("int4") else 0)
+        # into FP8, and leaves bytes as they were allocated, which is zero.
+        data = values.to(plain.data.dtype) if plain.data.is_floating_point() else plain.data.zero_()
         return plain._replace(data=data, input_scale=values.new_ones((), dtype=torch.float32) if calibrated else None)
 
     def close(self, layer: Any) -> None:
