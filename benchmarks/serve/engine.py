@@ -51,8 +51,7 @@ class Engine:
         config = json.loads((folder / "config.json").read_text())
         # Given only a class's name, vLLM would inspect it in a new process, which imports everything again.
         (kind,) = config["architectures"]
-        module = import_module(f"vllm.model_executor.models.{config['model_type']}")
-        vllm.ModelRegistry.register_model(kind, getattr(module, kind))
+        vllm.ModelRegistry.register_model(kind, vllm.ModelRegistry.models[kind].load_model_cls())
         # This compiles every sampler, and the loads use only the greedy one.
         import_module("vllm.v1.worker.gpu_worker").warmup_kernels = lambda *arguments, **more: None
         self.vocabulary, self.log = config["vocab_size"], []

@@ -51,6 +51,11 @@ def _quantize(output, values, scale, group_shape=None):
     output.copy_((values.float() / scale).clamp(-448, 448))
 
 
+def _gate_and_quantize(output, values, scale):
+    gate, up = values.chunk(2, -1)
+    _quantize(output, torch.nn.functional.silu(gate) * up, scale)
+
+
 def register():
     ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
     ops.cpu_attn_get_scheduler_metadata = lambda **settings: None
@@ -66,5 +71,6 @@ def register():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
     torch.ops._C.static_scaled_fp8_quant = _quantize
+    torch.ops._C.silu_and_mul_quant = _gate_and_quantize
     torch.ops._C.cpu_topk_topp_exact = lambda logits, k, p: None  # Only the warm-up samples.
     torch.ops._C.silu_and_mul = None  # It is looked up, but with custom operators off it is never called.

@@ -50,7 +50,7 @@ def take_activation(mlp: Any, layer: Any) -> str | None:
     # Later releases run some of transformers' models, and add this wrapper once they have found the same pattern.
     if type(wrapper := getattr(mlp, name, None)).__name__ == "ActAndMulQuant":
         holder, name = wrapper, "act"
-    elif "forward" in vars(mlp) or not feeds_only_its_activation(type(mlp)):
+    elif "forward" in vars(mlp) or not feeds_only_its_activation(mlp.__class__):
         return None
     if type(getattr(holder, name, None)) is not SiluAndMul:
         return None
