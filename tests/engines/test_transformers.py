@@ -82,6 +82,13 @@ def test_a_model_that_initialises_its_childrens_weights(tmp_path):
     assert_same_state(load(tmp_path, "fp8_row", kind=kind), quantized(kind.from_pretrained(tmp_path), "fp8_row"))
 
 
+def test_a_tied_bias_keeps_no_other_layer_unquantised(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    kind = transformers.AutoModelForMaskedLM
+    kind.from_config(transformers.BertConfig(vocab_size=64, **sizes)).save_pretrained(tmp_path)
+    assert_same_state(load(tmp_path, "fp8_row", kind=kind), quantized(kind.from_pretrained(tmp_path), "fp8_row"))
+
+
 def test_only_a_few_layers_are_ever_unquantised(llama, monkeypatch):
     put, arrived, held = nn.StepwiseQuantizer.put, [], []
 

@@ -38,11 +38,11 @@ class Piece(NamedTuple):
     def rows(self, start: int, stop: int) -> Piece:
         plain, block = self.plain, FORMATS[self.plain.format].block_rows or 1
         if start % block or (stop % block and stop != plain.shape[-2]):
-            plain = _with_scales_for_each_row(plain)
+            plain = plain.with_scales_for_each_row()
         return self._replace(plain=plain.rows(start, stop))
 
     def take_rows(self, rows: Tensor) -> Piece:
-        return self._replace(plain=cast(Plain, _with_scales_for_each_row(self.plain).take_rows(rows.long())))
+        return self._replace(plain=cast(Plain, self.plain.with_scales_for_each_row().take_rows(rows.long())))
 
     def to(self, device: Any) -> Piece:
         return self._replace(plain=self.plain.to(device))
@@ -58,18 +58,6 @@ class Piece(NamedTuple):
         return Product(weight, self.input_format, None if scale is None else scale.max(), self.plain.bias)
 
 
-def _with_scales_for_each_row(plain: Plain) -> Plain:
-    spec, rows = FORMATS[plain.format], plain.shape[-2]
-    if spec.block_rows == 1:
-        return plain
-    format = next(name for name, other in FORMATS.items() if other == spec._replace(block_rows=1))
-    scales, zero_points = (
-        None if each is None else each.repeat_interleave(spec.block_rows or rows, -2)[..., :rows, :]
-        for each in (plain.scales, plain.zero_points)
-    )
-    return plain._replace(format=format, scales=cast(Tensor, scales), zero_points=zero_points)
-
-
 def joined(pieces: Iterable[Piece]) -> list[Piece]:
     """The pieces, each above the next, in as few matrices as hold their values."""
     result: list[Piece] = []
@@ -77,7 +65,7 @@ def joined(pieces: Iterable[Piece]) -> list[Piece]:
         whole = None
         if result and result[-1].input_format == piece.input_format:
             pair = result[-1].plain, piece.plain
-            whole = join_rows(*pair) or join_rows(*map(_with_scales_for_each_row, pair))
+            whole = join_rows(*pair) or join_rows(*map(Plain.with_scales_for_each_row, pair))
         if whole is None:
             result.append(piece)
         else:

@@ -85,8 +85,9 @@ class ScalemmQuantizer(HfQuantizer):
         config = self.quantization_config
         if not self.pre_quantized:
             # transformers ties weights only after loading them.
-            tied = [name.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for name in pair]
-            skip = [*config.skip, *filter(None, tied)]
+            tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+            matrices = [name for name, each in model.named_parameters(remove_duplicate=False) if each.ndim > 1]
+            skip = [*config.skip, *(name.rpartition(".")[0] for name in matrices if name in tied and "." in name)]
             self._steps = nn.StepwiseQuantizer(model, config.format, input_format=config.input_format, skip=skip)
             spec = FORMATS[config.format]
             scale_bytes = getattr(torch, spec.scale_dtype).itemsize * bool(spec.block_k * spec.block_rows)
@@ -96,7 +97,7 @@ class ScalemmQuantizer(HfQuantizer):
         if not checkpoint_files or not all(str(file).endswith(".safetensors") for file in checkpoint_files):
             raise ValueError("scalemm reads a quantised checkpoint from safetensors files, and this model has none")
         # What the files hold beyond the tensors that are surely plain is shared out among the others.
-        plain = {model.get_input_embeddings(), model.get_output_embeddings()} - {None}
+        plain = {model.get_output_embeddings(), *(x for x in model.modules() if isinstance(x, torch.nn.Embedding))}
         tensors = {name: each for name, each in model.named_parameters() if name not in model.all_tied_weights_keys}
         owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in tensors}
         matrices = [name for name, each in tensors.items() if each.ndim > 1 and owners[name] not in plain]

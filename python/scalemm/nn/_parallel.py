@@ -77,14 +77,6 @@ class _Ranks:
         return torch.cat([*parts[: self.own], part, *parts[self.own + 1 :]], -1)
 
 
-def _with_scales_for_each_row(plain: Plain) -> Plain:
-    """The same values, in a format that can be cut between any two rows."""
-    spec = FORMATS[plain.format]
-    format = next(name for name, other in FORMATS.items() if other == spec._replace(block_rows=1))
-    scales = plain.scales.repeat_interleave(spec.block_rows, -2)[: plain.data.shape[-2]]
-    return plain._replace(format=format, scales=scales)
-
-
 class ParallelLayer(torch.nn.Module):
     def __init__(self, whole: torch.nn.Module, kind: type, group: dist.ProcessGroup | None) -> None:
         super().__init__()
@@ -111,7 +103,7 @@ class ColumnParallelLinear(ParallelLayer):
         if whole.is_gated and not has_halves:
             start, stop = 2 * start, 2 * stop
         if self.ranks.count > 1 and (stop - start) % (FORMATS[whole.format].block_rows or 1):
-            plain = _with_scales_for_each_row(plain)
+            plain = plain.with_scales_for_each_row()
         own = plain.rows(start, stop)
         if has_halves:
             joined = join_rows(own, plain.rows(width + start, width + stop))

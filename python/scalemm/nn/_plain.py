@@ -100,6 +100,15 @@ class Plain(NamedTuple):
         data = self.data.view(torch.uint8)[..., rows, :].view(self.data.dtype)
         return taken._replace(data=data, bias=None if self.bias is None else self.bias[..., rows])
 
+    def with_scales_for_each_row(self) -> Plain:
+        """The same values, in a format that can be cut between any two rows."""
+        spec, rows = FORMATS[self.format], self.shape[-2]
+        if spec.block_rows == 1:
+            return self
+        format = next(name for name, other in FORMATS.items() if other == spec._replace(block_rows=1))
+        blocks = torch.arange(rows, device=self.scales.device) // (spec.block_rows or rows)
+        return self._with_blocks(blocks, slice(None))._replace(format=format)
+
     def _with_blocks(self, rows: slice | Tensor, columns: slice) -> Plain:
         zero_points = None if self.zero_points is None else self.zero_points[..., rows, columns]
         return self._replace(scales=self.scales[..., rows, columns], zero_points=zero_points)

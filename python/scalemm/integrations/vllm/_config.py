@@ -16,7 +16,7 @@ from vllm.model_executor.layers.quantization import (
 )
 
 import scalemm
-from scalemm.integrations._versions import check_version
+from scalemm.integrations._versions import NOT_QUANTIZED, check_version
 
 NAME = "scalemm"
 _STOCK_KEY = "scalemm_stock_method"
@@ -39,10 +39,7 @@ class ScalemmConfig(QuantizationConfig):
     """
 
     def __new__(cls) -> Any:
-        raise ValueError(
-            "scalemm needs a quantised checkpoint, but this model's config has no quantization_config: "
-            "make one with scalemm.nn.quantize_model and save_checkpoint"
-        )
+        raise ValueError(NOT_QUANTIZED)
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
