@@ -16,7 +16,8 @@ pytest.importorskip("transformers")
 
 from scalemm import cli, nn
 from scalemm.cli import _rank, _trials
-from scalemm.cli._findings import Limits, Recipe, Trial
+from scalemm.cli._compare import recipe
+from scalemm.cli._findings import Limits, Trial
 
 # For each layer of one rank: how many there are, the shape of the weight, and the experts that a token uses.
 RANKS = {
@@ -81,6 +82,20 @@ def test_a_ranks_layers_follow_from_the_config(kind, tp):
     whole = _rank.rank_of(model, 1)
     in_layers = sum(layer.repeats * math.prod(layer.product.shape) for layer in whole.layers)
     assert in_layers + whole.other_parameters == model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "top_k"),
+    [
+        ("bamba", "mamba.in_proj", 0),  # Its config holds an infinity.
+        ("mllama", "cross_attn.q_proj", 0),
+        ("switch_transformers", "experts", 1),
+    ],
+)
+def test_configs_as_transformers_writes_them(kind, name, top_k):
+    config = json.loads(_rank.transformers.AutoConfig.for_model(kind).to_json_string())
+    layers = _rank.rank_of(_rank.empty_model(config), 1).layers
+    assert {layer.product.top_k for layer in layers if name in layer.name} == {top_k}
 
 
 @pytest.fixture
@@ -204,18 +219,22 @@ def test_routing_is_uneven_and_moves_on_to_idle_experts():
 
 
 @pytest.mark.parametrize(
-    ("input_format", "rows", "nearest"),
-    [(None, 1, ("memory", 0.25)), (None, 400, ("compute", 0.8)), ("fp8_row", 400, ("compute", 0.4))],
+    ("formats", "rows", "nearest"),
+    [
+        ("fp8_row:bf16", 1, ("memory", 0.25)),
+        *((formats, 400, ("compute", 0.8)) for formats in ("fp8_row:bf16", "mxfp4", "nvfp4:fp8_row")),
+        *((formats, 400, ("compute", 0.4)) for formats in ("fp8_row", "int8_row", "mxfp4:fp8_1x128")),
+    ],
 )
-def test_a_layer_is_held_against_its_nearer_limit(input_format, rows, nearest):
+def test_a_layer_is_held_against_its_nearer_limit(formats, rows, nearest):
     layer = _rank.Layer("", 1, _rank.Product(10, 10, False, True))
-    trial = Trial(layer, Recipe("fp8_row", input_format), rows, rows, "", 4, 8, 100, 100, 0, True)
-    assert Limits(bytes=100, operations=25000, fp8_factor=2).nearest(trial) == nearest
+    trial = Trial(layer, recipe(formats), rows, rows, "", 4, 8, 100, 100, 0, True)
+    assert Limits(bytes=100, operations=25000, factor_of_8_bits=2).nearest(trial) == nearest
 
 
 @pytest.mark.usefixtures("packs")
 def test_the_weights_that_are_timed_are_packed_as_a_models_are(device, monkeypatch):
     monkeypatch.setattr("scalemm._replay.MAX_COPIES", 2)
     weight = torch.randn(128, 256, dtype=torch.bfloat16, device=device)
-    for layer in _trials._our_entrant(weight, None, Recipe("nvfp4", None)).states:
+    for layer in _trials._our_entrant(weight, None, recipe("nvfp4")).states:
         assert "_packed" in dict(layer.named_buffers())

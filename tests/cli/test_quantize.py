@@ -63,6 +63,22 @@ def test_it_gives_the_model_that_quantize_model_does(device, kind, format, famil
         assert_close(logits(theirs), logits(model), 0.03)
 
 
+@pytest.mark.parametrize(
+    ("kind", "format", "options"),
+    [
+        ("gpt2", "int4_1x32", ["--family", "gptq"]),
+        ("gpt2", "nvfp4", ["--no-portable"]),
+        ("granitemoe", "mxfp4", ["--no-portable"]),
+        ("llama", "fp8_1x128_pow2", []),
+    ],
+)
+def test_layers_that_are_stored_in_another_form_keep_their_values(kind, format, options, tmp_path, quantize):
+    model = nn.quantize_model(publish(tmp_path, kind), format, progress=False)
+    status, text = quantize("--format", format, "--device", "cpu", *options)
+    assert status == 0, text
+    assert torch.equal(logits(loaded(tmp_path / "dest")), logits(model))
+
+
 def test_its_options_its_report_and_the_other_files(tmp_path, quantize):
     model, source, dest = publish(tmp_path), tmp_path / "source", tmp_path / "dest"
     others = ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/tools.jinja"]
@@ -119,9 +135,9 @@ def edit_weight(change):
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (edit_config(model_type="nothing"), [], "knows no model_type 'nothing'"),
+        (edit_config(model_type="nothing"), [], "model_type is 'nothing'"),
         (edit_config(architectures=["Nothing\nForCausalLM"]), [], "no architecture"),
-        (edit_config(hidden_size="wide"), [], "cannot build the model"),
+        (edit_config(hidden_size="wide"), [], "cannot build a llama"),
         (edit_config(num_hidden_layers=10**9), [], "num_hidden_layers is 1000000000 but may be at most"),
         (edit_config(quantization_config={"quant_method": "awq"}), [], "quantised already (awq)"),
         (edit_weight(lambda x: x.to(torch.float8_e4m3fn)), [], "quantised already"),

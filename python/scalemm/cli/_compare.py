@@ -19,10 +19,10 @@ from pathlib import Path
 
 from scalemm import FORMATS, _charts
 from scalemm.cli._findings import Findings, Recipe, Trial, as_chart, as_csv, as_text
-from scalemm.cli._model import CONFIG, add_model_argument, find_model, read_config
+from scalemm.cli._model import CONFIG, add_model_argument, chosen_device, find_model, read_config
 
 # What published checkpoints in these formats quantise their inputs to. Other formats take bf16 inputs.
-USUAL_INPUTS = {"fp8": "fp8", "fp8_row": "fp8_row", "fp8_1x128": "fp8_1x128", "fp8_128x128": "fp8_1x128"}
+USUAL_INPUTS = {name: name for name in ("fp8", "fp8_row", "fp8_1x128", "int8_row")} | {"fp8_128x128": "fp8_1x128"}
 
 
 def count(text: str) -> int:
@@ -102,9 +102,7 @@ def _find(args: argparse.Namespace, folder: Path) -> Findings:
     from scalemm.cli._rank import empty_model, rank_of
     from scalemm.cli._trials import check_memory, measure_limits, run_trials
 
-    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device is cuda, but PyTorch finds no GPU")
+    device = chosen_device(args.device)
     with warnings.catch_warnings(record=True) as notes:
         rank = rank_of(empty_model(read_config(folder)), args.tp)
     for note in notes:  # They name the layers that scalemm cannot replace, which are not timed.

@@ -25,9 +25,10 @@ class Recipe(NamedTuple):
         return f"{self.format}:{self.input_format or 'bf16'}"
 
     @property
-    def is_fp8(self) -> bool:
-        """Whether FP8 tensor cores could take both operands."""
-        return all(name and FORMATS[name].element_dtype.startswith("float8") for name in self)
+    def is_8_bit(self) -> bool:
+        """Whether 8-bit tensor cores could take both operands. Packing turns MXFP4 weights into FP8 for FP8 inputs."""
+        types = {name and FORMATS[name].element_dtype for name in self}
+        return types in ({"float8_e4m3fn"}, {"int8"}) or (self.format == "mxfp4" and "float8_e4m3fn" in types)
 
 
 class Trial(NamedTuple):
@@ -58,10 +59,10 @@ class Limits(NamedTuple):
 
     bytes: float
     operations: float
-    fp8_factor: int
+    factor_of_8_bits: int
 
     def shares(self, trial: Trial) -> dict[str, float]:
-        factor = self.fp8_factor if trial.recipe.is_fp8 and trial.error is not None else 1
+        factor = self.factor_of_8_bits if trial.recipe.is_8_bit and trial.error is not None else 1
         least = {"memory": trial.moved_bytes / self.bytes, "compute": trial.operations / self.operations / factor}
         return {name: microseconds / trial.microseconds for name, microseconds in least.items()}
 
@@ -109,7 +110,7 @@ def _tokens(count: int) -> str:
     return f"{count} token{'s' * (count > 1)}"
 
 
-def _size(nbytes: int) -> str:
+def size_text(nbytes: int) -> str:
     return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.2f} MB"
 
 
@@ -140,14 +141,15 @@ def _total_lines(findings: Findings, width: int) -> Iterator[str]:
         size = sum(each.layer.repeats * (each.weight_bytes if recipe else each.bf16_weight_bytes) for each in step)
         totals = [(ours if recipe else bf16, bf16) for ours, bf16 in map(_total_milliseconds, by_tokens.values())]
         cells = "".join(f"{ms:11.3f} ms {bf16 / ms:5.2f}x" for ms, bf16 in totals)
-        yield f"{recipe or 'bf16'!s:{width}} {_size(size + findings.other_bytes):>10}{cells}"
-    yield f"\nThe weights include {_size(findings.other_bytes)} outside these layers. The times are the layers' alone."
+        yield f"{recipe or 'bf16'!s:{width}} {size_text(size + findings.other_bytes):>10}{cells}"
+    others = size_text(findings.other_bytes)
+    yield f"\nThe weights include {others} outside these layers. The times are the layers' alone."
 
 
 def as_text(findings: Findings) -> str:
     limits, width = findings.limits, max(16, *(len(str(trial.recipe)) for trial in findings.trials))
     rates = f"{limits.bytes / 1e3:.0f} GB/s and {limits.operations / 1e6:.3g} TFLOPS"
-    heading = f"Measured limits: {rates}{', or twice that in FP8' * (limits.fp8_factor > 1)}\n"
+    heading = f"Measured limits: {rates}{', or twice that in 8 bits' * (limits.factor_of_8_bits > 1)}\n"
     return "\n".join([findings.title, heading, *_layer_lines(findings, width), *_total_lines(findings, width)])
 
 

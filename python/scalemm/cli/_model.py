@@ -1,12 +1,16 @@
-"""The MODEL argument: a folder, or a name on the Hugging Face hub."""
+"""The MODEL argument, which is a folder or a name on the Hugging Face hub, and the device to run it on."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import logging
 import re
 import sys
-from collections.abc import Sequence
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,14 @@ _COUNT_OF_MODULES = re.compile(r"n(um)?_(\w+_)?(layers?|experts|blocks)|(en|de)c
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
+
+
+def chosen_device(asked: str | None) -> str:
+    import torch
+
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but PyTorch finds no GPU")
+    return asked or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def find_model(model: str, *, only: Sequence[str] | None = None, without: Sequence[str] | None = None) -> Path:
@@ -70,9 +82,33 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def check_counts(config: dict[str, Any]) -> None:
+@contextmanager
+def building(config: dict[str, Any]) -> Iterator[Any]:
+    """Gives transformers' form of the config, for a block that builds its model, quietly and on the meta device."""
+    import torch
+    import transformers
+
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"the config's model_type is {kind!r}, which transformers {transformers.__version__} lacks")
+    _check_counts(config)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    try:
+        with tempfile.TemporaryDirectory() as clean, warnings.catch_warnings(action="ignore"), torch.device("meta"):
+            # transformers decodes infinities only from a file, which must have no byte order mark.
+            Path(clean, CONFIG).write_text(json.dumps(config))
+            yield transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
+    except Exception as error:  # A bad value may fail anywhere in an architecture's code.
+        reason = f"{type(error).__name__}: {error}"[:300]
+        raise ValueError(f"transformers cannot build a {kind} from this config: {reason}") from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _check_counts(config: dict[str, Any]) -> None:
     for name, value in config.items():
         if isinstance(value, dict):
-            check_counts(value)
+            _check_counts(value)
         elif isinstance(value, (int, float)) and value > MOST_MODULES and _COUNT_OF_MODULES.fullmatch(name):
             raise ValueError(f"the config's {name} is {value} but may be at most {MOST_MODULES}")

@@ -9,18 +9,17 @@ the nearest value. For calibration on data use llm-compressor, whose checkpoints
 from __future__ import annotations
 
 import argparse
-import json
 import logging
 import shutil
 import sys
-import tempfile
 import warnings
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from scalemm import FORMATS
-from scalemm.cli._model import CONFIG, OWN_KERNELS, add_model_argument, check_counts, find_model
+from scalemm.cli._findings import size_text
+from scalemm.cli._model import CONFIG, OWN_KERNELS, add_model_argument, building, chosen_device, find_model
 
 _OTHER_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.gguf", "*.tflite"]
 _NOT_FETCHED = [*_OTHER_WEIGHTS, "consolidated*.safetensors", "*/*.safetensors"]
@@ -66,29 +65,18 @@ def _check_destination(dest: Path, source: Path) -> None:
         raise ValueError(f"{dest} exists already, but DEST must be a new or empty folder")
 
 
-def _empty_model(folder: Path, config: dict[str, Any], dtype: Any) -> Any:
+def _empty_model(config: dict[str, Any], dtype: Any) -> Any:
     """The model that from_pretrained would make, on the meta device."""
-    import torch
     import transformers
 
     from scalemm.nn._checkpoints.architecture import Architecture
 
-    transformers.logging.set_verbosity(logging.ERROR)
-    if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
-        raise ValueError(f"transformers {transformers.__version__} knows no model_type {config.get('model_type')!r}")
-    check_counts(config)
-    try:
-        with tempfile.TemporaryDirectory() as clean:  # transformers reads no JSON with a byte order mark.
-            Path(clean, CONFIG).write_text(json.dumps(config))
-            settings = transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
+    with building(config) as settings:
         name = (settings.architectures or ["AutoModelForCausalLM"])[0]
         if not isinstance(kind := getattr(transformers, name, None), type):
             raise ValueError(f"it has no architecture {name!r}")
-        with torch.device("meta"):
-            build = getattr(kind, "_from_config", None) or kind.from_config  # type: ignore[attr-defined]
-            model = build(settings, dtype=settings.dtype or dtype, **OWN_KERNELS)
-    except Exception as error:  # A config's values can fail anywhere in a model's constructor.
-        raise ValueError(f"transformers cannot build the model of {folder / CONFIG}: {error}") from error
+        build = getattr(kind, "_from_config", None) or kind.from_config  # type: ignore[attr-defined]
+        model = build(settings, dtype=settings.dtype or dtype, **OWN_KERNELS)
     architecture = Architecture(model, saving=False)
     for name, parameter in model.named_parameters():
         if architecture.keeps_float32(name):
@@ -107,31 +95,28 @@ def _copy_other_files(source: Path, target: Path) -> None:
             shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
-
-
 def run(args: argparse.Namespace) -> None:
     import torch
+    import transformers
 
     from scalemm.nn._checkpoints.dtypes import with_dtype
     from scalemm.nn._checkpoints.files import read_json, read_settings
     from scalemm.nn._checkpoints.folder import replacing
     from scalemm.nn._checkpoints.streaming import Quantizer, list_tensors
 
-    if args.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device is cuda, but PyTorch finds no GPU")
+    transformers.logging.set_verbosity(logging.ERROR)
+    device = chosen_device(args.device)
     dest, source = args.dest.expanduser(), find_model(args.model, only=["*config.json"])
     _check_destination(dest, source)
     config = read_json(source / CONFIG)
     if settings := read_settings(source, config):
         method = settings.get("quant_method") or settings.get("quant_algo")
         raise ValueError(f"{args.model} is quantised already ({method}): start from its unquantised weights")
-    _empty_model(source, config, None)  # Before the weights are fetched.
+    _empty_model(config, None)  # Before the weights are fetched.
     source = find_model(args.model, without=_NOT_FETCHED)
     stored = list_tensors(source)
     floats = [each.outline for each in stored.values() if each.outline.is_floating_point()]
-    model = _empty_model(source, config, max(floats, key=torch.numel).dtype if floats else None)
+    model = _empty_model(config, max(floats, key=torch.numel).dtype if floats else None)
     with warnings.catch_warnings(record=True) as notes, torch.no_grad():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", ".*(left unquantised|at their full size)")
@@ -143,14 +128,14 @@ def run(args: argparse.Namespace) -> None:
             family=args.family,
             skip=["lm_head", *args.skip],
             portable=args.portable,
-            device=args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+            device=device,
         )
         with replacing(dest) as new:
             _copy_other_files(source, new)
             after = quantizer.run(new, with_dtype({"dtype": None} | config, model.config.dtype), sys.stderr.isatty())
     before, errors = sum(each.outline.nbytes for each in stored.values()), quantizer.errors()
     print(f"Wrote {dest}: {len(errors)} layers in {args.format}, as {quantizer.placement.family.name}.")
-    print(f"Weights: {_size(before)} before, {_size(after)} after ({after / before:.0%}).")
+    print(f"Weights: {size_text(before)} before, {size_text(after)} after ({after / before:.0%}).")
     for note in notes:
         print(f"Note: {note.message}.")
     if quantizer.left:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -15,7 +13,7 @@ import transformers
 from torch.nn import Module
 
 from scalemm._checks import ceil_div
-from scalemm.cli._model import OWN_KERNELS, check_counts
+from scalemm.cli._model import OWN_KERNELS, building
 from scalemm.nn._choosing import OUTPUT_HEAD
 from scalemm.nn._originals import float_weights
 from scalemm.nn._quantizing import choose_sites
@@ -55,24 +53,14 @@ class Rank(NamedTuple):
 
 def empty_model(config: dict[str, Any]) -> Any:
     """transformers' model on the meta device. Of one that also takes images or sound, it is the language model."""
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise ValueError(f"the config's model_type is {kind!r}, which transformers {transformers.__version__} lacks")
-    check_counts(config)
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.device("meta"):
-            parsed = transformers.CONFIG_MAPPING[kind].from_dict(config | {"quantization_config": None})
-            parsed = parsed if parsed.is_encoder_decoder else parsed.get_text_config()
-            is_causal = type(parsed) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not parsed.is_encoder_decoder
-            auto: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-            return auto.from_config(parsed, dtype=torch.bfloat16, trust_remote_code=False, **OWN_KERNELS)
-    except Exception as error:  # A bad value may fail anywhere in an architecture's code.
-        reason = f"{type(error).__name__}: {error}"[:300]
-        raise ValueError(f"transformers cannot build a {kind} from this config: {reason}") from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    with building({key: value for key, value in config.items() if key != "quantization_config"}) as whole:
+        parsed = whole if whole.is_encoder_decoder else whole.get_text_config()
+        if type(parsed) not in causal and type(parsed) not in transformers.MODEL_MAPPING:
+            parsed = whole  # Mllama's language model is built only from that.
+        is_causal = type(parsed) in causal and not parsed.is_encoder_decoder
+        auto: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        return auto.from_config(parsed, dtype=torch.bfloat16, trust_remote_code=False, **OWN_KERNELS)
 
 
 def _parent(name: str) -> str:
@@ -118,8 +106,10 @@ def _linear_share(model: Any, name: str, size: int, axis: int, tp: int) -> int:
 
 
 def _top_k(model: Any, name: str, experts: int) -> int:
-    stated = [getattr(module, "top_k", None) for module in model.get_submodule(_parent(name)).modules()]
+    block = list(model.get_submodule(_parent(name)).modules())
+    stated = [getattr(module, "top_k", None) for module in block]
     stated += [getattr(model.config, key, None) for key in _TOP_K_NAMES]
+    stated += [int(found[1]) for module in block if (found := re.search(r"Top(\d+)Router", type(module).__name__))]
     top_k = next((value for value in stated if isinstance(value, int)), None)
     if top_k is None:
         raise ValueError(f"the config does not say how many of {name} each token uses")

@@ -57,7 +57,7 @@ class _Task(NamedTuple):
     layers: list[str]
     """Those of the model that it holds weights of."""
     form: FloatForm | None = None
-    """For a weight that is not stored as it came: one to expand, or a stack."""
+    """For a weight that is not stored as it came: one to expand, one with K first, or a stack."""
     conversion: Conversion | None = None
     """What turns the tensor into that form."""
 
@@ -120,6 +120,7 @@ class Quantizer:
             form = forms.get(conversion.target, (None, None))[1]
             as_stored = len(layers) == len(results) and layers[0] not in self.placement.expanded
             as_stored &= all(name.endswith(".weight") and self.stored[name].outline.ndim == 2 for name in sources)
+            as_stored &= not (form and form.is_transposed and conversion.converter is None)
             if as_stored and (
                 conversion.converter is None
                 or outlines[layers[0]].is_experts
@@ -140,9 +141,9 @@ class Quantizer:
         """A stack's bias stays where it is. A converter must leave the name alone, as it runs again on loading."""
         outline, placement = self.placement.outlines[layer], self.placement
         keeps_stack = layer in placement.expanded or placement.family.stacks_experts
-        return conversion.target in conversion.sources and (
-            keeps_stack or (outline.is_experts and not outline.has_bias)
-        )
+        if not (outline.is_experts or keeps_stack):
+            return conversion.converter is None and placement.float_forms(layer)[0].is_transposed
+        return conversion.target in conversion.sources and (keeps_stack or not outline.has_bias)
 
     def _note_kin_of_experts(self, matrices: list[str]) -> None:
         """An expert's gate and up projections share a scale."""
@@ -207,7 +208,10 @@ class Quantizer:
         weight, outline = weight.mT if form.is_transposed else weight, placement.outlines[layer]
         if not outline.is_experts:
             plain = self._quantize(task, name, weight, self._shared_amax(name, tensors))
-            writer.shards.add(name, writer.expand(form, [Projection(plain, self.input_format)], outline.has_bias))
+            if layer in placement.expanded:
+                writer.shards.add(name, writer.expand(form, [Projection(plain, self.input_format)], outline.has_bias))
+            else:
+                self._add(writer, name.removesuffix(".weight"), plain, layer)
             return
         is_first = form == placement.float_forms(layer)[0]
         keeps_stack = layer in placement.expanded or placement.family.stacks_experts

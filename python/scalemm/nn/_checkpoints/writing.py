@@ -54,7 +54,7 @@ class Writer:
 
     def add_layer(self, name: str, projection: Projection, *model_names: str, inputs: str | None = None) -> None:
         """`inputs` is an input format to declare to other readers, in place of the layer's."""
-        plain, input_format = projection
+        plain, input_format = _as_stored(projection.plain), projection.input_format
         scheme = self._declare(name, plain, inputs or input_format)
         self._schemes[name], self._aliases[name] = scheme, model_names
         for tensor_name, tensor in self.family.encode(name, plain, scheme).items():
@@ -75,7 +75,7 @@ class Writer:
         """The values of a weight, to be stored as if it were not quantised. This keeps what makes it so again."""
         for number, (plain, input_format) in enumerate(pieces):
             if self._expanded is None and not self.family.stacks_experts:
-                self._expanded = form.name, self._declare(form.name, plain, input_format)
+                self._expanded = form.name, self._declare(form.name, _as_stored(plain), input_format)
             for name, tensor in expanded.scales_to_keep(f"{form.name}.{number}", plain).items():
                 self.shards.add_scales(name, tensor)
         self.shards.notes["expanded"][form.name] = {
@@ -104,6 +104,11 @@ class Writer:
         if self.family.side_file:
             write_json(self.folder / self.family.side_file[0], self.family.side_config(settings))
         write_json(self.folder / CONFIG, config | {SETTINGS_KEYS[0]: settings})
+
+
+def _as_stored(plain: Plain) -> Plain:
+    """No config tells how scales were found, and their values are kept."""
+    return plain._replace(format="fp8_1x128") if plain.format == "fp8_1x128_pow2" else plain
 
 
 def _without_settings(config: Config) -> Config:

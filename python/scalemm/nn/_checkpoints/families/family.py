@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from scalemm._checks import check_choice
+from scalemm.nn._layers import FLOATS as FLOATS
 from scalemm.nn._plain import Plain
 
 Config: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8_CACHE = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 """An FP8 key-value cache, in the words of compressed-tensors, through which one family tells another."""
 
