@@ -49,11 +49,7 @@ class ScaleLayout(IntEnum):
 class ScaleOrder(IntEnum):
     K = 0
     MN = 1
-    SQUARE_K = 2
-    SQUARE_MN = 3
-    SQUARE_K_FASTEST = 4
-    SQUARE_ROWS_FASTEST = 5
-    SQUARE_REFUSED = 6
+    SQUARE_REFUSED = 6  # The values between are in programs that 0.1.0 exported.
 
 
 class RowOrder(IntEnum):

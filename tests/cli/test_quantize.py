@@ -153,7 +153,7 @@ def edit_weight(change):
 def test_bad_input_is_one_line_and_leaves_nothing(edit, options, message, tmp_path, quantize):
     publish(tmp_path)
     edit(tmp_path / "source")
-    status, text = quantize("--format", "nvfp4", *options)
+    status, text = quantize("--format", "nvfp4", *options, dest=tmp_path / "dest" / "inner")
     assert (status, text.count("\n")) == (1, 1) and message in text, text
     assert not (tmp_path / "dest").exists()
 

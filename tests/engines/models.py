@@ -2,6 +2,7 @@
 
 import copy
 import json
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -37,6 +38,17 @@ EVERY_FORMAT = [
     ("int8_row", "int8_row", "int8_row"),
     ("nvfp4", None, "bfloat16"),
 ]
+
+
+class Served(NamedTuple):
+    tokens: list[int]
+    """The prompt, and then the two tokens that were generated."""
+    logprobs: torch.Tensor
+    """Of every token, after each but the last of `tokens`. The last row comes from a step of decoding."""
+    formats: set[tuple[str, str]]
+    """Those of the input and the weight, in each product that scalemm ran."""
+    products: int
+    log: list[str]
 
 
 def plain_model(kind, **changes):

@@ -7,7 +7,6 @@ import os
 import socket
 import traceback
 from importlib import import_module
-from typing import NamedTuple
 
 import torch
 import vllm
@@ -16,6 +15,8 @@ from vllm.plugins import load_general_plugins
 
 import scalemm
 from scalemm import _prepacked
+
+from .models import Served
 
 SECONDS = 600
 ON_A_CPU = not current_platform.is_cuda()
@@ -41,17 +42,6 @@ import_module("vllm.model_executor.layers.quantization").get_quantization_config
 for _name in ("entrypoints.llm", "v1.worker.cpu_worker" if ON_A_CPU else "v1.worker.gpu_worker"):
     import_module(f"vllm.{_name}")
 gc.freeze()  # An engine collects garbage many times as it starts.
-
-
-class Served(NamedTuple):
-    tokens: list[int]
-    """The prompt, and then the two tokens that were generated."""
-    logprobs: torch.Tensor
-    """Of every token, after each but the last of `tokens`. The last row comes from a step of decoding."""
-    formats: set[tuple[str, str]]
-    """Those of the input and the weight, in each product that scalemm ran."""
-    products: int
-    log: list[str]
 
 
 def generate(folder, prompt, inspect=None, **changes):

@@ -10,7 +10,6 @@ import tempfile
 import traceback
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
 
 import sglang
 import torch
@@ -18,6 +17,8 @@ from sglang.srt.plugins import load_plugins
 
 import scalemm
 from scalemm import _prepacked
+
+from .models import Served
 
 SECONDS = 300
 _SETTINGS = {
@@ -39,17 +40,6 @@ load_plugins()
 for _name in ("entrypoints.engine", "models.registry"):
     import_module(f"sglang.srt.{_name}")
 gc.freeze()  # An engine collects garbage many times as it starts.
-
-
-class Served(NamedTuple):
-    tokens: list[int]
-    """The prompt, and then the two tokens that were generated."""
-    logprobs: torch.Tensor
-    """Of every token, after each but the last of `tokens`. The last row comes from a step of decoding."""
-    formats: set[tuple[str, str]]
-    """Those of the input and the weight, in each product that scalemm ran."""
-    products: int
-    log: list[str]
 
 
 def _watch(folder):

@@ -1,6 +1,7 @@
 """Checkpoints in whichever real engine is installed, against transformers on the weights' values."""
 
 import copy
+import json
 import os
 from importlib import import_module
 from importlib.metadata import version
@@ -50,6 +51,20 @@ def test_each_family_of_checkpoints(tmp_path, kind, family, format, calibrated, 
     served = serve(tmp_path, PROMPT)
     check(served, reference, BF16_INPUTS if inputs == "bfloat16" else FP8_INPUTS)
     assert (inputs, format) in served.formats
+
+
+@slow
+@pytest.mark.parametrize(("family", "key"), [("modelopt", "unread"), ("compressed-tensors", "compression_config")])
+def test_settings_where_early_writers_put_them(tmp_path, family, key):
+    reference = saved(tmp_path, "llama", [("fp8", "fp8")], family, calibrated=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config[key] = config.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for file in tmp_path.glob("hf_quant_config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"producer": {"name": "modelopt"}}))
+    served = serve(tmp_path, PROMPT)
+    check(served, reference, FP8_INPUTS)
+    assert {inputs for inputs, _ in served.formats} == {"fp8"}
 
 
 @pytest.fixture(scope="module")

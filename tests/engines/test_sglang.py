@@ -52,17 +52,6 @@ def test_a_layer_that_we_cannot_run_stays_with_sglang(tmp_path):
     assert re.search(r"kernels: 4 linear in nvfp4\. .* on SGLang's: 4 linear \(.*output_activations", *served.log)
 
 
-@pytest.mark.parametrize(("family", "key"), [("modelopt", "unread"), ("compressed-tensors", "compression_config")])
-def test_settings_where_early_writers_put_them(tmp_path, family, key):
-    reference = saved(tmp_path, "llama", [("fp8", "fp8")], family, calibrated=True)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config[key] = config.pop("quantization_config")
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    served = serve(tmp_path, PROMPT)
-    check(served, reference, FP8_INPUTS)
-    assert {inputs for inputs, _ in served.formats} == {"fp8"}
-
-
 def test_deterministic_inference(tmp_path):
     reference = saved(tmp_path, "qwen3_moe", [EVERY_FORMAT[2], EVERY_FORMAT[-1]])
     served = serve(tmp_path, PROMPT, enable_deterministic_inference=True)

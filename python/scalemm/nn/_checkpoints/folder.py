@@ -26,7 +26,7 @@ _CURRENT = Path(_SCRATCH, "current")
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Gives an empty folder to write into, whose files then take the place of the checkpoint in `folder`."""
-    is_new = not folder.exists()
+    made = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:
@@ -42,8 +42,9 @@ def replacing(folder: Path) -> Iterator[Path]:
             _install(folder, new)
         finally:
             _settle(folder)
-            if is_new and not any(folder.iterdir()):
-                folder.rmdir()
+            with suppress(OSError):  # Only an empty one goes.
+                for each in made:
+                    each.rmdir()
     finally:
         os.close(lock)
 
