@@ -143,6 +143,8 @@ typedef enum smm_scale_rule {
     SMM_SCALE_POW2_EPSILON = 5,
     /// As in torchao's training: with r = largest / amax, the scale is 1 / r and elements are x * r. F32 scales.
     SMM_SCALE_RECIPROCAL = 6,
+    /// As POW2_EPSILON, with the result of each step rounded to the type of the real values if that is F16 or BF16.
+    SMM_SCALE_POW2_EPSILON_ROUNDED = 7,
 } smm_scale_rule;
 
 /// A (m x k) or B (n x k). Packed, it has K fastest. E2M1 and I4 need `k_stride` 1 and even other strides.

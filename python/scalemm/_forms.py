@@ -66,7 +66,7 @@ class ScaleRule(IntEnum):
     GIVEN = 0
     AMAX = 1
     POW2 = 2
-    POW2_EPSILON = 5
+    POW2_EPSILON_ROUNDED = 7
 
 
 class Grouping(IntEnum):

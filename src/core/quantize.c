@@ -61,7 +61,7 @@ static smm_status check_output(const char *name, const smm_footprint *footprint)
 
 static smm_status check_rule(const smm_quantize_desc *desc) {
     const smm_operand *quantized = &desc->quantized;
-    SMM_TRY(smm_check_range("", "rule", desc->rule, 0, SMM_SCALE_RECIPROCAL));
+    SMM_TRY(smm_check_range("", "rule", desc->rule, 0, SMM_SCALE_POW2_EPSILON_ROUNDED));
     if (!(desc->amax_floor >= 0 && desc->amax_floor <= FLT_MAX)) {
         return smm_fail(SMM_ERROR_INVALID, "amax_floor is %g but must be finite and not negative", desc->amax_floor);
     }
@@ -75,7 +75,7 @@ static smm_status check_rule(const smm_quantize_desc *desc) {
         return smm_fail(SMM_ERROR_INVALID, "rule is %d, which has no global scale, but quantized.global_scale is %d",
                         (int)desc->rule, (int)quantized->global_scale);
     }
-    if (desc->rule == SMM_SCALE_POW2_EPSILON || desc->rule == SMM_SCALE_RECIPROCAL) {
+    if (desc->rule >= SMM_SCALE_POW2_EPSILON) {
         SMM_TRY(smm_check_type("quantized.", "scales.type under this rule", quantized->scales.type,
                                SMM_TYPE_BIT(SMM_TYPE_F32)));
     }
@@ -167,6 +167,10 @@ static smm_status resolve_request(const smm_quantize_desc *given, const smm_devi
         SMM_TRY(check_rule(desc));
         SMM_TRY(conversion->is_gated ? check_gated(desc, quantized) : SMM_OK);
         conversion->scaling = smm_scaling_of(quantized, quantized->type, desc->rule, fabsf(desc->amax_floor));
+        if (desc->rule == SMM_SCALE_POW2_EPSILON_ROUNDED) {
+            conversion->scaling.rule = SMM_SCALE_POW2_EPSILON;
+            conversion->scaling.steps_type = smm_type_is_in(real->type, SMM_TYPES_16_BIT) ? real->type : SMM_TYPE_NONE;
+        }
         conversion->compute_global_scale = desc->compute_global_scale;
     }
     conversion->kind = kind;

@@ -18,14 +18,15 @@ typedef struct smm_scaling {
     smm_global_scale global_scale;
     float largest;  ///< Of the elements.
     float amax_floor;
-    bool finite_only;  ///< Leaves NaN and infinity out of amax.
+    bool finite_only;     ///< Leaves NaN and infinity out of amax.
+    smm_type steps_type;  ///< NONE, or the 16-bit type to which SMM_SCALE_POW2_EPSILON rounds each of its steps.
 } smm_scaling;
 
 /// One block's scale, and what turns its real values into elements.
 typedef struct smm_block_scale {
     uint32_t code;
     float factor;
-    float divisor;  ///< 1 / factor, under SMM_SCALE_POW2_EPSILON alone.
+    float divisor;  ///< 1 / factor, under SMM_SCALE_POW2_EPSILON alone. Negated if quotients are rounded to bf16.
 } smm_block_scale;
 
 /// What a block's amax is scaled to. In I4 both ends then lie half a step from a code, and none of the 16 is wasted.
@@ -35,15 +36,20 @@ SMM_INLINE float smm_reach_of(smm_type element) {
 
 SMM_INLINE smm_scaling smm_scaling_of(const smm_operand *operand, smm_type element, smm_scale_rule rule,
                                       float amax_floor) {
-    const smm_scaling scaling = {
-        rule,       operand->scales.type,           operand->global_scale, smm_reach_of(element),
-        amax_floor, operand->scales.block_rows != 1};
+    const smm_scaling scaling = {rule,
+                                 operand->scales.type,
+                                 operand->global_scale,
+                                 smm_reach_of(element),
+                                 amax_floor,
+                                 operand->scales.block_rows != 1,
+                                 SMM_TYPE_NONE};
     return scaling;
 }
 
 /// For a result that leaves as `element`, with an f32 scale for each SMM_D_SCALE_BLOCK columns of a row.
 SMM_INLINE smm_scaling smm_scaling_of_result(smm_type element, smm_scale_rule rule) {
-    const smm_scaling scaling = {rule, SMM_TYPE_F32, SMM_GLOBAL_SCALE_NONE, smm_type_largest(element), 0, false};
+    const smm_scaling scaling = {rule, SMM_TYPE_F32, SMM_GLOBAL_SCALE_NONE, smm_type_largest(element),
+                                 0,    false,        SMM_TYPE_NONE};
     return scaling;
 }
 
@@ -124,10 +130,35 @@ SMM_INLINE uint32_t smm_round_to_16_bits(smm_type type, float *scale) {
     return code;
 }
 
+SMM_INLINE float smm_rounded_to(smm_type type, float value) {
+    return type == SMM_TYPE_F16 ? smm_decode_f16(smm_encode_f16(value)) : smm_decode_bf16(smm_encode_bf16(value));
+}
+
+/// SMM_SCALE_POW2_EPSILON in 16-bit arithmetic. The series need only tell whether the logarithm rounds to the exponent.
+SMM_INLINE smm_block_scale smm_find_rounded_scale(const smm_scaling *scaling, float amax) {
+    const smm_type type = scaling->steps_type;
+    const float plain = smm_rounded_to(type, smm_rounded_to(type, amax) / scaling->largest);
+    const uint32_t bits = smm_f32_bits(plain);
+    const float exponent = (float)((int32_t)(bits >> 23) - 127);
+    const float excess = (float)(bits & SMM_F32_MANTISSA) * 0x1p-23F;
+    const float log2 = fmaf(excess, fmaf(excess, fmaf(excess, 0.4809F, -0.72135F), 1.442695F), exponent);
+    const bool is_above = smm_rounded_to(type, log2) > exponent || !(plain <= FLT_MAX);
+    const float power = smm_decode_e8m0(is_above ? smm_encode_e8m0(plain) : bits >> 23);
+    const float scale = power < FLT_MIN ? FLT_MIN : power;
+    const float divisor = smm_rounded_to(type, scale + 1e-8F);
+    // In f16, and for all but the smallest scales in bf16, the divisor is still a power of two, so quotients are exact.
+    const smm_block_scale block = {smm_encode(SMM_TYPE_F32, scale), smm_finite_factor(1.0F / divisor),
+                                   divisor > scale ? -divisor : divisor};
+    return block;
+}
+
 /// For every rule but SMM_SCALE_GIVEN.
 SMM_INLINE smm_block_scale smm_find_scale(const smm_scaling *scaling, uint32_t amax_bits, float global) {
     const uint32_t floor_bits = smm_f32_bits(scaling->amax_floor);
     const float amax = smm_f32_from_bits(amax_bits > floor_bits ? amax_bits : floor_bits);
+    if (scaling->rule == SMM_SCALE_POW2_EPSILON && scaling->steps_type != SMM_TYPE_NONE) {
+        return smm_find_rounded_scale(scaling, amax);
+    }
     smm_block_scale block = {0, 0, 0};
     if (scaling->rule == SMM_SCALE_RECIPROCAL) {
         const float factor = scaling->largest / amax;
@@ -159,7 +190,8 @@ SMM_INLINE smm_block_scale smm_find_scale(const smm_scaling *scaling, uint32_t a
 /// value / divisor, by one Newton step from value * factor: a GPU's own division takes three times as long.
 SMM_INLINE float smm_divide_by_scale(float value, smm_block_scale block) {
     const float estimate = value * block.factor;
-    return fmaf(-fmaf(estimate, block.divisor, -value), block.factor, estimate);
+    const float quotient = fmaf(-fmaf(estimate, fabsf(block.divisor), -value), block.factor, estimate);
+    return block.divisor < 0 ? smm_rounded_to(SMM_TYPE_BF16, quotient) : quotient;
 }
 
 /// A real value in the elements' range, before it is rounded.
@@ -188,8 +220,8 @@ SMM_INLINE int32_t smm_find_zero_point(const smm_scaling *scaling, smm_type elem
     const float below = smm_f32_from_bits(range.below);
     // Halving first keeps the sum finite.
     const float half_width = fmaf(below, 0.5F, smm_f32_from_bits(range.above) / 2);
-    const smm_scaling centred = {SMM_SCALE_AMAX,     scaling->type,       SMM_GLOBAL_SCALE_NONE,
-                                 (float)most + 0.5F, scaling->amax_floor, false};
+    const smm_scaling centred = {SMM_SCALE_AMAX,      scaling->type, SMM_GLOBAL_SCALE_NONE, (float)most + 0.5F,
+                                 scaling->amax_floor, false,         SMM_TYPE_NONE};
     *block = smm_find_scale(&centred, smm_magnitude_bits(half_width), 1.0F);
     return smm_nearest_integer(below * block->factor, 2 * most + 1) - most - 1;
 }

@@ -348,3 +348,15 @@ def test_quantize_fp8_follows_its_formula_in_the_dtype_of_its_input(device, shap
         scale = (x[tile].abs().max().clamp(min=1e-4) / x.new_tensor(448)).log2().ceil().exp2()
         assert scales[index] == scale
         assert torch.equal(data[tile].float(), (x[tile] / (scale + 1e-8)).clamp(-448, 448).to(data.dtype).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+def test_quantize_fp8_rounds_every_16_bit_amax_as_pytorch_does(device, dtype):
+    amax = torch.arange(2**15, dtype=torch.int16).view(dtype)
+    amax = amax[amax.isfinite(), None]
+    x = torch.cat([amax, (amax * (2 * torch.rand(len(amax), 127) - 1)).to(dtype)], 1)
+    data, scales = quantize_fp8(x.to(device), amax.shape, (1, 128), "K")
+    expected = (amax.clamp(min=1e-4) / x.new_tensor(448)).log2().ceil().exp2()
+    assert torch.equal(scales.cpu(), expected.float())
+    elements = (x / (expected + 1e-8)).clamp(-448, 448).to(data.dtype)
+    assert torch.equal(data.cpu().view(torch.uint8), elements.view(torch.uint8))

@@ -33,11 +33,11 @@ def _spread(scales: Tensor, tile: Sequence[int], shape: Sequence[int]) -> Tensor
 
 
 def _kernels_take(x: Tensor, tile_shape: Sequence[int]) -> bool:
-    """The library's tiles lie within one matrix, and are whole multiples of 16 along K. It works in f32 alone."""
+    """The library's tiles lie within one matrix, and are whole multiples of 16 along K."""
     return (
         x.device.type in ("cpu", "cuda")
         and x.numel() > 0
-        and dtype_name(x.dtype) == "float32"
+        and dtype_name(x.dtype) in ("float32", "float16", "bfloat16")
         and tile_shape[-1] % 16 == 0
         and (x.ndim == 2 or tile_shape[0] == 1)
     )
@@ -45,7 +45,7 @@ def _kernels_take(x: Tensor, tile_shape: Sequence[int]) -> bool:
 
 @cache
 def _form(block_rows: int, block_k: int, stacked: bool, order: ScaleOrder) -> Quantize:
-    rule = ScaleRule.POW2_EPSILON
+    rule = ScaleRule.POW2_EPSILON_ROUNDED
     quantized = Operand("the elements", FP8, "the scales", F32, block_rows, block_k, scale_order=order, scale_rule=rule)
     return Quantize(Operand("x", REAL), quantized, Grouping.BATCHED if stacked else Grouping.DENSE, floors_amax=True)
 
