@@ -378,6 +378,10 @@ typedef struct smm_pack_args {
     /// For smm_pack() alone: an int32 on the device, which the caller has zeroed. It becomes 1 if the layout cannot
     /// hold some value exactly, as with a NaN scale. Then discard `packed`, and keep B plain.
     int32_t *changed;
+    /// For smm_unpack() alone: NONE, or F16 or BF16 to dequantise in the same pass. `data` then gets each group's n x k
+    /// values with no gaps, as smm_dequantize() gives them. Scales and zero points are not written.
+    smm_type values_type;
+    const float *global_scale;  ///< For those values, if B has one.
 } smm_pack_args;
 
 /// Packs B as `desc->b_packing` says, on the device that holds the buffers: a GPU, under the contract of smm_gemm(), or

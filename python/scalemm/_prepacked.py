@@ -11,7 +11,18 @@ from typing import Any
 from scalemm._arrays import New, Tensor, dtype_name, framework_of
 from scalemm._checks import check_choice, check_rank
 from scalemm._formats import FORMATS, cast_operand, operand_in
-from scalemm._forms import HALVES, TYPE_NAMES, Activation, Operand, Packing, Type, gates_halves, is_gated, type_named
+from scalemm._forms import (
+    HALVES,
+    TYPE_NAMES,
+    Activation,
+    Operand,
+    Packed,
+    Packing,
+    Type,
+    gates_halves,
+    is_gated,
+    type_named,
+)
 from scalemm._library import Form, Question
 from scalemm._quantized import Quantized, Weight
 from scalemm._tracing import is_called_from, traceable
@@ -43,6 +54,21 @@ class _Pack(Form):
     activation: Activation
     packing: int
     capability: int
+
+
+@dataclass(frozen=True)
+class _Values(Form):
+    """It mirrors the struct in src/ffi/pack.c. A call takes out, packed and global_scale."""
+
+    entry = "packed_values"
+
+    weight: Operand
+    grouped: bool
+
+
+@cache
+def _values_form(format: str, packing: Packing, grouped: bool) -> _Values:
+    return _Values(replace(operand_in(FORMATS[format], "q", "q.scales"), packing=Packed(*packing)), grouped)
 
 
 Purpose = tuple[str | None, bool]
@@ -101,6 +127,13 @@ class Prepacked(Weight):
         is_plain = self._packing is None
         data, scales, zeros = (self._memory, self._scales, self._zero_points) if is_plain else _unpack(self)
         return Quantized(self.format, data, scales, self.global_scale, self.dtype, False, zeros, self.k_order)
+
+    def _dequantized(self, kind: Type) -> Tensor:
+        if self._packing is None or kind not in (Type.F16, Type.BF16):
+            return Weight._dequantized(self, kind)
+        form = _values_form(self.format, self._packing, len(self.shape) == 3)
+        args = New(self.shape, TYPE_NAMES[kind]), self._memory, self.global_scale
+        return framework_of(self._memory, "q").call(form, self._memory, args)[0]
 
     def matrices(self, which: int | slice) -> Prepacked:
         """One matrix of a stack, or a range of them, sharing its memory."""

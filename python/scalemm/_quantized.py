@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
-from sys import modules
 from typing import Any, ClassVar, Self
 
 from scalemm._arrays import ROW_PITCH, DType, New, Tensor, as_tensor, dtype_name, framework_of, spell_dtype, strides_of
@@ -38,12 +37,21 @@ Kind = tuple[str, bool, Packing | None]
 class Weight(Composite):
     """What `Quantized` and `Prepacked` share."""
 
+    dtype: DType
+    k_order: Tensor | None
+
     def _operand(self) -> tuple[Any, ...]:
         """Its `Kind`, then its elements, scales, global scale, zero points and order of K, as a product takes them."""
         raise NotImplementedError
 
     def _plain(self) -> Quantized:
         raise NotImplementedError
+
+    def _dequantized(self, kind: Type) -> Tensor:
+        """With K in the order that is stored."""
+        q = self._plain()
+        args = New(q.shape, TYPE_NAMES[kind]), q.data, q.stored_scales, q.global_scale, None, q.zero_points
+        return framework_of(q.data, "q.data").call(_conversion(q.format, q.data.ndim == 3, True), q.data, args)[0]
 
 
 def operand_of(weight: Any) -> tuple[Any, ...]:
@@ -86,8 +94,10 @@ class Quantized(Weight):
     def _flatten(self) -> tuple[Any, ...]:
         key, format, data, *rest = super()._flatten()
         # torch.export.save loses a GPU constant that has gaps. To torch.compile, is_exporting() is always true.
-        if self._padded is not None and modules["torch"].compiler._is_exporting_flag:
-            data = self._padded[0][..., : self._padded[1]]
+        if self._padded is not None:
+            import torch
+
+            data = self._padded[0][..., : self._padded[1]] if torch.compiler._is_exporting_flag else data
         return key, format, data, *rest
 
     def parts(self) -> dict[str, Tensor]:
@@ -273,12 +283,8 @@ def dequantize(q: Weight, dtype: DType | None = None) -> Tensor:
     """The values that `q` stands for, rounded to `dtype`, by default the one that was quantised."""
     if not isinstance(q, Weight):
         raise ValueError(f"q is a {type(q).__name__} but must be a Quantized")
-    q = q._plain()
     kind = type_named("dtype", q.dtype if dtype is None else dtype, Type.F32, Type.F16, Type.BF16, Type.E4M3, Type.E5M2)
-    framework = framework_of(q.data, "q.data")
-    form = _conversion(q.format, q.data.ndim == 3, True)
-    args = New(q.shape, TYPE_NAMES[kind]), q.data, q.stored_scales, q.global_scale, None, q.zero_points
-    values = framework.call(form, q.data, args)[0]
+    values = q._dequantized(kind)
     return values if q.k_order is None else in_natural_order(values, q.k_order)
 
 

@@ -46,6 +46,7 @@ _OPERATORS = {
     "moe": ("moe", _ALLOCATES),
     "moe_out": ("moe", _WRITES),
     "pack": ("pack", _ALLOCATES),
+    "packed_values": ("packed_values", _ALLOCATES),
     "quantize": ("quantize", _ALLOCATES),
     "repack": ("repack", _ALLOCATES),
 }

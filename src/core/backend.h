@@ -5,6 +5,7 @@
 #include <stdalign.h>
 
 #include "core/features.h"
+#include "core/moe_choices.h"
 
 #define SMM_PLAN_STATE_BYTES 2048
 
@@ -21,6 +22,7 @@ struct smm_plan {
     //   - `sm_limit` is 0 (none) or below the device's count; `kernel` is NULL once planning is over.
     smm_gemm_desc desc;
     smm_features features;  // Those of `desc`.
+    smm_routing routing;    // Then it runs only by `routed_gemm`.
     smm_device device;
     const smm_backend *backend;
     smm_plan_info info;  // The back end sets `kernel`, `launches` and `workspace_bytes`; the core, the rest.
@@ -43,6 +45,9 @@ struct smm_backend {
     size_t (*describe)(const smm_plan *plan, char *text, size_t capacity);
     // Called with checked buffers, and only if D has elements.
     smm_status (*gemm)(const smm_plan *plan, const smm_gemm_args *args, void *stream);
+    // NULL in a back end that makes no plans with a routing.
+    smm_status (*routed_gemm)(const smm_plan *plan, const smm_gemm_args *args, const smm_moe_choices *choices,
+                              void *stream);
     // Quantising, dequantising and repacking (core/conversion.h). The first needs no buffers; the second gets checked
     // ones, even if there are no elements.
     size_t (*convert_workspace)(const struct smm_conversion *conversion);
@@ -50,6 +55,10 @@ struct smm_backend {
     // One step of packing or unpacking (core/pack_job.h), on checked buffers.
     smm_status (*pack)(const struct smm_pack_job *job, const smm_device *device, void *stream);
 };
+
+/// smm_plan_create() for a product that is grouped by offsets. Its `m` is the most rows that the routes can give.
+smm_status smm_plan_create_routed(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
+                                  smm_plan **plan);
 
 extern const smm_backend smm_cpu_backend;
 extern const smm_backend smm_cuda_backend;  // Linked only where SMM_WITH_CUDA is defined.

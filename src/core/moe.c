@@ -46,7 +46,7 @@ static smm_status read_args(const smm_moe_args *given, call *c) {
         name ".bias", given[part].bias, &of[part].footprints.bias                                    \
     }
 
-// A slice's tokens have all been gathered before its rows of D are written.
+// A slice's tokens have all been read before its rows of D are written.
 static bool works_in_place(const call *c) {
     const smm_gemm_desc *first = &c->moe->plan.desc;
     const smm_gemm_desc *down = &c->moe->layer.products[SMM_MOE_DOWN].resolved;
@@ -116,33 +116,41 @@ static smm_moe_move move_to(const call *c, smm_moe_part part, const smm_moe_inpu
                           .source_layout = desc->a.scales};
 }
 
-static smm_status gather_tokens(const call *c, int32_t first_token, int32_t tokens) {
+static smm_moe_choices choices_of(const call *c, int32_t first_token, int32_t tokens) {
     const smm_moe_desc *desc = &c->moe->layer.desc;
-    const smm_gemm_desc *first = &c->moe->plan.desc;
-    const smm_moe_schedule *schedule = &c->moe->schedule;
     const int64_t first_route = (int64_t)first_token * desc->top_k;
-    const smm_moe_rows source =
-        rows_from(c->products[SMM_MOE_GATE_UP].a.data, first->a.type, first->a.row_stride, first_token);
+    const int32_t experts = (int32_t)c->moe->plan.desc.groups;
+    return (smm_moe_choices){.ids = (const char *)c->args.ids + first_route * id_bytes(desc),
+                             .expert_map = desc->mapped_experts ? c->args.expert_map : NULL,
+                             .weights = (const char *)c->args.weights + smm_type_bytes(desc->weights_type, first_route),
+                             .routes = (smm_moe_route *)(c->workspace + c->moe->schedule.routes),
+                             .route_count = tokens * desc->top_k,
+                             .top_k = desc->top_k,
+                             .experts = experts,
+                             .id_count = desc->mapped_experts ? desc->mapped_experts : experts,
+                             .weights_type = desc->weights_type,
+                             .ids_are_64_bit = desc->ids_are_64_bit};
+}
+
+static smm_moe_rows tokens_from(const call *c, int32_t first_token) {
+    const smm_operand *a = &c->moe->plan.desc.a;
+    return rows_from(c->products[SMM_MOE_GATE_UP].a.data, a->type, a->row_stride, first_token);
+}
+
+static smm_status gather_tokens(const call *c, int32_t first_token, int32_t tokens) {
+    const smm_moe_schedule *schedule = &c->moe->schedule;
     smm_moe_gather gather = {
-        .move = move_to(c, SMM_MOE_GATE_UP, &schedule->tokens, source),
-        .ids = (const char *)c->args.ids + first_route * id_bytes(desc),
-        .expert_map = desc->mapped_experts ? c->args.expert_map : NULL,
-        .weights = (const char *)c->args.weights + smm_type_bytes(desc->weights_type, first_route),
+        .move = move_to(c, SMM_MOE_GATE_UP, &schedule->tokens, tokens_from(c, first_token)),
+        .choices = choices_of(c, first_token, tokens),
         .offsets = offsets_of(c),
-        .routes = (smm_moe_route *)(c->workspace + schedule->routes),
-        .row_weights = desc->weights_on_input ? (float *)(c->workspace + schedule->row_weights) : NULL,
-        .route_count = tokens * desc->top_k,
-        .top_k = desc->top_k,
-        .experts = (int32_t)first->groups,
-        .id_count = desc->mapped_experts ? desc->mapped_experts : (int32_t)first->groups,
-        .zeroed_rows = schedule->tokens.needs_zeros ? schedule->rows : 0,
-        .weights_type = desc->weights_type,
-        .ids_are_64_bit = desc->ids_are_64_bit};
+        .row_weights = c->moe->layer.desc.weights_on_input ? (float *)(c->workspace + schedule->row_weights) : NULL,
+        .zeroed_rows = schedule->tokens.needs_zeros ? schedule->rows : 0};
     gather.move.first_token = first_token;
     return c->steps->gather(&gather, &c->place);
 }
 
-static smm_status multiply(const call *c, smm_moe_part part, const smm_moe_input *input, const smm_moe_buffer *result) {
+static smm_gemm_args args_of(const call *c, smm_moe_part part, const smm_moe_input *input,
+                             const smm_moe_buffer *result) {
     const smm_moe_schedule *schedule = &c->moe->schedule;
     smm_gemm_args args = c->products[part];
     args.a = c->products[part == SMM_MOE_UP ? SMM_MOE_GATE_UP : part].a;
@@ -156,15 +164,35 @@ static smm_status multiply(const call *c, smm_moe_part part, const smm_moe_input
     args.d_scales = c->workspace + schedule->hidden.scales.offset;
     args.workspace = c->workspace + schedule->scratch[part];
     args.workspace_bytes = schedule->plans[part]->info.workspace_bytes;
-    return smm_moe_blame(part, smm_gemm(schedule->plans[part], &args, c->place.stream));
+    return args;
 }
 
-static smm_status run_experts(const call *c, int32_t tokens) {
+static smm_status multiply(const call *c, smm_moe_part part, const smm_moe_input *input, const smm_moe_buffer *result) {
+    const smm_gemm_args args = args_of(c, part, input, result);
+    return smm_moe_blame(part, smm_gemm(c->moe->schedule.plans[part], &args, c->place.stream));
+}
+
+static smm_status run_routed_experts(const call *c, int32_t first_token, int32_t tokens) {
+    const smm_moe_schedule *schedule = &c->moe->schedule;
+    const smm_plan *first = schedule->plans[SMM_MOE_GATE_UP];
+    const smm_moe_choices choices = choices_of(c, first_token, tokens);
+    smm_gemm_args args = args_of(c, SMM_MOE_GATE_UP, &schedule->tokens, &schedule->activated);
+    args.a.data = tokens_from(c, first_token).data;
+    SMM_TRY(first->backend->routed_gemm(first, &args, &choices, c->place.stream));
+    args = args_of(c, SMM_MOE_DOWN, &schedule->hidden, &schedule->results);
+    return first->backend->routed_gemm(schedule->plans[SMM_MOE_DOWN], &args, &choices, c->place.stream);
+}
+
+static smm_status run_experts(const call *c, int32_t first_token, int32_t tokens) {
     const smm_moe_layer *layer = &c->moe->layer;
     const smm_moe_schedule *schedule = &c->moe->schedule;
     const smm_gemm_desc *first = &layer->products[SMM_MOE_GATE_UP].given;
     const int32_t *row_count = offsets_of(c) + first->groups;
     const int32_t most_rows = tokens * layer->desc.top_k;
+    SMM_TRY(gather_tokens(c, first_token, tokens));
+    if (first->groups == 0) {
+        return SMM_OK;
+    }
     SMM_TRY(multiply(c, SMM_MOE_GATE_UP, &schedule->tokens, &schedule->activated));
     if (layer->has_up) {
         const smm_moe_gate gate = {.gates = rows_of(c, &schedule->activated),
@@ -215,10 +243,7 @@ smm_status smm_moe(const smm_plan *plan, const smm_moe_args *args, void *stream)
     c.workspace = (char *)c.args.workspace + -(uintptr_t)c.args.workspace % SMM_MOE_ALIGNMENT;
     for (int32_t first_token = 0; first_token < plan->desc.m; first_token += moe->slice_tokens) {
         const int32_t tokens = (int32_t)smm_min(moe->slice_tokens, plan->desc.m - first_token);
-        SMM_TRY(gather_tokens(&c, first_token, tokens));
-        if (plan->desc.groups > 0) {
-            SMM_TRY(run_experts(&c, tokens));
-        }
+        SMM_TRY((moe->schedule.is_routed ? run_routed_experts : run_experts)(&c, first_token, tokens));
         SMM_TRY(sum_results(&c, first_token, tokens));
     }
     return SMM_OK;

@@ -49,6 +49,7 @@ typedef struct smm_moe_input {
 typedef struct smm_moe_schedule {
     smm_plan *plans[SMM_MOE_PARTS];
     int32_t rows;
+    bool is_routed;         ///< The products read the choices themselves, so nothing is gathered.
     bool quantizes_hidden;  ///< In a step of its own.
     smm_moe_input tokens;
     smm_moe_input hidden;

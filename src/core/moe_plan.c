@@ -138,6 +138,46 @@ static void fuse_quantizing(const smm_moe_layer *layer, const smm_device *device
     }
 }
 
+static bool plan_in_one_launch(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
+                               smm_plan **plan) {
+    return smm_plan_create_routed(desc, routing, device, plan) == SMM_OK && (*plan)->info.launches == 1;
+}
+
+static void release_schedule(smm_moe_schedule *schedule) {
+    for (int part = 0; part < SMM_MOE_PARTS; part++) {
+        smm_plan_destroy(schedule->plans[part]);
+    }
+}
+
+// Returns false, and leaves `schedule` as it was, if no kernel can find its own rows and quantise them.
+static bool plan_routed_products(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
+    const smm_gemm_desc *first = &layer->products[SMM_MOE_GATE_UP].resolved;
+    const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
+    // The products check the alignment of only one slice, which may be a single token.
+    const bool slices_are_aligned = first->m <= 1 || smm_type_bytes(first->a.type, first->a.row_stride) % 16 == 0;
+    if (schedule->rows > SMM_MOST_ROUTED_TOKENS * layer->desc.top_k || first->groups == 0 || layer->has_up ||
+        layer->desc.weights_on_input || !slices_are_aligned ||
+        (first->a.scales.type != SMM_TYPE_NONE && first->a.cast_type == SMM_TYPE_NONE)) {
+        return false;
+    }
+    smm_moe_schedule routed = {.rows = schedule->rows,
+                               .is_routed = true,
+                               .hidden = input_of(down, false),
+                               .results = buffer_of(down->a.type, down->n)};
+    const smm_moe_input tokens = input_of(first, false);
+    smm_gemm_desc gate_up = product_of(layer, SMM_MOE_GATE_UP, routed.rows, &tokens, &routed.hidden.data);
+    gate_up.a.row_stride = first->m > 1 ? first->a.row_stride : gate_up.a.row_stride;
+    gate_up.a.alignment = first->a.alignment;
+    const smm_gemm_desc second = product_of(layer, SMM_MOE_DOWN, routed.rows, &routed.hidden, &routed.results);
+    if (plan_in_one_launch(&gate_up, SMM_ROUTING_FROM_TOKENS, device, &routed.plans[SMM_MOE_GATE_UP]) &&
+        plan_in_one_launch(&second, SMM_ROUTING_OF_ROWS, device, &routed.plans[SMM_MOE_DOWN])) {
+        *schedule = routed;
+    } else {
+        release_schedule(&routed);
+    }
+    return schedule->is_routed;
+}
+
 static smm_status plan_products(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
     const smm_gemm_desc *first = &layer->products[SMM_MOE_GATE_UP].resolved;
     const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
@@ -205,12 +245,6 @@ static void lay_out_workspace(const smm_moe_layer *layer, smm_moe_schedule *sche
     schedule->workspace_bytes = end + SMM_MOE_ALIGNMENT;
 }
 
-static void release_schedule(smm_moe_schedule *schedule) {
-    for (int part = 0; part < SMM_MOE_PARTS; part++) {
-        smm_plan_destroy(schedule->plans[part]);
-    }
-}
-
 // Slices have room for a count of tokens with at most five significant bits. A product's workspace does not always
 // grow with its rows, and this leaves few enough sizes for smm_moe_workspace_bound() to plan them all.
 static int64_t capacity_for(int64_t tokens) {
@@ -218,10 +252,11 @@ static int64_t capacity_for(int64_t tokens) {
     return smm_round_up(smm_max(tokens, 1), INT64_C(1) << smm_max(bits - 5, 0));
 }
 
-static smm_status make_schedule(const smm_moe_layer *layer, const smm_device *device, int64_t tokens,
+static smm_status make_schedule(const smm_moe_layer *layer, const smm_device *device, int64_t tokens, bool may_route,
                                 smm_moe_schedule *schedule) {
     *schedule = (smm_moe_schedule){.rows = (int32_t)capacity_for(tokens) * layer->desc.top_k};
-    const smm_status status = plan_products(layer, device, schedule);
+    const smm_status status =
+        may_route && plan_routed_products(layer, device, schedule) ? SMM_OK : plan_products(layer, device, schedule);
     if (status != SMM_OK) {
         release_schedule(schedule);
         return status;
@@ -251,10 +286,13 @@ smm_status smm_moe_workspace_bound(const smm_moe_desc *desc, const smm_device *d
     const int64_t most = smm_min(layer.products[SMM_MOE_GATE_UP].given.m, longest_slice(&layer));
     size_t bound = 0;
     for (int64_t tokens = 1; tokens <= most; tokens = capacity_for(tokens) + 1) {
-        smm_moe_schedule schedule;
-        SMM_TRY(make_schedule(&layer, device, tokens, &schedule));
-        release_schedule(&schedule);
-        bound = schedule.workspace_bytes > bound ? schedule.workspace_bytes : bound;
+        // Whether a few tokens are routed depends on their strides, and either way may need more.
+        for (int may_route = 0; may_route <= (tokens <= SMM_MOST_ROUTED_TOKENS); may_route++) {
+            smm_moe_schedule schedule;
+            SMM_TRY(make_schedule(&layer, device, tokens, may_route, &schedule));
+            release_schedule(&schedule);
+            bound = schedule.workspace_bytes > bound ? schedule.workspace_bytes : bound;
+        }
     }
     *bytes = bound;
     return SMM_OK;
@@ -295,8 +333,10 @@ static size_t describe(const smm_plan *plan, char *chars, size_t capacity) {
         text.length = (size_t)snprintf(chars, capacity, "for each of %" PRId64 " slices of up to %d tokens:\n",
                                        slice_count(moe), moe->slice_tokens);
     }
-    add_line(&text, schedule->tokens.data.type == plan->desc.a.type ? "sort routes and gather tokens"
-                                                                    : "sort routes, quantise and gather tokens");
+    if (!schedule->is_routed) {
+        add_line(&text, schedule->tokens.data.type == plan->desc.a.type ? "sort routes and gather tokens"
+                                                                        : "sort routes, quantise and gather tokens");
+    }
     add_product(&text, schedule->plans[SMM_MOE_GATE_UP]);
     if (moe->layer.has_up) {
         add_product(&text, schedule->plans[SMM_MOE_UP]);
@@ -334,7 +374,7 @@ static void fill_info(smm_moe_plan *moe) {
     }
     info->workspace_bytes = schedule->workspace_bytes;
     if (moe->plan.device.kind != SMM_DEVICE_CPU) {
-        int32_t launches = 2 + moe->layer.has_up + schedule->quantizes_hidden;
+        int32_t launches = (schedule->is_routed ? 1 : 2) + moe->layer.has_up + schedule->quantizes_hidden;
         for (int part = 0; part < SMM_MOE_PARTS; part++) {
             launches += schedule->plans[part] ? schedule->plans[part]->info.launches : 0;
         }
@@ -353,7 +393,7 @@ static smm_status fill_plan(const smm_moe_desc *desc, const smm_device *device, 
     // Slices are of equal length, so that the last does not read all the weights for a few tokens.
     const int64_t tokens = smm_max(plan->desc.m, 1);
     moe->slice_tokens = (int32_t)smm_ceil_div(tokens, smm_ceil_div(tokens, longest_slice(&moe->layer)));
-    SMM_TRY(make_schedule(&moe->layer, device, moe->slice_tokens, &moe->schedule));
+    SMM_TRY(make_schedule(&moe->layer, device, moe->slice_tokens, true, &moe->schedule));
     fill_info(moe);
     return SMM_OK;
 }

@@ -1,11 +1,12 @@
 // The steps of a mixture-of-experts layer that are not products, which each back end carries out. Plain C, shared by
 // host and device code.
 //
-// A route is one choice of one token: route r is choice r % top_k of token r / top_k. The products work on rows, one
-// for each route that names an expert here. Rows are sorted by expert, and then by route.
+// The products work on rows, one for each route that names an expert here. Rows are sorted by expert, and then by
+// route.
 #ifndef SMM_CORE_MOE_STEPS_H
 #define SMM_CORE_MOE_STEPS_H
 
+#include "core/moe_choices.h"
 #include "core/scaling.h"
 
 /// Rows in the workspace start this many bytes apart, or a multiple, so that any of them ends in a whole vector.
@@ -31,28 +32,13 @@ typedef struct smm_moe_move {
     int32_t first_token;  ///< The row of `source_scales` that belongs to the first of `source`.
 } smm_moe_move;
 
-/// Where a route's result lies, and what it is multiplied by.
-typedef struct smm_moe_route {
-    int32_t row;  ///< -1 for none.
-    float weight;
-} smm_moe_route;
-
 /// Sorts the routes, and moves each token to all of its rows.
 typedef struct smm_moe_gather {
     smm_moe_move move;
-    const void *ids;
-    const int32_t *expert_map;  ///< NULL if there is none.
-    const void *weights;
-    int32_t *offsets;  ///< Receives each expert's first row, and then the count of rows.
-    smm_moe_route *routes;
-    float *row_weights;  ///< Unless NULL, it receives each row's weight, and `routes` get the weight 1.
-    int32_t route_count;
-    int32_t top_k;
-    int32_t experts;
-    int32_t id_count;     ///< Ids from 0 up to this name an entry of the map, or an expert.
+    smm_moe_choices choices;
+    int32_t *offsets;     ///< Receives each expert's first row, and then the count of rows.
+    float *row_weights;   ///< Unless NULL, it receives each row's weight, and the routes get the weight 1.
     int32_t zeroed_rows;  ///< Rows below this that belong to no route become zeros, and so do their scales.
-    smm_type weights_type;
-    bool ids_are_64_bit;
 } smm_moe_gather;
 
 /// Replaces the gates with the hidden values, where separate products have made them and their partners.

@@ -111,11 +111,11 @@ static smm_pack_job job_of(smm_pack_step step, const smm_gemm_desc *desc, const 
                           .args = *args};
 }
 
-smm_pack_job smm_unpacking_job(const smm_gemm_desc *desc, char *scratch, smm_gemm_args *args) {
+smm_pack_job smm_unpacking_job(const smm_gemm_desc *desc, void *scratch, smm_gemm_args *args) {
     const plain_sizes bytes = plain_bytes(desc);
     const smm_pack_args buffers = {.data = scratch,
-                                   .scales = scratch + bytes.data,
-                                   .zero_points = scratch + bytes.data + bytes.scales,
+                                   .scales = (char *)scratch + bytes.data,
+                                   .zero_points = (char *)scratch + bytes.data + bytes.scales,
                                    .packed = (void *)args->b.data};
     args->b.data = buffers.data;
     args->b.scales = buffers.scales;
@@ -190,6 +190,18 @@ static smm_status check_buffers(bool unpacks, const smm_gemm_desc *desc, const s
     return unpacks ? smm_check_buffers(unpacking, 4, 3) : smm_check_buffers(packing, 5, 2);
 }
 
+static smm_status check_values(const smm_gemm_desc *desc, const smm_operand_footprints *footprints,
+                               const smm_pack_args *args) {
+    SMM_TRY(smm_check_type("args.", "values_type", args->values_type, SMM_TYPES_16_BIT));
+    const smm_footprint packed = packed_footprint(desc);
+    smm_footprint values = smm_footprint_of_array(group_count(desc) * desc->n * desc->k, 2);
+    values.alignment = PACKED_ALIGNMENT;
+    const smm_buffer buffers[] = {{"data", args->data, &values},
+                                  {"packed", args->packed, &packed},
+                                  {"global_scale", args->global_scale, &footprints->global_scale}};
+    return smm_check_buffers(buffers, 3, 1);
+}
+
 static smm_status run(smm_pack_step step, const smm_gemm_desc *given, const smm_device *device,
                       const smm_pack_args *args, void *stream) {
     smm_gemm_desc desc;
@@ -202,8 +214,12 @@ static smm_status run(smm_pack_step step, const smm_gemm_desc *given, const smm_
     if (!has_aligned_rows(&desc.b)) {
         return smm_fail(SMM_ERROR_INVALID, "the rows of the plain b must each start on %d bytes", PACKED_ALIGNMENT);
     }
-    SMM_TRY(smm_read_struct("args", args, SMM_FIRST_SIZE(smm_pack_args, changed), &buffers, sizeof buffers));
-    SMM_TRY(check_buffers(step == SMM_UNPACK_PIECES, &desc, &footprints, &buffers));
+    SMM_TRY(smm_read_struct("args", args, SMM_FIRST_SIZE(smm_pack_args, global_scale), &buffers, sizeof buffers));
+    if (step == SMM_UNPACK_PIECES && buffers.values_type != SMM_TYPE_NONE) {
+        step = SMM_UNPACK_VALUES;
+    }
+    SMM_TRY(step == SMM_UNPACK_VALUES ? check_values(&desc, &footprints, &buffers)
+                                      : check_buffers(step == SMM_UNPACK_PIECES, &desc, &footprints, &buffers));
     SMM_TRY(smm_device_resolve(device, &place, &backend));
     if (step == SMM_PACK_PIECES && smm_packing_is_mxfp4(smm_packing_kind_of(desc.b_packing))) {
         const smm_pack_job rows = job_of(SMM_PACK_ROW_SCALES, &desc, &buffers);

@@ -15,6 +15,6 @@ smm_status smm_packing_resolve(const smm_gemm_desc *desc, smm_operand_footprints
 size_t smm_unpacked_bytes(const smm_gemm_desc *desc);
 
 /// The job that unpacks B into `scratch`, which starts on 16 bytes. It points `args` at the result.
-smm_pack_job smm_unpacking_job(const smm_gemm_desc *desc, char *scratch, smm_gemm_args *args);
+smm_pack_job smm_unpacking_job(const smm_gemm_desc *desc, void *scratch, smm_gemm_args *args);
 
 #endif

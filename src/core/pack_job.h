@@ -16,7 +16,10 @@ typedef enum smm_pack_step {
     SMM_PACK_ROW_SCALES,  ///< Of MXFP4, before its pieces are packed. An item is a row.
     SMM_PACK_PIECES,
     SMM_UNPACK_PIECES,
+    SMM_UNPACK_VALUES,  ///< See unpack_values.h.
 } smm_pack_step;
+
+enum { SMM_RUN_EIGHTS = SMM_RUN_K / 8 };
 
 typedef struct smm_pack_job {
     smm_pack_step step;
@@ -32,7 +35,7 @@ typedef struct smm_pack_job {
 SMM_INLINE int64_t smm_pack_items(const smm_pack_job *job) {
     const int64_t in_band =
         job->step == SMM_PACK_ROW_SCALES ? SMM_BAND_ROWS : (int64_t)job->layout.runs * SMM_BAND_PAIRS;
-    return in_band * job->layout.bands * job->groups;
+    return in_band * job->layout.bands * job->groups * (job->step == SMM_UNPACK_VALUES ? SMM_RUN_EIGHTS : 1);
 }
 
 /// The row of the plain B that a packed row holds, or -1 for padding.
@@ -40,9 +43,10 @@ SMM_INLINE int32_t smm_plain_row(const smm_packed_layout *layout, int64_t row) {
     return row >= layout->n ? -1 : (int32_t)(layout->half_n == 0 ? row : row % 2 * layout->half_n + row / 2);
 }
 
-SMM_INLINE float *smm_row_scales(const smm_pack_job *job, int64_t group) {
+SMM_INLINE uint16_t *smm_row_scale_of(const smm_pack_job *job, int64_t group, int64_t row) {
     const smm_packed_layout *layout = &job->layout;
-    return (float *)((char *)job->args.packed + group * layout->group_bytes + layout->bands * layout->band_bytes);
+    char *first = (char *)job->args.packed + group * layout->group_bytes + layout->bands * layout->band_bytes;
+    return (uint16_t *)first + row / 16 * 16 + row % 8 * 2 + row / 8 % 2;
 }
 
 SMM_INLINE int64_t smm_plain_scale_index(const smm_pack_job *job, int64_t group, int32_t row, int32_t block) {
@@ -57,7 +61,7 @@ SMM_INLINE void smm_pack_row_scale(const smm_pack_job *job, int64_t item) {
         const uint32_t code = ((const uint8_t *)job->args.scales)[smm_plain_scale_index(job, item / rows, row, block)];
         largest = code > largest ? code : largest;
     }
-    smm_row_scales(job, item / rows)[item % rows] = smm_decode_e8m0(largest);
+    *smm_row_scale_of(job, item / rows, item % rows) = (uint16_t)(smm_f32_bits(smm_decode_e8m0(largest)) >> 16);
 }
 
 // ---- Codes ----
@@ -75,6 +79,17 @@ SMM_INLINE uint32_t *smm_thread_word(smm_piece_codes *packed, int thread, int wo
     return &packed->halves[thread / 2].words[thread % 2 * 4 + word];
 }
 
+/// Pair `index` of a word for 16-bit wgmma: two codes of INT4 in the halves of a word, or as smm_packed_e2m1_pair().
+SMM_INLINE uint32_t smm_packed_pair(smm_packing_kind kind, uint32_t word, int index) {
+    return smm_packing_is_int4(kind) ? word >> 4 * index & 0x000F000F : smm_packed_e2m1_pair(word, index);
+}
+
+/// The same of a plain byte.
+SMM_INLINE uint32_t smm_pair_of_byte(smm_packing_kind kind, uint32_t byte) {
+    const uint32_t codes = (byte | byte << 12) & 0x000F000F;
+    return smm_packing_is_int4(kind) ? codes : (codes & 0x00070007) << 6 | (codes & 0x00080008) << 12;
+}
+
 /// For 16-bit wgmma, a thread's word is 16 of K. Its pair i is a byte of row i % 2.
 SMM_INLINE void smm_move_16_bit_word(smm_packing_kind kind, bool unpacks, int thread, int index, smm_piece_codes *plain,
                                      uint32_t *word) {
@@ -82,18 +97,22 @@ SMM_INLINE void smm_move_16_bit_word(smm_packing_kind kind, bool unpacks, int th
     for (int i = 0; i < 4; i++) {
         uint32_t *bytes = &plain->halves[i % 2].words[2 * index + i / 2];
         if (unpacks) {
-            const uint32_t pair = smm_packed_e2m1_pair(*word, i);
-            const uint32_t codes = smm_packing_is_int4(kind) ? *word >> 4 * i & 0x000F000F
-                                                             : (pair >> 6 & 0x00070007) | (pair >> 12 & 0x00080008);
+            const uint32_t pair = smm_packed_pair(kind, *word, i);
+            const uint32_t codes =
+                smm_packing_is_int4(kind) ? pair : (pair >> 6 & 0x00070007) | (pair >> 12 & 0x00080008);
             *bytes |= ((codes | codes >> 12) & 0xFF) << 8 * thread;
         } else {
-            const uint32_t byte = *bytes >> 8 * thread & 0xFF;
-            const uint32_t codes = (byte | byte << 12) & 0x000F000F;
-            *word |= smm_packing_is_int4(kind)
-                         ? codes << 4 * i
-                         : smm_e2m1_pair_in_word((codes & 0x00070007) << 6 | (codes & 0x00080008) << 12, i);
+            const uint32_t pair = smm_pair_of_byte(kind, *bytes >> 8 * thread & 0xFF);
+            *word |= smm_packing_is_int4(kind) ? pair << 4 * i : smm_e2m1_pair_in_word(pair, i);
         }
     }
+}
+
+/// Two plain bytes of a word for 8-bit wgmma.
+SMM_INLINE uint32_t smm_packed_four(uint32_t word, int four) {
+    const uint32_t signs = word >> 4 * four & 0x08080808;
+    const uint32_t joined = (signs | signs >> 4) & 0x00880088;
+    return (word >> 16 * four & 0x7777) | ((joined | joined >> 8) & 0x8888);
 }
 
 /// For 8-bit wgmma, it is two fours of row `index` % 2, 16 apart. Their magnitudes lie in order, as selectors of a
@@ -104,9 +123,7 @@ SMM_INLINE void smm_move_8_bit_word(bool unpacks, int thread, int index, smm_pie
         uint32_t *fours = &plain->halves[index % 2].words[index / 2 * 4 + 2 * four + thread / 2];
         const int shift = thread % 2 * 16;
         if (unpacks) {
-            const uint32_t signs = *word >> 4 * four & 0x08080808;
-            const uint32_t joined = (signs | signs >> 4) & 0x00880088;
-            *fours |= ((*word >> 16 * four & 0x7777) | ((joined | joined >> 8) & 0x8888)) << shift;
+            *fours |= smm_packed_four(*word, four) << shift;
         } else {
             const uint32_t signs = *fours >> shift & 0x8888;
             const uint32_t parted = (signs | signs << 8) & 0x00880088;
@@ -150,6 +167,11 @@ SMM_INLINE smm_piece smm_piece_of(const smm_pack_job *job, smm_packing_kind kind
     piece.slab = (char *)job->args.packed + piece.group * layout->group_bytes + band * layout->band_bytes +
                  (int64_t)(piece.run * SMM_RUN_K / smm_slab_k(kind)) * layout->slab_bytes;
     return piece;
+}
+
+SMM_INLINE smm_piece_codes *smm_packed_codes(smm_packing_kind kind, const smm_piece *piece) {
+    const int run_in_slab = piece->run % (smm_slab_k(kind) / SMM_RUN_K);
+    return (smm_piece_codes *)(piece->slab + run_in_slab * SMM_RUN_BYTES) + piece->pair;
 }
 
 /// The byte for an e4m3 scale. It holds neither a sign nor zero, so those go into the block's two words of codes.
@@ -196,8 +218,7 @@ SMM_INLINE bool smm_move_scale(const smm_pack_job *job, smm_packing_kind kind, b
         return (bytes[at] & 0x7F) != 0x7F;
     }
     if (smm_packing_is_mxfp4(kind)) {
-        const uint32_t largest =
-            smm_f32_bits(smm_row_scales(job, piece->group)[piece->first_row + 8 * half]) >> 23 & 0xFF;
+        const uint32_t largest = *smm_row_scale_of(job, piece->group, piece->first_row + 8 * half) >> 7 & 0xFF;
         if (unpacks) {
             bytes[at] = (uint8_t)(largest - (packed->words[0] >> byte_shift & 0xFF));
             return true;
@@ -236,7 +257,7 @@ SMM_INLINE void smm_move_piece(const smm_pack_job *job, smm_packing_kind kind, b
     const int blocks = kind == SMM_PACKING_NVFP4 ? 4 : kind == SMM_PACKING_INT4 ? 1 : 2;
     const int words = smm_pair_scale_words(kind);
     const bool has_zero_points = smm_packing_is_int4(kind) && job->zero_points.type != SMM_TYPE_NONE;
-    smm_piece_codes *stored = (smm_piece_codes *)(piece.slab + run_in_slab * SMM_RUN_BYTES) + piece.pair;
+    smm_piece_codes *stored = smm_packed_codes(kind, &piece);
     uint32_t *stored_scales = (uint32_t *)(piece.slab + smm_slab_scales_offset(kind)) + words * piece.pair;
     uint32_t *stored_zero_points = (uint32_t *)(piece.slab + smm_slab_zero_points_offset(kind)) + piece.pair;
     smm_piece_codes plain = {{{{0}}}};
@@ -287,6 +308,10 @@ SMM_INLINE void smm_move_piece(const smm_pack_job *job, smm_packing_kind kind, b
 }
 
 /// Naming each kind and direction lets the compiler work out where every bit goes.
+#define SMM_EACH_PACKING(CASE) \
+    CASE(SMM_PACKING_NVFP4)    \
+    CASE(SMM_PACKING_MXFP4) CASE(SMM_PACKING_MXFP4_FOR_FP8) CASE(SMM_PACKING_INT4) CASE(SMM_PACKING_INT4_G32)
+
 SMM_FLATTENED SMM_INLINE void smm_pack_item(const smm_pack_job *job, int64_t item) {
 #define SMM_KIND(kind)                              \
     case kind:                                      \
@@ -297,11 +322,7 @@ SMM_FLATTENED SMM_INLINE void smm_pack_item(const smm_pack_job *job, int64_t ite
         }                                           \
         break;
     switch (job->step == SMM_PACK_ROW_SCALES ? SMM_PACKING_NONE : job->layout.kind) {
-        SMM_KIND(SMM_PACKING_NVFP4)
-        SMM_KIND(SMM_PACKING_MXFP4)
-        SMM_KIND(SMM_PACKING_MXFP4_FOR_FP8)
-        SMM_KIND(SMM_PACKING_INT4)
-        SMM_KIND(SMM_PACKING_INT4_G32)
+        SMM_EACH_PACKING(SMM_KIND)
         case SMM_PACKING_NONE:
             smm_pack_row_scale(job, item);
             break;

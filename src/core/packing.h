@@ -5,7 +5,8 @@
 //
 // The codes of a run are 16 bytes for each thread of a warpgroup: just what it hands to wgmma, in K's own order. A
 // thread has two rows, 8 apart, and shares that pair with three others. Scales and zero points lie pair by pair.
-// After the slabs of MXFP4 comes the largest scale of each row, as f32, and the slabs hold distances below that.
+// After the slabs of MXFP4 comes the largest scale of each row, as bf16 and pair by pair, and the slabs hold distances
+// below that.
 #ifndef SMM_CORE_PACKING_H
 #define SMM_CORE_PACKING_H
 
@@ -96,7 +97,7 @@ SMM_INLINE smm_packed_layout smm_packed_layout_of(const smm_gemm_desc *desc) {
     layout.slab_bytes = smm_slab_bytes(layout.kind, desc->b_zero_points.type != SMM_TYPE_NONE);
     layout.band_bytes = desc->k / smm_slab_k(layout.kind) * layout.slab_bytes;
     layout.group_bytes =
-        layout.bands * (layout.band_bytes + (smm_packing_is_mxfp4(layout.kind) ? 4 * SMM_BAND_ROWS : 0));
+        layout.bands * (layout.band_bytes + (smm_packing_is_mxfp4(layout.kind) ? 2 * SMM_BAND_ROWS : 0));
     return layout;
 }
 

@@ -22,6 +22,9 @@ static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device,
     plan->release_layer = NULL;
     plan->features = smm_features_of(&plan->desc);
     SMM_TRY(smm_device_resolve(device, &plan->device, &plan->backend));
+    if (plan->routing != SMM_ROUTING_NONE && !plan->backend->routed_gemm) {
+        return smm_fail(SMM_ERROR_UNSUPPORTED, "this device's products cannot read a router's choices");
+    }
     if (plan->desc.sm_limit >= plan->device.processors) {
         plan->desc.sm_limit = 0;
     }
@@ -40,7 +43,8 @@ static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device,
     return SMM_OK;
 }
 
-smm_status smm_plan_create(const smm_gemm_desc *desc, const smm_device *device, smm_plan **plan) {
+smm_status smm_plan_create_routed(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
+                                  smm_plan **plan) {
     if (!plan) {
         return smm_fail(SMM_ERROR_INVALID, "plan is NULL but must point to where the new plan goes");
     }
@@ -49,6 +53,7 @@ smm_status smm_plan_create(const smm_gemm_desc *desc, const smm_device *device, 
     if (!checked) {
         return smm_fail(SMM_ERROR_MEMORY, "no memory for a plan of %zu bytes", sizeof *checked);
     }
+    checked->plan.routing = routing;
     const smm_status status = fill_plan(desc, device, checked);
     if (status != SMM_OK) {
         free(checked);
@@ -56,6 +61,10 @@ smm_status smm_plan_create(const smm_gemm_desc *desc, const smm_device *device, 
     }
     *plan = &checked->plan;
     return SMM_OK;
+}
+
+smm_status smm_plan_create(const smm_gemm_desc *desc, const smm_device *device, smm_plan **plan) {
+    return smm_plan_create_routed(desc, SMM_ROUTING_NONE, device, plan);
 }
 
 void smm_plan_destroy(smm_plan *plan) {

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/pack.h"
+#include "core/unpack_values.h"
 #include "cpu/device.h"
 #include "cpu/epilogue.h"
 #include "cpu/kernel.h"
@@ -108,7 +109,11 @@ static void run_job(const smm_pack_job *job, int threads) {
     const int64_t items = smm_pack_items(job);
 #pragma omp parallel for num_threads(threads)
     for (int64_t item = 0; item < items; item++) {
-        smm_pack_item(job, item);
+        if (job->step == SMM_UNPACK_VALUES) {
+            smm_unpack_values_item(job, item);
+        } else {
+            smm_pack_item(job, item);
+        }
     }
 }
 

@@ -79,8 +79,8 @@ static void copy_row(const smm_moe_move *move, int32_t token, int32_t row) {
 static void move_token(const smm_moe_gather *gather, int32_t token) {
     const smm_moe_move *move = &gather->move;
     int32_t first_row = -1;
-    for (int32_t slot = 0; slot < gather->top_k; slot++) {
-        const int32_t row = gather->routes[token * gather->top_k + slot].row;
+    for (int32_t slot = 0; slot < gather->choices.top_k; slot++) {
+        const int32_t row = gather->choices.routes[token * gather->choices.top_k + slot].row;
         if (row >= 0 && first_row >= 0) {
             memcpy(row_at(&move->target, row), row_at(&move->target, first_row), (size_t)move->target.row_bytes);
             memcpy(row_at(&move->scales, row), row_at(&move->scales, first_row), (size_t)move->scales.row_bytes);
@@ -92,33 +92,33 @@ static void move_token(const smm_moe_gather *gather, int32_t token) {
 }
 
 static int32_t expert_of(const smm_moe_gather *gather, int32_t route) {
-    const int64_t id =
-        gather->ids_are_64_bit ? ((const int64_t *)gather->ids)[route] : ((const int32_t *)gather->ids)[route];
-    if (id < 0 || id >= gather->id_count) {
+    const int64_t id = gather->choices.ids_are_64_bit ? ((const int64_t *)gather->choices.ids)[route]
+                                                      : ((const int32_t *)gather->choices.ids)[route];
+    if (id < 0 || id >= gather->choices.id_count) {
         return -1;
     }
-    const int32_t expert = gather->expert_map ? gather->expert_map[id] : (int32_t)id;
-    return expert >= 0 && expert < gather->experts ? expert : -1;
+    const int32_t expert = gather->choices.expert_map ? gather->choices.expert_map[id] : (int32_t)id;
+    return expert >= 0 && expert < gather->choices.experts ? expert : -1;
 }
 
 static void sort_routes(const smm_moe_gather *gather) {
     int32_t next_row[SMM_MOE_MAX_EXPERTS] = {0};
-    for (int32_t route = 0; route < gather->route_count; route++) {
+    for (int32_t route = 0; route < gather->choices.route_count; route++) {
         const int32_t expert = expert_of(gather, route);
-        gather->routes[route].row = expert;
+        gather->choices.routes[route].row = expert;
         if (expert >= 0) {
             next_row[expert]++;
         }
     }
     gather->offsets[0] = 0;
-    for (int32_t expert = 0; expert < gather->experts; expert++) {
+    for (int32_t expert = 0; expert < gather->choices.experts; expert++) {
         gather->offsets[expert + 1] = gather->offsets[expert] + next_row[expert];
         next_row[expert] = gather->offsets[expert];
     }
-    for (int32_t index = 0; index < gather->route_count; index++) {
-        smm_moe_route *route = &gather->routes[index];
+    for (int32_t index = 0; index < gather->choices.route_count; index++) {
+        smm_moe_route *route = &gather->choices.routes[index];
         route->row = route->row < 0 ? -1 : next_row[route->row]++;
-        route->weight = smm_load(gather->weights_type, gather->weights, index);
+        route->weight = smm_load(gather->choices.weights_type, gather->choices.weights, index);
         if (gather->row_weights && route->row >= 0) {
             gather->row_weights[route->row] = route->weight;
             route->weight = 1;
@@ -128,13 +128,13 @@ static void sort_routes(const smm_moe_gather *gather) {
 
 static smm_status gather_tokens(const smm_moe_gather *gather, const smm_moe_place *place) {
     const smm_moe_move *move = &gather->move;
-    const int32_t tokens = move->k > 0 ? gather->route_count / gather->top_k : 0;
+    const int32_t tokens = move->k > 0 ? gather->choices.route_count / gather->choices.top_k : 0;
     sort_routes(gather);
-#pragma omp parallel for num_threads(threads_for(place, (int64_t)gather->route_count * move->k))
+#pragma omp parallel for num_threads(threads_for(place, (int64_t)gather->choices.route_count * move->k))
     for (int32_t token = 0; token < tokens; token++) {
         move_token(gather, token);
     }
-    const int32_t used = gather->offsets[gather->experts];
+    const int32_t used = gather->offsets[gather->choices.experts];
     const int64_t unused = smm_max(gather->zeroed_rows - used, 0);
     memset(row_at(&move->target, used), 0, (size_t)(unused * move->target.row_bytes));
     memset(row_at(&move->scales, used), 0, (size_t)(unused * move->scales.row_bytes));

@@ -12,6 +12,7 @@
 #include "cuda/plan/postpass.h"
 
 extern smm_cuda_image smm_image_convert_pack;
+extern smm_cuda_image smm_image_convert_unpack_values;
 
 static_assert(sizeof(smm_choice) <= SMM_PLAN_STATE_BYTES, "a choice must fit in a plan");
 
@@ -27,7 +28,7 @@ static void kernel_query(int32_t index, smm_kernel_info *info) {
 static smm_status plan_gemm(smm_plan *plan) {
     smm_choice *choice = (smm_choice *)plan->state;
     SMM_TRY(smm_cuda_check_capability(&plan->device));
-    SMM_TRY(smm_planner_choose(&plan->desc, &plan->device, choice));
+    SMM_TRY(smm_planner_choose(&plan->desc, plan->routing, &plan->device, choice));
     plan->info.kernel = choice->family->row(choice->kernel).name;
     if (plan->info.d_bytes > 0) {
         plan->info.workspace_bytes = choice->workspace_bytes;
@@ -71,10 +72,11 @@ static char *workspace_at(const smm_gemm_args *args, size_t offset) {
 static smm_status queue_job(const smm_pack_job *job, const smm_device *device, int32_t sm_limit, void *stream) {
     enum { THREADS = 128, BLOCKS_ON_SM = 64 };
     const int64_t most = sm_limit != 0 ? sm_limit : (int64_t)device->processors * BLOCKS_ON_SM;
-    const smm_cuda_launch launch = {.image = &smm_image_convert_pack,
-                                    .blocks = (uint32_t)smm_min(smm_max(smm_pack_items(job) / THREADS, 1), most),
-                                    .threads = THREADS,
-                                    .params = job};
+    const smm_cuda_launch launch = {
+        .image = job->step == SMM_UNPACK_VALUES ? &smm_image_convert_unpack_values : &smm_image_convert_pack,
+        .blocks = (uint32_t)smm_min(smm_max(smm_pack_items(job) / THREADS, 1), most),
+        .threads = THREADS,
+        .params = job};
     return smm_cuda_run(device, &launch, stream);
 }
 
@@ -86,11 +88,12 @@ static smm_status pack(const smm_pack_job *job, const smm_device *device, void *
     return status;
 }
 
-static smm_status queue_steps(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
+static smm_status queue_steps(const smm_plan *plan, const smm_gemm_args *args, const smm_moe_choices *choices,
+                              void *stream) {
     const smm_choice *choice = (const smm_choice *)plan->state;
     const smm_routed *routed = &choice->routed;
     const smm_gemm_desc *desc = &routed->product.desc;
-    smm_call call = {&routed->product, &routed->route, &choice->launch, *args, .stream = stream};
+    smm_call call = {&routed->product, &routed->route, &choice->launch, *args, .choices = choices, .stream = stream};
     if (choice->unpacks) {
         const smm_pack_job job =
             smm_unpacking_job(&plan->desc, workspace_at(args, choice->unpacked_offset), &call.args);
@@ -111,12 +114,17 @@ static smm_status queue_steps(const smm_plan *plan, const smm_gemm_args *args, v
     return choice->offer.result_bytes > 0 ? smm_postpass_run(&plan->desc, args, &call) : SMM_OK;
 }
 
-static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
+static smm_status routed_gemm(const smm_plan *plan, const smm_gemm_args *args, const smm_moe_choices *choices,
+                              void *stream) {
     bool pushed = false;
     SMM_TRY(smm_cuda_enter(&plan->device, &pushed));
-    const smm_status status = queue_steps(plan, args, stream);
+    const smm_status status = queue_steps(plan, args, choices, stream);
     smm_cuda_leave(pushed);
     return status;
+}
+
+static smm_status gemm(const smm_plan *plan, const smm_gemm_args *args, void *stream) {
+    return routed_gemm(plan, args, NULL, stream);
 }
 
 const smm_backend smm_cuda_backend = {
@@ -127,6 +135,7 @@ const smm_backend smm_cuda_backend = {
     .plan = plan_gemm,
     .describe = describe,
     .gemm = gemm,
+    .routed_gemm = routed_gemm,
     .convert_workspace = smm_cuda_convert_workspace,
     .convert = smm_cuda_convert,
     .pack = pack,

@@ -1,4 +1,4 @@
-// Packed weights: choosing a layout, packing, and unpacking.
+// Packed weights: choosing a layout, packing, unpacking and dequantising.
 #include "operand.h"
 #include "plans.h"
 
@@ -108,3 +108,51 @@ static int bind_pack(ffi_args args, TVMFFIAny *result) {
     return ffi_bind(args, fields, sizeof(pack_form), call_pack, result);
 }
 FFI_EXPORT(bind_pack)
+
+typedef struct values_form {
+    ffi_operand_form weight;
+    int64_t grouped;
+} values_form;
+
+static int call_values(void *bound, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
+    (void)result;
+    static const ffi_types halves = {.allowed = FFI_TYPE_BIT(SMM_TYPE_F16) | FFI_TYPE_BIT(SMM_TYPE_BF16)};
+    const values_form *form = bound;
+    const ffi_args args = {values, count};
+    const TVMFFIAny none = {0};
+    ffi_operand weight;
+    ffi_tensor out;
+    FFI_TRY(ffi_read_tensor(ffi_arg(args, 1), "out", &out));
+    FFI_TRY(ffi_read_operand(&form->weight, ffi_arg(args, 2), &none, ffi_arg(args, 3), &weight));
+    FFI_TRY(ffi_require(&out));
+    FFI_TRY(ffi_check_device(&weight.data, &out));
+    FFI_TRY(ffi_check_device(&weight.global_scale, &out));
+
+    smm_gemm_desc desc = {.size = sizeof desc, .grouping = form->grouped ? SMM_GROUPING_OFFSETS : SMM_GROUPING_DENSE};
+    ffi_matrix b;
+    FFI_TRY(ffi_describe_data(&form->weight, &weight.data, form->grouped != 0, &desc.b, &b));
+    desc.n = b.rows.size;
+    desc.k = b.columns.size;
+    desc.groups = b.groups.size;
+    FFI_TRY(ffi_describe_weight(&form->weight, &weight, &weight.scales, &b, form->grouped != 0, &desc));
+    FFI_TRY(ffi_check_buffer(&out, (size_t)(2 * desc.groups * desc.n * desc.k), "the weight's values"));
+    smm_pack_args buffers = {.size = sizeof buffers,
+                             .data = out.data,
+                             .packed = weight.data.data,
+                             .global_scale = (const float *)weight.global_scale.data};
+    smm_device device;
+    FFI_TRY(ffi_read_type(&out, &halves, &buffers.values_type));
+    FFI_TRY(ffi_query_device(out.device, &device));
+    return ffi_check(smm_unpack(&desc, &device, &buffers, ffi_current_stream(out.device)));
+}
+
+/// bind_packed_values(name, value, ...) -> function(workspace, out, packed, global_scale)
+static int bind_packed_values(ffi_args args, TVMFFIAny *result) {
+    static const ffi_field fields[] = {
+        FFI_STRUCT_FIELD(values_form, weight, FFI_OPERAND_FIELDS),
+        FFI_NUMBER_FIELD(values_form, grouped),
+        {0},
+    };
+    return ffi_bind(args, fields, sizeof(values_form), call_values, result);
+}
+FFI_EXPORT(bind_packed_values)

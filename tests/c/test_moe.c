@@ -125,6 +125,31 @@ TEST(the_bound_covers_every_smaller_count_of_tokens) {
     }
 }
 
+TEST(the_bound_covers_a_few_tokens_whose_hidden_values_stay_16_bit) {
+    const smm_device *device = if_built(&h200);
+    for (int64_t tokens = 1; tokens <= 20; tokens++) {
+        size_t bound = 0;
+        describe(tokens, cast_1x128, fp8_blocks);
+        first.k = down.n = 7168;
+        down.k = 2048;
+        first.n = 2 * down.k;
+        assert_ok(smm_moe_workspace_bound(&layer, device, &bound));
+        require(planned(device).workspace_bytes <= bound, "%d tokens", (int)tokens);
+    }
+}
+
+TEST(slices_of_one_token_are_gathered_unless_each_starts_on_16_bytes) {
+    const smm_device *device = if_built(&h200);
+    for (int64_t padding = 0; padding <= 8; padding += 4) {
+        describe(3, cast_1x128, fp8_blocks);
+        layer.top_k = 1;
+        layer.slice_tokens = 1;
+        first.a.row_stride = HIDDEN + padding;
+        first.a.k_stride = 1;
+        require(!device || (planned(device).launches == 3 * 3) == (padding % 8 == 0), "padding %d", (int)padding);
+    }
+}
+
 TEST(the_workspace_is_little_more_than_the_hidden_values_and_the_rows) {
     const smm_device *device = if_built(&h200);
     for (int64_t tokens = 1; tokens < 20000; tokens += tokens / 3 + 1) {

@@ -147,3 +147,24 @@ def test_bad_input(device):
             scalemm.linear(x, w, **settings)
     with pytest.raises(ValueError, match="x is already in fp8"):
         scalemm.linear(scalemm.quantize(x, "fp8"), w, input_format="nvfp4")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("input_format", ["fp8_1x128", "fp8_1x128_pow2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_kernel_that_casts_finds_the_scale_of_every_magnitude(dtype, input_format):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper's kernels cast without dividing")
+    largest = torch.arange(2**15, dtype=torch.int16, device="cuda").view(dtype)
+    largest = largest[largest.isfinite()].view(-1, 16, 1).float()
+    x = (largest * torch.linspace(-1, 0.9, 128, device="cuda")).to(dtype).repeat(1, 1, 2)
+    weight = scalemm.quantize(torch.eye(256, device="cuda"), "fp8_128x128")
+    indptr = torch.arange(0, 16 * len(x) + 1, 16, dtype=torch.int32, device="cuda")
+    stack = scalemm.Quantized(weight.format, *(part.expand(len(x), -1, -1) for part in (weight.data, weight.scales)))
+    results = []
+    for kernel in ("hopper_fp8_cast", "hopper_fp8_swapped"):
+        with scalemm.options(kernel=f"{kernel}_16x128:split=1"):
+            results.append(
+                scalemm.grouped_linear(x.view(-1, 256), stack, indptr, input_format=input_format, out_dtype=F32)
+            )
+    assert_same_bits(*results)

@@ -20,7 +20,7 @@ NAN = float("nan")
 
 
 def values(operand):
-    return (scalemm.dequantize(operand, F32) if isinstance(operand, Quantized) else operand).double()
+    return (scalemm.dequantize(operand, F32) if not isinstance(operand, torch.Tensor) else operand).double()
 
 
 @dataclass
@@ -114,10 +114,11 @@ def test_every_format_of_weights(device, format_):
 def test_every_format_of_inputs(device, format_, tokens):
     layer = Layer.random(device, format_, i=384, input_format=format_)
     x, routes = normal(device, tokens, 256), routing(device, tokens, 3, 6, least=-1)
-    out = layer.check(x, *routes)
-    quantized = layer.check(scalemm.quantize(x, format_), *routes)
+    layer.check(x, *routes)
+    layer.check(quantized := scalemm.quantize(x, format_), *routes)
     if FORMATS[format_].element == FORMATS["fp8"].element and FORMATS[format_][1:3] == FORMATS["fp8_row"][1:3]:
-        assert_same_bits(out, quantized)
+        with scalemm.options(batch_invariant=tokens <= 16):  # Otherwise a row's scale is applied at another point.
+            assert_same_bits(layer(x, *routes), layer(quantized, *routes))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -162,6 +163,45 @@ def test_random_layers(device, seed):
         )  # fmt: skip
         workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
         assert_same_bits(layer(x, indices, weights, out=torch.full_like(out, NAN), workspace=workspace), out)
+
+
+FEW_TOKENS = [
+    ("fp8_128x128", "fp8_1x128"),
+    ("fp8_row", "fp8_row"),
+    ("mxfp4", "fp8_row"),
+    ("mxfp4", "fp8_1x128_pow2"),
+    ("mxfp4", None),
+    ("nvfp4", None),
+    ("int4_1x32", None),
+    ("int4_1x128", None),
+]
+
+
+@pytest.mark.parametrize(("format_", "input_format"), FEW_TOKENS)
+@pytest.mark.parametrize(
+    ("experts", "top_k", "tokens"), [(4, 1, 1), (8, 6, 7), (3, 2, 16), (70, 8, 9), (130, 7, 16), (1024, 32, 16)]
+)
+def test_few_tokens_with_packed_weights(device, format_, input_format, experts, top_k, tokens):
+    draw = random.Random(f"{format_} {input_format} {experts}")
+    experts, dtype = min(experts, 40) if device == "cpu" else experts, draw.choice([BF16, F16])
+    settings = {"input_format": input_format, "activation": draw.choice(["swiglu", "swiglu_oss", "relu2"])}
+    if draw.random() < 0.5:
+        settings["expert_map"] = (
+            torch.tensor([draw.randrange(-1, experts + 1) for _ in range(experts)]).int().to(device)
+        )
+    layer = Layer.random(device, format_, experts, 640, 128, dtype, draw.random() < 0.5, **settings)
+    gate_up = scalemm.prepack(layer.gate_up, input_format=input_format, activation=settings["activation"])
+    packed = Layer(gate_up, scalemm.prepack(layer.down, input_format=input_format), layer.settings)
+    x = normal(device, tokens, 648, dtype=dtype)[:, :640]
+    indices, weights = routing(device, tokens, top_k, experts + 1, draw.choice([torch.int32, torch.int64]), least=-1)
+    with scalemm.options(sm_count=draw.choice([None, None, 3])), scalemm.explain() as plans:
+        out = packed.check(x, indices, weights)
+        lost = tokens // 2
+        x[lost] = NAN
+        others = torch.arange(tokens, device=device) != lost
+        assert_same_bits(packed(x, indices, weights)[others], out[others])
+    if device != "cpu" and torch.cuda.get_device_capability() == (9, 0):
+        assert plans[0].launches == 3
 
 
 @pytest.mark.parametrize(("experts", "top_k", "tokens"), [(1024, 32, 70), (130, 7, 1), (2, 31, 5000), (256, 8, 3000)])

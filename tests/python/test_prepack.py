@@ -60,7 +60,8 @@ def test_a_packed_weight_has_the_bytes_and_products_of_the_plain_one(packs, layo
     assert (packed.format, packed.shape, packed.device) == (format, weight.shape, weight.device)
     assert packed.nbytes <= 1.03 * weight.nbytes
     assert_same_parts(packed.unpack(), weight)
-    assert_same_bits(scalemm.dequantize(packed), scalemm.dequantize(weight))
+    for result_dtype in (BF16, F16, F32):
+        assert_same_bits(scalemm.dequantize(packed, result_dtype), scalemm.dequantize(weight, result_dtype))
 
     x, rows = normal(packs, 7, K, dtype=dtype), [offsets(packs, (2, 0, 4))] if stack else []
     product = scalemm.grouped_linear if stack else scalemm.linear

@@ -51,6 +51,7 @@ def of_groupings(device, kernel):
 
 def of_prepasses(device):
     cases = [case_of(family, 5, 40, 288) for family in FAMILIES]
+    cases += [case.but(kernel="portable") for case in cases if case.b.prepacked and device == "cuda"]  # They unpack.
     for family in ("groupwise", "bf16", "mxfp8", "cast_both"):
         case = case_of(family, 9, 24, 131)
         for layout in ("odd", "transposed", "sliced"):
@@ -83,6 +84,8 @@ def of_layouts(device):
 def of_experts(device):
     cases = [
         LayerCase(2, block=(1, 128)),
+        LayerCase(16, top_k=9, experts=70, block=(1, 0), has_map=True, sm_limit=2),
+        LayerCase(17, block=(1, 128)),
         LayerCase(40, block=(1, 0), has_map=True, weights_on_input=True),
         LayerCase(9, hidden=131, width=75, has_up=True),
         LayerCase(70, top_k=31, experts=40, hidden=144, width=32, block=(1, 0), sm_limit=1),

@@ -62,6 +62,20 @@ def test_many_tiles_on_few_processors(kernel):
     )
 
 
+def test_one_tile_on_each_processor(kernel):
+    # Such a launch finds its tiles without the scheduler. Two blocks to an SM make more than 256 rows of tiles.
+    m, n, k = kernel.m, kernel.n, kernel.k
+    tall = (257 * m - 3, 8, k, ":per_sm=2") if kernel.name.endswith("_r2") else (5 * m + m // 4, 3 * n - 8, k, "")
+    kernel.check(
+        kernel.one_each(
+            kernel.shaped(*tall[:3], settings=tall[3], data="exact", d_type=Type.BF16),
+            kernel.shaped(m + 1, 3 * n, 2 * k, grouping=Grouping.BATCHED, groups=7, d_type=Type.BF16),
+        )
+        if kernel.name.startswith("hopper")
+        else []
+    )
+
+
 def test_long_k(kernel):
     kinds = ("exact", "same_sign", "outliers")
     kernel.check(kernel.one_each(*(kernel.shaped(kernel.m - 3, kernel.n + 8, 8192 + 64, data=data) for data in kinds)))

@@ -1,8 +1,10 @@
 """What only the C interface of a layer of experts has. tests/python/test_moe.py checks its values."""
 
+from ctypes import byref
 from dataclasses import replace
 
 import pytest
+from support import binding
 from support.binding import Type
 from support.layers import Layer, LayerCase, contents_of
 
@@ -22,3 +24,14 @@ def test_slices_of_tokens_give_the_result_of_the_whole(device, case, slice_token
     found, expected = sliced.run(), whole.run()
     assert expected.any()
     whole.assert_near(contents_of(found), expected)
+
+
+@pytest.mark.skipif(not any(info.device_kind for info in binding.kernel_table()), reason="a build without CUDA")
+@pytest.mark.parametrize("block", [(1, 128), (1, 0)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (16, 3), (17, 5), (4096, 5)])
+def test_launches_on_hopper(block, tokens, launches):
+    hopper = binding.Device(kind=binding.DeviceKind.CUDA, capability=90, processors=132, l2_bytes=50 << 20)
+    with binding.layer_plan(Layer(LayerCase(tokens, block=block), "cpu").desc, hopper) as plan:
+        info = binding.PlanInfo()
+        binding.raise_for(binding.library().smm_plan_query(plan, byref(info)))
+    assert info.launches == launches

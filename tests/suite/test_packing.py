@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import binding, packing
-from support.binding import Activation, Grouping, Type
+from support.binding import Activation, GlobalScale, Grouping, Type
 from support.families import BF16, F16, FAMILIES, FP8_1X128, FP8_ROW, case_of
 from support.formats import decode
 from support.groups import grouped
@@ -30,6 +30,17 @@ def test_unpacking_gives_the_bytes_that_were_packed(device, family, activation):
     assert (b.packed.guards() == 0xFF).all()
 
 
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
+@pytest.mark.parametrize("family", PACKED)
+def test_unpacking_to_values_rounds_each_once(device, family, activation):
+    case = case_of(family, 1, 138, 640, grouping=Grouping.BATCHED, groups=3, activation=activation)
+    problem = Problem(case.but(b=case.b.but(global_scale=GlobalScale.NONE)), device)
+    for type_, dtype in [(Type.BF16, torch.bfloat16), (Type.F16, torch.float16)]:
+        values = packing.values(problem.case.descriptor(), problem.b, type_)
+        assert torch.equal(decode(values.codes, type_), problem.b.values().float().to(dtype).double())
+        assert (values.guards() == 0xFF).all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", PACKED)
 def test_the_cpu_and_the_gpu_pack_alike(family):
@@ -49,6 +60,8 @@ def test_every_finite_e4m3_scale_keeps_its_values(device, family):
     problem.b.scale_codes[0] = finite[:, None]
     problem.store()
     problem.run().check()
+    values = decode(packing.values(problem.case.descriptor(), problem.b, Type.BF16).codes, Type.BF16)
+    torch.testing.assert_close(values, problem.b.values() * problem.b.global_factor(), rtol=2**-8, atol=0)
 
 
 def with_scales(family, device, first_block, others):
@@ -116,7 +129,7 @@ def test_a_packing_for_another_weight_is_refused(changes):
     case = case_of("bf16_by_packed_nvfp4", 1, 128, 256)
     desc = case.but(**changes).descriptor()
     desc.b_packing = case.descriptor().b_packing
-    with pytest.raises(binding.InvalidError, match="b_packing .* was not made for"):
+    with pytest.raises(binding.InvalidError, match=r"b_packing .* was not made for"):
         binding.Plan(desc, binding.query_device("cpu"))
 
 

@@ -39,6 +39,11 @@ CARDS = {
 }
 
 
+def as_held_by(name, case):
+    """Only Hopper has packed weights."""
+    return case if name == "H200" else case.but(b=case.b.but(prepacked=False))
+
+
 @pytest.fixture
 def h200():
     return card("H200", *CARDS["H200"])
@@ -48,7 +53,7 @@ def h200():
 def test_every_random_descriptor_plans(name):
     device = card(name, *CARDS[name])
     for seed in range(case_count(1500)):
-        case = random_case(seed, (300, 400, 1200) if seed % 2 else (3000, 40000, 40000))
+        case = as_held_by(name, random_case(seed, (300, 400, 1200) if seed % 2 else (3000, 40000, 40000)))
         try:
             plan = case.plan(device)
         except binding.LibraryError as error:
@@ -219,7 +224,7 @@ def test_hopper_has_its_own_kernels_for_integers(h200, family, kernel):
 @pytest.mark.parametrize("family", [family for family in FAMILIES if "int" in family])
 def test_no_integer_format_takes_the_general_kernel(name, family):
     for m in ROWS:
-        plan = case_of(family, m, 2880, 4096).plan(card(name, *CARDS[name]))
+        plan = as_held_by(name, case_of(family, m, 2880, 4096)).plan(card(name, *CARDS[name]))
         assert "general" not in plan.kernel, str(plan)
 
 
@@ -265,6 +270,6 @@ def test_a_card_older_than_ampere_is_refused():
 def test_every_random_descriptor_that_quantizes_plans(name):
     device = card(name, *CARDS[name])
     for seed in range(case_count(500)):
-        case = random_quantizing_case(seed)
+        case = as_held_by(name, random_quantizing_case(seed))
         plan = case.plan(device)
         assert plan.kernel in str(plan), repr(case)

@@ -33,3 +33,15 @@ def pack(desc, b):
 
 def unpack(desc, packed, b):
     _run(binding.library().smm_unpack, desc, b, packed)
+
+
+def values(desc, b, type_):
+    """The Array that unpacking to 16-bit values gives."""
+    device = b.packed.memory.device
+    result = Array((len(b.codes), desc.n, desc.k), type_, "packed", device)
+    args = binding.PackArgs(
+        data=result.address, packed=b.packed.address, values_type=type_, global_scale=b.args().global_scale
+    )
+    place, stream = byref(binding.query_device(device.type)), gpu.current_stream(device.type)
+    binding.raise_for(binding.library().smm_unpack(byref(desc), place, byref(args), stream))
+    return result

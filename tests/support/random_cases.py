@@ -109,6 +109,9 @@ def random_case(seed, largest=(300, 400, 1200)):
         b = b.but(shuffled=True)
     if grouping == Grouping.OFFSETS and a.scale_layout == "128x4" and a.cast_type == Type.NONE and draw.random() < 0.5:
         a = a.but(scale_layout="128x4_per_group")
+    if b.prepacked:
+        k = round_up(k, 128)
+        b = b.but(layout="packed", prepacked=not b.shuffled and grouping not in K_GROUPINGS)
     epilogue = draw.epilogue()
     case = Case(
         m,

@@ -166,6 +166,15 @@ static void draw_epilogue(uint64_t *state, smm_gemm_desc *desc) {
     draw_strides(state, desc->m, desc->n, &desc->d.row_stride, &desc->d.column_stride, &desc->d.group_stride);
 }
 
+// Most formats and shapes have no packed layout, and stay plain.
+static void pack_b(smm_gemm_desc *desc) {
+    const smm_device hopper = {.size = sizeof hopper, .kind = SMM_DEVICE_CUDA, .capability = 90};
+    smm_pack_info info = {.size = sizeof info};
+    if (smm_pack_query(desc, &hopper, &info) == SMM_OK) {
+        desc->b_packing = info.packing;
+    }
+}
+
 smm_gemm_desc draw_descriptor(uint64_t *state) {
     smm_gemm_desc desc = {.size = sizeof desc};
     desc.m = draw_extent(state, 14, 1);
@@ -183,5 +192,8 @@ smm_gemm_desc draw_descriptor(uint64_t *state) {
     desc.batch_invariant = one_in(state, 10);
     desc.b_is_constant = one_in(state, 2);
     desc.sm_limit = one_in(state, 8) ? ONE_OF(state, 1, 7, 100) : 0;
+    if (desc.b_is_constant) {
+        pack_b(&desc);
+    }
     return desc;
 }

@@ -7,6 +7,7 @@ import argparse
 import functools
 import math
 import time
+from ctypes import byref
 
 import torch
 from support import binding
@@ -35,6 +36,11 @@ def pool(type_, of_scales=False):
     return piece.repeat(POOL_BYTES // PIECE_BYTES)
 
 
+@functools.cache
+def packed_pool():
+    return torch.empty(POOL_BYTES, dtype=torch.uint8, device="cuda")
+
+
 def rotating_args(case, info, counts, output, workspace):
     """The arguments of enough calls, each with inputs of its own, that none finds them in L2."""
     a, b, a_scales, b_scales = (
@@ -60,6 +66,33 @@ def rotating_args(case, info, counts, output, workspace):
         )
         for copy in (call % copies for call in range(max(copies, LEAST_CALLS)))
     ]
+
+
+def packed_args(case, card, counts, output, workspace):
+    """rotating_args() for a packed B, which is made from those of the plain one."""
+    desc, plain = case.descriptor(), case.but(b=case.b.but(prepacked=False), kernel=None)
+    calls = rotating_args(plain, plain.plan(card).info, counts, output, workspace)
+    size, stream = binding.query_packing(desc).packed_bytes, torch.cuda.current_stream().cuda_stream
+    places = {}
+    for args in calls:
+        if args.b.data not in places:
+            places[args.b.data] = packed_pool().data_ptr() + len(places) * size
+            buffers = binding.PackArgs(
+                data=args.b.data,
+                scales=args.b.scales,
+                zero_points=args.b_zero_points,
+                packed=places[args.b.data],
+                changed=output.data_ptr(),
+            )
+            binding.raise_for(binding.library().smm_pack(byref(desc), byref(card), byref(buffers), stream))
+        args.b.data = places[args.b.data]
+    return calls
+
+
+def args_of(case, card, *buffers):
+    return (
+        packed_args(case, card, *buffers) if case.b.prepacked else rotating_args(case, case.plan(card).info, *buffers)
+    )
 
 
 def microseconds(plan, calls):
@@ -91,7 +124,7 @@ def measure(options):
         if plans and all(plan.info.workspace_bytes <= POOL_BYTES for plan in plans.values()):
             case = shape.case()
             counts = torch.tensor(case.counts or [0], dtype=torch.int32, device="cuda")
-            calls = rotating_args(case, next(iter(plans.values())).info, counts, output, workspace)
+            calls = args_of(case, card, counts, output, workspace)
             yield timings.Timed(card, shape, {launch: microseconds(plan, calls) for launch, plan in plans.items()})
 
 

@@ -19,6 +19,9 @@ FAMILIES = {
     **dict.fromkeys(["fp8_row_by_mxfp4", "fp8_1x128_by_nvfp4", "fp8_1x128_by_mxfp4", "fp8_1x128_by_mxfp8"], 1),
     **dict.fromkeys(["f16_by_fp8_row", "f16_by_mxfp8", "bf16_by_int8_row"], 1),
     **dict.fromkeys(["bf16_by_int4", "f16_by_int4_awq", "bf16_by_int4_1x32_awq", "int8_row"], 2),
+    **dict.fromkeys(["bf16_by_packed_nvfp4", "bf16_by_packed_mxfp4", "bf16_by_packed_int4"], 4),
+    **dict.fromkeys(["bf16_by_packed_int4_1x32", "fp8_row_by_packed_mxfp4"], 4),
+    **dict.fromkeys(["f16_by_packed_nvfp4", "f16_by_packed_int4_awq", "fp8_1x128_by_packed_mxfp4"], 1),
 }
 EPILOGUES = {
     "plain": {},
@@ -43,7 +46,7 @@ class Shape(NamedTuple):
 
     def case(self):
         case = case_of(self.family, self.rows, self.n, self.k, d_type=Type.BF16, **EPILOGUES[self.epilogue])
-        grouping = Grouping[self.grouping.upper()]
+        case, grouping = case.but(b_is_constant=case.b.prepacked), Grouping[self.grouping.upper()]
         if grouping in (Grouping.DENSE, Grouping.BATCHED):
             return case.but(grouping=grouping, groups=self.groups)
         draw = random.Random(self.groups * self.rows)
@@ -72,6 +75,8 @@ def draw_shape(seed):
         if is_skinny:  # Fused activations matter most where one side is short, and K is too.
             rows, n = (round_up(side, 16) for side in draw.sample([between(48, 320), between(768, 10000)], 2))
             grouping, groups, k = "dense", 1, round_up(between(384, 2560), 64)
+        elif grouping == "dense" and draw.random() < 0.35:  # Engines spend most of their time decoding.
+            rows, n, k = between(1, 160), round_up(between(1536, 32768), 128), round_up(between(1024, 16384), 256)
         elif epilogue == "plain" and draw.random() < 0.08:
             n += 1
         # Every N of the benchmarks is one of these times a power of two. Leaving them out keeps the fit honest.

@@ -91,6 +91,9 @@ class PackedLayerWeight(LayerWeight):
     def _plain(self) -> Quantized:
         return self._packed._plain()
 
+    def _dequantized(self, kind: Any) -> Any:
+        return self._packed._dequantized(kind)
+
     def parts(self) -> dict[str, Any]:
         return self._plain().parts()
 

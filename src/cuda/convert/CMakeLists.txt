@@ -1,7 +1,7 @@
 # Quantising, dequantising, repacking and the pre-passes.
 target_sources(scalemm_objects PRIVATE job.c quantize.c sweep.c sweep_choice.c)
 
-foreach(routine copy dequantize expand items pack quantize_any quantize_result)
+foreach(routine copy dequantize expand items pack quantize_any quantize_result unpack_values)
     smm_add_kernel(convert_${routine} SOURCE device/${routine}.cu ARCHS portable)
 endforeach()
 foreach(type BF16 F16)

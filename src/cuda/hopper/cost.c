@@ -3,7 +3,7 @@
 
 #include "cuda/hopper/hopper.h"
 
-enum { MOST_STAGES = 16 };
+enum { MOST_STAGES = 16, DRAWS = 6 };
 
 // What one step of a main loop costs an SM, in nanoseconds.
 typedef struct loop_costs {
@@ -20,7 +20,7 @@ typedef struct loop_costs {
 
 // Written by tools/tune/fit.py, from the timings beside it.
 static const struct {
-    loop_costs loops[SMM_LOOP_I8 + 1];
+    loop_costs loops[SMM_HOPPER_LOOPS];
     loop_costs promoted;  // SMM_LOOP_DECODE with an f32 total.
     float unscaled;       // The share of the FP8 loop's time that remains with no scales to apply.
     float b_scale;        // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
@@ -32,6 +32,7 @@ static const struct {
     float sm_memory_kib;  // The least in which one SM fetches 1 KiB from memory.
     float contended;      // What memory loses on bytes that many blocks ask for at once.
     float fixed;          // A launch, its first load and its last store.
+    float first_scales;   // What scales add to the first load.
     float tile_fixed;
     float last_store;               // For each 64 x 64 of the last tile, which nothing overlaps.
     float staged;                   // For each 64 x 64 that a consumer takes through the general epilogue,
@@ -42,48 +43,58 @@ static const struct {
     float element_stores;           // and rows that are not whole vectors this.
     float lockstep;  // The share of a step that two blocks lose in waiting for each other, if they multicast.
     float team_fixed;
-    float ragged_rounds;  // What the last round adds to the average, where only the device knows the tiles,
-    float sorted_rounds;  // and the same if it sorts them.
+    float ragged_rounds;  // What the last of many rounds adds to the average, where only the device knows the tiles.
+    float ragged_parts;   // In a few rounds, how much taller than the average the busiest block's later tiles are.
     float shares;         // What equal shares of parts lose, since blocks that run together share less in L2.
     float balancing;      // For the scheduler to try either.
     float fold_fp8;       // How many times as long FP8 weights take to fold as FP4 ones.
     float fold_prepass;   // What folding A takes beyond expanding it.
+    float cast;           // The least for a step whose rows the kernel casts,
+    float cast_pass;      // and what each four rows add. The timings have no casts, so a fit keeps these two.
 } costs = {
-    .loops = {[SMM_LOOP_FP8] = {26.3F, 19.7F, 115, 2.07F, 167, 435, 499, 1600, 767},
-              [SMM_LOOP_FP8_SWAPPED] = {48, 24, 49.1F, 14.4F, 250, 538, 664, 530, 767},
-              [SMM_LOOP_16BIT] = {67.7F, 12.1F, 8.37F, 88.2F, 60.6F, 1100, 478, 529, 444},
-              [SMM_LOOP_DECODE] = {58.3F, 26, 164, 62.3F, 64.6F, 250, 302, 789, 767},
-              [SMM_LOOP_FOLD] = {27.4F, 57.9F, 372, 60.7F, 700, 250, 302, 789, 767},
-              [SMM_LOOP_GROUPS] = {64.1F, 64.4F, 397, 38.2F, 183, 247, 931, 578, 519},
-              [SMM_LOOP_SHORT_GROUPS] = {108, 81.4F, 513, 77.8F, 69.8F, 276, 946, 647, 361},
-              [SMM_LOOP_I8] = {29.6F, 9.3F, 19.7F, 33.6F, 115, 562, 812, 616, 657}},
-    .promoted = {60.9F, 18, 349, 71.4F, 534, 213, 769, 553, 510},
-    .unscaled = 0.94F,
-    .b_scale = 5,
-    .decode_fp8 = 3.33F,
-    .l2_kib = 0.0734F,
-    .feed_kib = 4.28F,
-    .memory_latency = 896,
-    .memory_share = 0.87F,
-    .sm_memory_kib = 17,
-    .contended = 0.25F,
-    .fixed = 2460,
-    .tile_fixed = 300,
-    .last_store = 99.7F,
-    .staged = 3360,
-    .activation = 543,
-    .activation_in_registers = 223,
-    .gate = 197,
-    .inputs = 164,
-    .element_stores = 275,
-    .lockstep = 0.0378F,
-    .team_fixed = 152,
-    .ragged_rounds = 0.5F,
-    .shares = 1.02F,
-    .sorted_rounds = 0.39F,
-    .balancing = 140,
+    .loops = {[SMM_LOOP_FP8] = {31.5F, 8.34F, 91.3F, 1.91F, 267, 653, 431, 348, 715},
+              [SMM_LOOP_FP8_SWAPPED] = {53.1F, 20.5F, 71.9F, 22.4F, 322, 398, 616, 385, 743},
+              [SMM_LOOP_16BIT] = {69.7F, 6.4F, 6.31F, 88.6F, 162, 1160, 433, 432, 590},
+              [SMM_LOOP_DECODE] = {35.4F, 89.9F, 145, 111, 485, 475, 711, 647, 623},
+              [SMM_LOOP_FOLD] = {24.4F, 70.9F, 411, 67.5F, 847, 270, 562, 310, 1240},
+              [SMM_LOOP_GROUPS] = {49.4F, 83.9F, 393, 24.2F, 1060, 390, 1120, 708, 531},
+              [SMM_LOOP_SHORT_GROUPS] = {113, 102, 349, 99.3F, 123, 524, 1100, 596, 325},
+              [SMM_LOOP_I8] = {32.6F, 6.93F, 15.5F, 17.8F, 261, 593, 718, 561, 983},
+              [SMM_LOOP_PACKED_NVFP4] = {44, 52.4F, 189, 54.8F, 323, 78, 607, 422, 505},
+              [SMM_LOOP_PACKED_MXFP4] = {49.9F, 46.8F, 159, 70.2F, 131, 55.7F, 643, 345, 614},
+              [SMM_LOOP_PACKED_FP8] = {32.3F, 38.6F, 239, 23.4F, 397, 53.1F, 587, 268, 849},
+              [SMM_LOOP_PACKED_INT4] = {59.3F, 34.8F, 237, 22.3F, 231, 94.7F, 592, 346, 672},
+              [SMM_LOOP_PACKED_G32] = {62.3F, 54.8F, 151, 201, 56.8F, 116, 823, 348, 621}},
+    .promoted = {59.8F, 60.3F, 362, 51.9F, 842, 137, 766, 543, 583},
+    .unscaled = 0.984F,
+    .b_scale = 8.93F,
+    .decode_fp8 = 1.26F,
+    .l2_kib = 0.0578F,
+    .feed_kib = 4.31F,
+    .memory_latency = 1100,
+    .memory_share = 0.922F,
+    .sm_memory_kib = 12.4F,
+    .contended = 0.54F,
+    .fixed = 1740,
+    .first_scales = 751,
+    .tile_fixed = 396,
+    .last_store = 71.7F,
+    .staged = 3020,
+    .activation = 320,
+    .activation_in_registers = 215,
+    .gate = 177,
+    .inputs = 82.3F,
+    .element_stores = 251,
+    .lockstep = 0.022F,
+    .team_fixed = 10.3F,
+    .ragged_rounds = 0.793F,
+    .ragged_parts = 0.128F,
+    .shares = 1.01F,
+    .balancing = 482,
     .fold_fp8 = 1.3F,
-    .fold_prepass = 700,
+    .fold_prepass = 1480,
+    .cast = 190,
+    .cast_pass = 25,
 };
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
@@ -107,8 +118,10 @@ typedef struct workload {
     float tile_rows;    // That exist, in the typical tile,
     float padded_rows;  // and with its last part filled.
     int32_t steps;
-    float memory_kib;
+    float cast_ns;  // Of a step.
     float memory_ns;
+    float cold_a;             // The share of a tile's A that it is the first to ask for,
+    float cold_b;             // and of its B.
     float a_share;            // Of the bytes moved.
     float contended_b_share;  // B's share, less that of the first block to ask for it.
 } workload;
@@ -168,7 +181,9 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && row_tiles < 8 ? ceilf(parts) : parts) * (float)part_rows,
         .steps = (int32_t)smm_ceil_div(k, kernel->tile_k),
-        .memory_kib = bytes / 1024,
+        .cast_ns = smm_hopper_casts(kernel) ? costs.cast + costs.cast_pass * ceilf(rows / 4) : 0,
+        .cold_a = 1 / (float)smm_max(smm_ceil_div(desc->n, kernel->tile_n), 1),
+        .cold_b = 1 / row_tiles,
         .memory_ns = bytes / (bytes_per_ns * costs.memory_share),
         .a_share = a_bytes / bytes,
         .contended_b_share = b_bytes / bytes * (1 - 1 / row_tiles),
@@ -206,10 +221,12 @@ static float step_ns(const workload *load, const smm_candidate *launch, float ro
                          smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams);
     const float stage_rows = smm_hopper_converts_b(kernel->loop) ? rows : (float)kernel->tile_m;
     const float stages = floorf(((float)room / 1024 - 4) / (stage_rows * a_row_kib + b_kib));
-    const float latency = costs.memory_latency / fminf(stages, MOST_STAGES);
+    const float latency = fmaxf(costs.memory_latency / fminf(stages, MOST_STAGES),
+                                sharing * costs.sm_memory_kib * (a_kib * load->cold_a + b_kib * load->cold_b));
     const float l2 = costs.l2_kib * (float)launch->blocks * (a_kib / (float)launch->settings.multicast + b_kib);
     const float work = sharing * soft_max(compute_ns(kernel, rows), costs.feed_kib * (a_kib + b_kib));
-    const float time = soft_max(soft_max(work, l2), soft_max(chain / (float)kernel->teams, latency)) *
+    const float serial = fmaxf(chain / (float)kernel->teams, load->cast_ns);
+    const float time = soft_max(soft_max(work, l2), soft_max(serial, latency)) *
                        (launch->settings.multicast > 1 ? 1 + costs.lockstep : 1);
     if (kernel->loop != SMM_LOOP_FP8) {
         return time;
@@ -243,8 +260,8 @@ static float overhead_ns(const workload *load, const smm_candidate *launch) {
     const float squares_in_a_row = (float)kernel->tile_n / (64 * 64) / split;
     const float sent_rows = smm_hopper_is_swapped(kernel->loop) ? (float)kernel->tile_m : load->tile_rows;
     const float received = sent_rows * squares_in_a_row * (split - 1) * (float)kernel->teams;
-    return costs.fixed + costs.last_store * load->tile_rows * squares_in_a_row +
-           (2 * launch->blocks > load->sms ? loop->crowded : 0) + (settings->multicast > 1 ? loop->multicast : 0) +
+    return costs.fixed + (kernel->b_scale_type != SMM_TYPE_NONE ? costs.first_scales : 0) +
+           costs.last_store * load->tile_rows * squares_in_a_row + (settings->multicast > 1 ? loop->multicast : 0) +
            (settings->cluster_split > 1 ? loop->split + loop->exchange * received : 0) +
            (kernel->teams > 1 ? costs.team_fixed : 0) +
            (settings->dealing != SMM_DEAL_WHOLE_TILES ? costs.balancing : 0) +
@@ -254,7 +271,7 @@ static float overhead_ns(const workload *load, const smm_candidate *launch) {
 // The time of a tile of `rows`, up to the start of the next.
 static float tile_ns(const workload *load, const smm_candidate *launch, float rows) {
     const smm_settings *settings = &launch->settings;
-    const bool may_double = settings->per_sm > 1 && launch->blocks != load->sms;
+    const bool may_double = settings->per_sm > 1 && (launch->blocks != load->sms || settings->cluster_split > 1);
     const float sharing = !may_double                  ? 1
                           : launch->blocks > load->sms ? 2
                                                        : 1 + (float)launch->blocks / (float)load->sms;
@@ -290,11 +307,6 @@ static float slowest_share_ns(const workload *load, const smm_candidate *launch,
 // The time of the busiest block's tiles, of which there are `waves` on average.
 static float busiest_ns(const workload *load, const smm_candidate *launch, float waves) {
     const smm_dealing dealing = launch->settings.dealing;
-    if (!load->is_static) {
-        const bool sorts = dealing == SMM_DEAL_TALLEST_FIRST && waves < SMM_MOST_SORTED_ROUNDS;
-        return fmaxf(waves + (sorts ? costs.sorted_rounds : costs.ragged_rounds), 1) *
-               tile_ns(load, launch, load->padded_rows);
-    }
     const int64_t parts = smm_ceil_div(load->desc->m, smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m));
     const int64_t row_tiles = smm_max(smm_ceil_div(load->desc->m, load->kernel->tile_m), 1);
     const uint32_t length =
@@ -305,6 +317,57 @@ static float busiest_ns(const workload *load, const smm_candidate *launch, float
         return ceilf(waves) * tile_ns(load, launch, load->padded_rows);
     }
     return costs.shares * slowest_share_ns(load, launch, length, (uint32_t)parts);
+}
+
+// The time of the busiest block for one draw of the groups' parts. Sorting cuts tiles until the last round is full.
+static float drawn_ns(const workload *load, const smm_candidate *launch, const int32_t *parts, float at_once) {
+    const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
+    const int32_t tile_parts = (int32_t)smm_max(load->kernel->tile_m / part_rows, 1);
+    const int32_t least = launch->settings.dealing == SMM_DEAL_TALLEST_FIRST ? (tile_parts + 1) / 2 : tile_parts;
+    float rounds = 0;
+    float tallest = 0;
+    float mean = 0;
+    for (int32_t height = tile_parts; height >= least; height--) {
+        int64_t tiles = 0;
+        int64_t total = 0;
+        int64_t most = 0;
+        for (int64_t group = 0; group < load->desc->groups; group++) {
+            const int64_t row_tiles = smm_ceil_div(parts[group], height);
+            tiles += row_tiles;
+            total += parts[group];
+            most = smm_max(most, smm_ceil_div(parts[group], row_tiles));
+        }
+        if (height < tile_parts && (float)tiles > rounds * at_once) {
+            break;
+        }
+        rounds = ceilf((float)tiles / at_once);
+        tallest = (float)(most * part_rows);
+        mean = fminf(((float)total / (float)tiles + costs.ragged_parts) * (float)part_rows, tallest);
+    }
+    return tile_ns(load, launch, tallest) + (rounds > 1 ? (rounds - 1) * tile_ns(load, launch, mean) : 0);
+}
+
+// The same where only the device knows the rows, and `at_once` rows of tiles run together. The sizes of a few groups
+// do not average out, so their rounds are counted for several even draws.
+static float busiest_ragged_ns(const workload *load, const smm_candidate *launch, float at_once) {
+    const smm_gemm_desc *desc = load->desc;
+    const float waves = load->row_tiles / at_once;
+    if (waves > SMM_MOST_SORTED_ROUNDS || desc->groups > SMM_MOST_SORTED_GROUPS || desc->groups == 0 ||
+        typical_rows(desc) < 1 || smm_groups_along_k(desc->grouping)) {
+        return fmaxf(waves + costs.ragged_rounds, 1) * tile_ns(load, launch, load->padded_rows);
+    }
+    const float part_rows = (float)smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
+    float total = 0;
+    for (int draw = 0; draw < DRAWS; draw++) {
+        int32_t parts[SMM_MOST_SORTED_GROUPS];
+        for (int group = 0; group < desc->groups; group++) {
+            const float place = ((float)draw + 0.5F) / DRAWS + (float)(group * (draw + 1)) * 0.618F;
+            const float rows = fminf((0.5F + place - floorf(place)) * typical_rows(desc), (float)desc->m);
+            parts[group] = (int32_t)ceilf(rows / part_rows);
+        }
+        total += drawn_ns(load, launch, parts, at_once);
+    }
+    return total / DRAWS;
 }
 
 // Sets the launch's `blocks` and `nanoseconds`, or returns false if it cannot be made.
@@ -327,14 +390,14 @@ static bool predict(const workload *load, smm_candidate *launch) {
     const float finish = finish_ns(load, load->padded_rows);
     const float waves = load->row_tiles * (float)columns / at_once;
     const bool has_one_round = load->desc->grouping == SMM_GROUPING_OFFSETS && (float)most_tiles <= at_once;
-    const float busiest = has_one_round ? tile_ns(load, launch, load->padded_rows) : busiest_ns(load, launch, waves);
-    const float busy = fmaxf(busiest - finish, 0);
+    const float busiest = load->is_static ? busiest_ns(load, launch, waves)
+                          : has_one_round ? tile_ns(load, launch, load->padded_rows)
+                                          : busiest_ragged_ns(load, launch, at_once / (float)smm_max(columns, 1));
+    // Blocks that set up late hold up the end, but memory is busy with the others meanwhile.
+    const float late = 2 * launch->blocks > load->sms ? costs_of(load->kernel)->crowded : 0;
+    const float busy = fmaxf(busiest - finish, 0) + late;
     const float contended = load->a_share * (1 - 1 / (float)smm_max(columns, 1)) + load->contended_b_share;
-    // Where one tile spans N, the second block of a pair that multicasts has nothing of its own to fetch.
-    const float fetching =
-        (float)launch->blocks / (load->desc->n <= load->kernel->tile_n ? (float)settings->multicast : 1);
-    const float memory =
-        fmaxf(load->memory_ns * (1 + costs.contended * contended), costs.sm_memory_kib * load->memory_kib / fetching);
+    const float memory = load->memory_ns * (1 + costs.contended * contended);
     launch->nanoseconds = overhead_ns(load, launch) + 1000 * soft_max(busy / 1000, memory / 1000) + finish;
     return true;
 }

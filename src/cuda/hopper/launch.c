@@ -4,7 +4,8 @@
 
 extern smm_cuda_image smm_image_group_maps;
 
-enum { FIRST_WAVE_STEPS = 4 };  // Later ones have time to arrive while these are taken in.
+enum { EARLY_LOAD_BYTES = 32768 };  // The first step of A would queue behind more.
+enum { FIRST_WAVE_STEPS = 4 };      // Later ones have time to arrive while these are taken in.
 
 // A matrix, or one for each group, as TMA walks it: `lines` of `length` neighbouring elements.
 typedef struct tma_matrix {
@@ -61,14 +62,16 @@ static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc
 static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
                         smm_hopper_params *params) {
     params->a_maps = part_counts(kernel, desc, params->may_deal_parts);
-    if (smm_hopper_casts(kernel)) {
-        return SMM_OK;
-    }
     const int64_t k = smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run);
-    const uint32_t boxes = (uint32_t)smm_type_bytes(desc->a.type, kernel->tile_k) / SMM_HOPPER_BOX_BYTES;
+    const uint32_t boxes =
+        smm_hopper_casts(kernel) ? 1 : (uint32_t)smm_type_bytes(desc->a.type, kernel->tile_k) / SMM_HOPPER_BOX_BYTES;
     smm_cuda_tensor tensor =
         tensor_of(k_major_bytes(&desc->a, data, desc->m, k), desc->groups, 1, SMM_HOPPER_BOX_BYTES, 0);
-    if (boxes > 1) {
+    if (smm_hopper_casts(kernel)) {  // Plain rows of 16-bit elements.
+        tensor.element_bytes = 2;
+        tensor.extents[0] = (uint64_t)k;
+        tensor.swizzle_bytes = 0;
+    } else if (boxes > 1) {
         tensor.rank = 4;
         tensor.extents[3] = tensor.extents[2];
         tensor.extents[2] = tensor.extents[0] / SMM_HOPPER_BOX_BYTES;
@@ -108,8 +111,39 @@ static int32_t reorder_rows(smm_cuda_tensor *tensor, uint32_t inner, uint32_t mi
     return __builtin_ctz(set);
 }
 
+// A box is a step's slabs in each of a tile's bands. Past the end of K or N it has zeros, which add nothing.
+static smm_status map_packed_b(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
+                               smm_hopper_params *params) {
+    const bool starts_early = smm_grouping_is_static(desc->grouping) || params->routing == SMM_ROUTING_OF_ROWS;
+    const smm_packed_layout layout = smm_packed_layout_of(desc);
+    const uint32_t lines =
+        (uint32_t)(kernel->tile_k / smm_slab_k(layout.kind) * layout.slab_bytes / SMM_HOPPER_BOX_BYTES);
+    const smm_cuda_tensor tensor = {
+        .data = data,
+        .element_bytes = 1,
+        .rank = 4,
+        .extents = {SMM_HOPPER_BOX_BYTES, layout.band_bytes / SMM_HOPPER_BOX_BYTES, layout.bands, desc->groups},
+        .stride_bytes = {SMM_HOPPER_BOX_BYTES, layout.band_bytes, layout.group_bytes},
+        .box = {SMM_HOPPER_BOX_BYTES, lines, kernel->tile_n / SMM_BAND_ROWS, 1},
+    };
+    const int64_t step_bytes = (int64_t)tensor.box[0] * tensor.box[1] * tensor.box[2];
+    params->packed = (smm_packed_weights){
+        .row_scales = (const uint32_t *)((const char *)data + layout.bands * layout.band_bytes),
+        .group_stride = layout.group_bytes / (int64_t)sizeof(uint32_t),
+        .bands = layout.bands,
+        .slab_bytes = layout.slab_bytes,
+        .early_loads = desc->b_is_constant && starts_early ? (int32_t)smm_ceil_div(EARLY_LOAD_BYTES, step_bytes) : 0,
+        .has_zero_points = desc->b_zero_points.type != SMM_TYPE_NONE,
+        .has_f16_scales = desc->b.scales.type == SMM_TYPE_F16,
+    };
+    return encode(&tensor, &params->b);
+}
+
 static smm_status map_b(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
                         smm_hopper_params *params) {
+    if (desc->b_packing != 0) {
+        return map_packed_b(kernel, desc, data, params);
+    }
     const smm_operand *b = &desc->b;
     smm_cuda_tensor tensor;
     params->b_n_major = smm_hopper_b_is_n_major(desc);
@@ -144,7 +178,8 @@ static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
 
 static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand *operand, const void *data) {
     const smm_scales *scales = &operand->scales;
-    if (scales->type == SMM_TYPE_NONE) {
+    if (scales->type == SMM_TYPE_NONE || operand->cast_type != SMM_TYPE_NONE ||
+        (operand == &desc->b && desc->b_packing != 0)) {
         return (smm_scale_words){0};
     }
     if (smm_type_is_in(scales->type, SMM_TYPES_WIDE)) {
@@ -187,6 +222,13 @@ static smm_integer_groups integer_groups(const smm_hopper_kernel *kernel, const 
         .units_reciprocal = scales->block_k >= desc->k ? 0 : (uint32_t)smm_ceil_div(INT64_C(1) << 31, units),
         .scale_type = scales->type == SMM_TYPE_NONE ? SMM_TYPE_F32 : scales->type,
     };
+}
+
+static smm_routed_rows routed_rows(const smm_call *call) {
+    const smm_moe_choices *choices = call->choices;
+    return (smm_routed_rows){.choices = *choices,
+                             .top_k_reciprocal = (uint32_t)smm_ceil_div(1 << 16, choices->top_k),
+                             .lane_words = (uint32_t)smm_ceil_div(choices->experts, 64)};
 }
 
 // Chooses how the unswapped FP8 loop gets A's scales, if they are one for each row.
@@ -236,25 +278,26 @@ static int64_t band_rows(const smm_gemm_desc *desc, const smm_device *device) {
     return smm_min(smm_max(device->l2_bytes / 6 / row_bytes, 2048), 8192);
 }
 
-static smm_first_wave first_wave(const smm_hopper_kernel *kernel, const smm_call *call,
+static smm_shares shares_of(int64_t total, int64_t count) {
+    return (smm_shares){(uint32_t)(total / count), (uint32_t)(total % count)};
+}
+
+static smm_only_tiles only_tiles(const smm_hopper_kernel *kernel, const smm_call *call,
                                  const smm_hopper_params *params) {
     const smm_gemm_desc *desc = &call->product->desc;
-    if (desc->grouping != SMM_GROUPING_DENSE || smm_hopper_converts_b(kernel->loop) || params->a_maps == 0 ||
-        params->b_reorder_shift != 0 || !has_one_round(kernel, call)) {
-        return (smm_first_wave){.row_tiles = 1};
-    }
     const int64_t row_tiles = smm_ceil_div(desc->m, kernel->tile_m);
-    const int64_t rank_steps = smm_ceil_div(desc->k, (int64_t)kernel->tile_k * params->split);
-    return (smm_first_wave){
-        .steps = (int32_t)smm_min(rank_steps, FIRST_WAVE_STEPS),
+    const int64_t blocks = desc->groups * row_tiles * params->schedule.column_tiles * params->multicast * params->split;
+    if (!smm_grouping_is_static(desc->grouping) || params->a_maps == 0 || params->may_deal_parts ||
+        blocks != call->launch->blocks) {
+        return (smm_only_tiles){0};
+    }
+    const int64_t steps = smm_ceil_div(desc->k, (int64_t)kernel->tile_k * params->split);
+    return (smm_only_tiles){
         .row_tiles = (int32_t)row_tiles,
-        .row_tiles_reciprocal = (uint32_t)smm_ceil_div(1 << 16, row_tiles),
-        .column_tiles = params->schedule.column_tiles,
-        .cluster_columns = kernel->tile_n * params->multicast,
-        .rank_columns = params->multicast > 1 ? kernel->tile_n : 0,
-        .rank_k = params->split > 1 ? (int32_t)rank_steps * kernel->tile_k : 0,
-        .a_map = 31 - __builtin_clz(params->a_maps),
-        .b_n_major = params->b_n_major,
+        .row_tiles_reciprocal = (uint32_t)smm_ceil_div(1 << 20, row_tiles),
+        .column_tiles_reciprocal = (uint32_t)smm_ceil_div(1 << 20, params->schedule.column_tiles),
+        .parts = shares_of(smm_ceil_div(desc->m, smm_hopper_part_rows(kernel->loop, kernel->tile_m)), row_tiles),
+        .prefetched_steps = smm_hopper_reads_given_a(kernel->loop) ? (int32_t)smm_min(steps, FIRST_WAVE_STEPS) : 0,
     };
 }
 
@@ -270,10 +313,12 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_call *call, 
     // A pre-pass that expands A is short, and deeper prefetching would hold up its loads.
     const int64_t early_bytes = device->l2_bytes / (smm_hopper_converts_b(kernel->loop) ? 16 : 4);
     const int64_t early_steps = early_bytes / smm_max(call->launch->blocks * b_step_bytes, 1);
-    const bool can_guess = desc->grouping != SMM_GROUPING_ROW_INDEX && !smm_groups_along_k(desc->grouping);
+    const bool can_guess = desc->grouping != SMM_GROUPING_ROW_INDEX && !smm_groups_along_k(desc->grouping) &&
+                           call->product->routing != SMM_ROUTING_FROM_TOKENS;
     params->early_steps = can_guess ? (int32_t)early_steps : 0;
-    params->first_wave = first_wave(kernel, call, params);
-    params->b_is_read_once = is_static && desc->m <= kernel->tile_m;
+    params->only_tiles = only_tiles(kernel, call, params);
+    params->b_is_read_once =
+        is_static ? desc->m <= kernel->tile_m : kernel->tile_m <= 32 && 2 * smm_likely_rows(desc) <= kernel->tile_m;
 }
 
 static void plan_way_out(const smm_hopper_kernel *kernel, const smm_call *call, smm_hopper_params *params) {
@@ -291,11 +336,13 @@ static void plan_way_out(const smm_hopper_kernel *kernel, const smm_call *call, 
     params->rounds_in_registers = in_registers;
     params->has_inputs = in_registers && (needs.row_scales || needs.column_inputs);
     params->stores_vectors = in_registers && (uintptr_t)call->args.d % 16 == 0 && smm_hopper_stores_vectors(desc);
-    params->tma_store = params->stores_vectors && !is_last;
+    params->tma_store = params->stores_vectors && !is_last && call->product->routing == SMM_ROUTING_NONE;
     params->is_plain = params->stores_vectors && epilogue->only_factors;
     params->only_rounds =
         params->tma_store && epilogue->only_factors && !epilogue->has_factors && kernel->b_scale_type != SMM_TYPE_E4M3;
-    params->rehearses = in_registers && is_last;
+    // A block that starts late, and has a large tile's epilogue to go through, would keep its first loads waiting.
+    params->rehearses = in_registers && is_last &&
+                        (2 * call->launch->blocks <= call->product->sms || kernel->tile_m * kernel->tile_n < 128 * 128);
 }
 
 // Queues the pre-pass that adapts the maps in `params` to each group.
@@ -337,7 +384,10 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
         .a_group_step = desc->a.group_stride != 0,
         .b_group_step = desc->b.group_stride != 0,
         .d_group_step = desc->d.group_stride != 0,
+        .routing = call->product->routing,
         .split = settings->cluster_split,
+        .split_units = shares_of(smm_ceil_div(call->schedule.k, smm_hopper_split_unit(kernel->loop, kernel->tile_k)),
+                                 settings->cluster_split),
         .multicast = settings->multicast,
     };
     const int32_t scales_in_entry = smm_hopper_scales_in_entry(kernel, desc);
@@ -352,15 +402,27 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
         params.a_codes = (smm_row_codes){codes, desc->a.group_stride, desc->a.row_stride};
     }
     if (smm_hopper_casts(kernel)) {
-        params.cast = (smm_cast_source){args->a.data, 2 * desc->a.group_stride, 2 * desc->a.row_stride,
-                                        smm_epilogue_input_of(&call->product->deferred.a, args->a.scales)};
+        params.cast =
+            (smm_cast_source){args->a.data,
+                              2 * desc->a.group_stride,
+                              2 * desc->a.row_stride,
+                              smm_epilogue_input_of(&call->product->deferred.a, args->a.scales),
+                              desc->a.cast_rule,
+                              desc->a.cast_rule != SMM_SCALE_GIVEN && desc->a.scales.block_k != SMM_HOPPER_SCALE_K};
+    }
+    smm_gemm_desc of_a = *desc;
+    if (call->product->routing != SMM_ROUTING_NONE) {
+        params.routed = routed_rows(call);
+    }
+    if (call->product->routing == SMM_ROUTING_FROM_TOKENS) {
+        of_a.m = params.schedule.m = call->choices->route_count / call->choices->top_k;
     }
     if (smm_hopper_is_in_groups(kernel->loop)) {
         params.groups = integer_groups(kernel, desc, args->b_zero_points);
     }
     plan_way_out(kernel, call, &params);
     if (desc->k > 0 && desc->groups > 0) {
-        SMM_TRY(map_a(kernel, desc, args->a.data, &params));
+        SMM_TRY(map_a(kernel, &of_a, args->a.data, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));
     }
     if (params.tma_store) {

@@ -129,11 +129,37 @@ static bool can_fold(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc)
            smm_prepass_can_fold(desc);
 }
 
-// Each tile casts its rows afresh, which pays only where they are few. The scales are given, and wait for the epilogue.
+// Batch-invariant mode needs each scale applied where the kernels for more rows apply it.
+static bool can_scale_cast(const smm_gemm_desc *desc) {
+    const smm_scales *scales = &desc->a.scales;
+    if (desc->a.cast_rule == SMM_SCALE_GIVEN) {
+        return !desc->batch_invariant || desc->b.scales.type != SMM_TYPE_F32 || desc->b.scales.block_k >= desc->k;
+    }
+    return !desc->batch_invariant && scales->block_rows == 1 &&
+           (scales->block_k == SMM_HOPPER_SCALE_K || scales->block_k >= desc->k);
+}
+
+// Each tile casts its rows afresh, which pays only where they are few.
 static bool can_cast(const smm_hopper_kernel *kernel, const smm_product *given) {
     const smm_gemm_desc *desc = &given->desc;
-    return desc->a.cast_type != SMM_TYPE_NONE && desc->a.global_scale == SMM_GLOBAL_SCALE_NONE &&
-           given->a.has_aligned_rows && desc->k > 0 && desc->k % 8 == 0 && smm_likely_rows(desc) <= kernel->tile_m;
+    return desc->a.cast_type != SMM_TYPE_NONE && can_scale_cast(desc) &&
+           desc->a.global_scale == SMM_GLOBAL_SCALE_NONE && tma_takes_k_major(&desc->a, desc->m, desc->k) &&
+           desc->k > 0 && desc->k % 8 == 0 && smm_likely_rows(desc) <= kernel->tile_m;
+}
+
+static bool takes_packed(const smm_hopper_kernel *kernel, const smm_product *given) {
+    const smm_gemm_desc *desc = &given->desc;
+    const bool pairs_halves = (desc->b_packing & SMM_PACKING_PAIRS_HALVES) != 0;
+    if (smm_packing_kind_of(desc->b_packing) != smm_hopper_traits_of(kernel->loop).packing ||
+        pairs_halves != (smm_gating_of(desc->activation) == SMM_GATING_HALVES)) {
+        return false;
+    }
+    if (smm_hopper_casts(kernel)) {
+        return can_cast(kernel, given);
+    }
+    return kernel->loop == SMM_LOOP_PACKED_FP8
+               ? has_float_scales(&desc->a, &given->a)
+               : kernel->a_type == (smm_prepass_can_dequantize(desc) ? SMM_TYPE_BF16 : desc->a.type);
 }
 
 static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *given) {
@@ -156,8 +182,49 @@ static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *gi
             return takes_groups(kernel, desc) && can_expand(kernel, given);
         case SMM_LOOP_I8:
             return desc->a.type == SMM_TYPE_I8 && desc->k <= LONGEST_I8_K;
+        case SMM_LOOP_PACKED_NVFP4:
+        case SMM_LOOP_PACKED_MXFP4:
+        case SMM_LOOP_PACKED_FP8:
+        case SMM_LOOP_PACKED_INT4:
+        case SMM_LOOP_PACKED_G32:
+            return takes_packed(kernel, given);
     }
     return false;
+}
+
+static smm_prepass_kind prepass_of_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc) {
+    const smm_hopper_traits traits = smm_hopper_traits_of(kernel->loop);
+    if (smm_hopper_casts(kernel)) {
+        return SMM_PREPASS_NONE;
+    }
+    if (kernel->loop == SMM_LOOP_FOLD) {
+        return desc->b.type == SMM_TYPE_E2M1 ? SMM_PREPASS_FOLD_INTERLEAVED : SMM_PREPASS_FOLD;
+    }
+    if (traits.converts_b && traits.packing == SMM_PACKING_NONE) {
+        if (kernel->b_type == SMM_TYPE_I4) {
+            return desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER_INTERLEAVED : SMM_PREPASS_EXPAND_INTERLEAVED;
+        }
+        return desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER : SMM_PREPASS_EXPAND;
+    }
+    if (!traits.sums_in_fp8 && kernel->loop != SMM_LOOP_I8 && smm_prepass_can_dequantize(desc)) {
+        return SMM_PREPASS_DEQUANTIZE;
+    }
+    return prepass_for(desc, &desc->a, tma_takes_k_major(&desc->a, desc->m, desc->k));
+}
+
+static int32_t rank_of(const smm_hopper_kernel *kernel, const smm_product *given) {
+    const smm_gemm_desc *desc = &given->desc;
+    // Finding scales in every tile takes longer than a launch does, unless a tile keeps few of its rows.
+    if (smm_hopper_casts(kernel) && desc->a.cast_rule != SMM_SCALE_GIVEN && given->routing == SMM_ROUTING_NONE) {
+        return 1;
+    }
+    // Each saves a launch. The loop over groups could take i8 too, but with other bits.
+    if (smm_hopper_casts(kernel) || kernel->loop == SMM_LOOP_I8) {
+        return -1;
+    }
+    // An outlier of 30 times keeps a row of e4m3 from folding, and the exact route is then slower than decoding. So
+    // that is folded only where a forced name leaves no other kernel.
+    return kernel->loop == SMM_LOOP_FOLD && desc->a.type != SMM_TYPE_E2M1;
 }
 
 bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given, smm_route *route) {
@@ -166,26 +233,9 @@ bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given,
         !takes_formats(kernel, given) || !is_in_reach(desc)) {
         return false;
     }
-    if (smm_hopper_casts(kernel)) {
-        route->rank = -1;  // It saves a launch.
-    } else if (kernel->loop == SMM_LOOP_FOLD) {
-        route->a = desc->b.type == SMM_TYPE_E2M1 ? SMM_PREPASS_FOLD_INTERLEAVED : SMM_PREPASS_FOLD;
-        // An outlier of 30 times keeps a row of e4m3 from folding, and the exact route is then slower than decoding.
-        // So that is folded only where a forced name leaves no other kernel.
-        route->rank = desc->a.type == SMM_TYPE_E2M1 ? 0 : 1;
-    } else if (kernel->b_type == SMM_TYPE_I4) {
-        route->a = desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER_INTERLEAVED : SMM_PREPASS_EXPAND_INTERLEAVED;
-    } else if (smm_hopper_converts_b(kernel->loop)) {
-        route->a = desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER : SMM_PREPASS_EXPAND;
-    } else if (kernel->loop == SMM_LOOP_16BIT && smm_prepass_can_dequantize(desc)) {
-        route->a = SMM_PREPASS_DEQUANTIZE;
-    } else {
-        route->a = prepass_for(desc, &desc->a, tma_takes_k_major(&desc->a, desc->m, desc->k));
-    }
-    if (kernel->loop == SMM_LOOP_I8) {
-        route->rank = -1;  // The loop over groups could take it too, with one more launch and other bits.
-    }
-    route->b = prepass_for(desc, &desc->b, tma_takes_b(desc));
+    route->a = prepass_of_a(kernel, desc);
+    route->b = desc->b_packing != 0 ? SMM_PREPASS_NONE : prepass_for(desc, &desc->b, tma_takes_b(desc));
+    route->rank = rank_of(kernel, given);
     route->defers_scales = kernel->loop != SMM_LOOP_FOLD;  // That one reads what its pre-pass writes as scales.
     return true;
 }
@@ -218,7 +268,11 @@ bool smm_hopper_takes(const smm_hopper_kernel *kernel, const smm_product *produc
     const smm_gemm_desc *desc = &product->desc;
     // The FP8 loops and that for FP8 weights stand in ones for scales that a product lacks.
     const bool takes_a_scales = desc->a.scales.type == kernel->a_scale_type || kernel->loop == SMM_LOOP_FOLD ||
-                                (desc->a.scales.type == SMM_TYPE_NONE && kernel->loop != SMM_LOOP_DECODE);
+                                desc->a.cast_rule != SMM_SCALE_GIVEN ||
+                                (desc->a.scales.type == SMM_TYPE_NONE && !smm_hopper_converts_b(kernel->loop));
+    if (smm_hopper_is_packed(kernel->loop)) {
+        return takes_a_scales;
+    }
     const bool takes_b_scales = desc->b.scales.type == SMM_TYPE_NONE || desc->b.scales.type == kernel->b_scale_type ||
                                 smm_hopper_is_in_groups(kernel->loop);
     if (!takes_a_scales || !takes_b_scales || (product->b.has_byte_scales && !takes_byte_scales(product)) ||

@@ -54,17 +54,18 @@ static smm_status run_on_vectors(const smm_moe_place *place, smm_cuda_image *ima
 static smm_status gather_tokens(const smm_moe_gather *gather, const smm_moe_place *place) {
     const smm_moe_move *move = &gather->move;
     const bool copies = move->source.type == move->target.type;
-    const int64_t share = smm_ceil_div(gather->route_count, sms_of(place));
-    const int64_t routes = share > gather->top_k / 2 ? smm_round_up(share, gather->top_k) : share;
+    const int64_t share = smm_ceil_div(gather->choices.route_count, sms_of(place));
+    const int64_t routes = share > gather->choices.top_k / 2 ? smm_round_up(share, gather->choices.top_k) : share;
     const smm_moe_gather_params params = {
         .gather = *gather,
         .row_vectors = smm_moe_moved_vectors(move),
         .row_units = (uint32_t)(copies ? smm_type_bytes(move->source.type, move->k) : move->k),
         .block_routes = (uint32_t)routes};
-    const int64_t vectors = smm_ceil_div(routes, gather->top_k) * params.row_vectors;
-    const int64_t wanted = smm_max(smm_max(vectors, gather->route_count / 4), smm_max(gather->experts, FEWEST_THREADS));
+    const int64_t vectors = smm_ceil_div(routes, gather->choices.top_k) * params.row_vectors;
+    const int64_t wanted =
+        smm_max(smm_max(vectors, gather->choices.route_count / 4), smm_max(gather->choices.experts, FEWEST_THREADS));
     return run(place, copies ? &smm_image_moe_gather_bytes : gather_image(move->source.type),
-               (uint32_t)smm_ceil_div(gather->route_count, routes),
+               (uint32_t)smm_ceil_div(gather->choices.route_count, routes),
                smm_min(smm_round_up(wanted, WARP), SMM_MOE_GATHER_THREADS), &params);
 }
 

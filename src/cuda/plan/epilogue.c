@@ -7,8 +7,9 @@ static bool can_defer(const smm_gemm_desc *desc, const smm_operand *operand) {
     const smm_scales *scales = &operand->scales;
     const bool by_rows = scales->block_rows == 1 && operand->row_order == SMM_ROWS_IN_ORDER;
     // A sum of no products must not depend on the scale.
-    return scales->type == SMM_TYPE_F32 && desc->k > 0 && scales->block_k >= desc->k &&
-           !smm_groups_along_k(desc->grouping) && (by_rows || scales->block_rows == SMM_WHOLE_AXIS);
+    return scales->type == SMM_TYPE_F32 && operand->cast_rule == SMM_SCALE_GIVEN && desc->k > 0 &&
+           scales->block_k >= desc->k && !smm_groups_along_k(desc->grouping) &&
+           (by_rows || scales->block_rows == SMM_WHOLE_AXIS);
 }
 
 smm_deferred_scales smm_defer_scales(smm_gemm_desc *desc) {

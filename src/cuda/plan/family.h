@@ -3,6 +3,7 @@
 #define SMM_CUDA_PLAN_FAMILY_H
 
 #include "core/features.h"
+#include "core/moe_choices.h"
 #include "cuda/device/problem.h"
 #include "cuda/driver.h"
 #include "cuda/plan/epilogue.h"
@@ -43,6 +44,7 @@ typedef struct smm_kernel_row {
     /// listed here, and offers the result.
     smm_features features;
     bool sums_in_fp8;  ///< On the FP8 tensor cores.
+    bool can_route;    ///< It takes products with an smm_routing.
 } smm_kernel_row;
 
 /// A product on a card: as it is offered to a kernel, or as a route leaves it.
@@ -51,6 +53,7 @@ typedef struct smm_product {
     smm_operand_facts a;
     smm_operand_facts b;
     smm_deferred_scales deferred;
+    smm_routing routing;
     const smm_device *device;
     int32_t sms;  ///< That it may use.
 } smm_product;
@@ -80,6 +83,7 @@ typedef struct smm_call {
     smm_gemm_args args;     ///< They follow the route. The workspace is the family's own, on 128 bytes.
     smm_schedule schedule;  ///< But for `column_tiles` and `band`.
     smm_epilogue epilogue;
+    const smm_moe_choices *choices;  ///< With a routing.
     void *stream;
 } smm_call;
 

@@ -45,13 +45,14 @@ static smm_prepass_kind cast_of(const smm_operand *operand) {
 }
 
 // Returns their count. The last asks the least of a kernel.
-static int list_offers(const smm_gemm_desc *desc, const smm_device *device, smm_offer offers[MOST_OFFERS]) {
+static int list_offers(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
+                       smm_offer offers[MOST_OFFERS]) {
     const smm_features of_passes =
         SMM_FEATURES_OF_CASTS | SMM_A_TYPES(SMM_TYPES_16_BIT) | SMM_B_TYPES(SMM_TYPES_16_BIT) | SMM_FEATURE_B_SHUFFLED |
         SMM_GROUPING(SMM_GROUPING_K_PACKED) | SMM_FEATURE_D_SCALES | SMM_D_TYPES(SMM_TYPES_FP8);
     const int32_t sms = desc->sm_limit != 0 ? desc->sm_limit : device->processors;
     int count = 1;
-    offers[0] = (smm_offer){.product = {.desc = *desc, .device = device, .sms = sms}};
+    offers[0] = (smm_offer){.product = {.desc = *desc, .routing = routing, .device = device, .sms = sms}};
     if (cast_of(&desc->a) != SMM_PREPASS_NONE || cast_of(&desc->b) != SMM_PREPASS_NONE) {
         smm_offer *cast = &offers[count++];
         *cast = offers[0];
@@ -150,8 +151,9 @@ static void consider_offer(const smm_family *family, const smm_offer *offer, con
     for (int32_t i = 0; i < family->kernel_count; i++) {
         const smm_kernel_row row = family->row(i);
         smm_route route = {0};
-        if ((offer->features & ~row.features) != 0 || (named >= 0 && i != named) ||
-            !smm_forcing_allows_kernel(forcing, row.name) || !family->route(i, &offer->product, &route) ||
+        if ((offer->features & ~row.features) != 0 || (offer->product.routing != SMM_ROUTING_NONE && !row.can_route) ||
+            (named >= 0 && i != named) || !smm_forcing_allows_kernel(forcing, row.name) ||
+            !family->route(i, &offer->product, &route) ||
             (choice->family != NULL && route.rank > choice->routed.route.rank)) {
             continue;
         }
@@ -199,10 +201,10 @@ static void lay_out_workspace(const smm_gemm_desc *desc, smm_choice *choice) {
 }
 
 // Returns the features of the offer that asks the least.
-static smm_features search(const smm_gemm_desc *desc, const smm_device *device, const smm_forcing *forcing,
-                           smm_choice *choice) {
+static smm_features search(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
+                           const smm_forcing *forcing, smm_choice *choice) {
     smm_offer offers[MOST_OFFERS];
-    const int count = list_offers(desc, device, offers);
+    const int count = list_offers(desc, routing, device, offers);
     choice->family = NULL;
     for (int i = 0; i < FAMILY_COUNT && choice->family == NULL; i++) {
         for (int offer = 0; offer < count; offer++) {
@@ -214,7 +216,8 @@ static smm_features search(const smm_gemm_desc *desc, const smm_device *device, 
     return offers[count - 1].features;
 }
 
-smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *device, smm_choice *choice) {
+smm_status smm_planner_choose(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
+                              smm_choice *choice) {
     smm_forcing forcing;
     SMM_TRY(smm_forcing_parse(desc->kernel, &forcing));
     if (desc->b_packing != 0 && device->capability != SMM_HOPPER_CAPABILITY) {
@@ -222,12 +225,12 @@ smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *devic
                         "b_packing was made for a card of compute capability 9.0, but this one has %d.%d; unpack b",
                         device->capability / 10, device->capability % 10);
     }
-    smm_features features = search(desc, device, &forcing, choice);
+    smm_features features = search(desc, routing, device, &forcing, choice);
     if (choice->family == NULL && desc->b_packing != 0) {
         smm_gemm_desc plain = *desc;
         plain.b_packing = 0;
         plain.b_is_constant = false;
-        features = search(&plain, device, &forcing, choice);
+        features = search(&plain, routing, device, &forcing, choice);
         choice->unpacks = true;
     }
     if (choice->family == NULL) {

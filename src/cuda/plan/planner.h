@@ -46,6 +46,7 @@ int32_t smm_planner_kernel_count(void);
 smm_kernel_row smm_planner_kernel(int32_t index);
 
 /// `device` must outlive `choice`.
-smm_status smm_planner_choose(const smm_gemm_desc *desc, const smm_device *device, smm_choice *choice);
+smm_status smm_planner_choose(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
+                              smm_choice *choice);
 
 #endif

@@ -43,7 +43,7 @@ static void describe_reordering(const smm_gemm_desc *desc, smm_rewrite *rewrite)
 }
 
 static smm_type dequantized_type(const smm_gemm_desc *desc) {
-    return smm_type_is_in(desc->b.type, SMM_TYPES_INTEGER) ? SMM_TYPE_BF16 : desc->b.type;
+    return smm_type_is_in(desc->b.type, SMM_TYPES_INTEGER) || desc->b_packing != 0 ? SMM_TYPE_BF16 : desc->b.type;
 }
 
 // Its result lies as a copy of an A of that type would.

@@ -13,8 +13,8 @@ typedef enum smm_prepass_kind {
     SMM_PREPASS_REALIGN,
     /// Carries out the operand's `cast_type`. Computed scales go to the workspace, strided.
     SMM_PREPASS_CAST,
-    /// For a 16-bit or integer B; an A that smm_prepass_can_dequantize(). Writes each element times its one-byte block
-    /// scale, in B's type, or else in bf16, and in order. F32 and global scales stay.
+    /// For a 16-bit, integer or packed B; an A that smm_prepass_can_dequantize(). Writes each element times its
+    /// one-byte block scale, in B's type, or else in bf16, and in order. F32 and global scales stay.
     SMM_PREPASS_DEQUANTIZE,
     /// For the main loop that decodes B in registers; A only. Writes bf16: each element times its one-byte block
     /// scale, which is exact; the global scale stays. Each run of 64 along K is padded with zeros and reordered:
@@ -57,7 +57,7 @@ typedef struct smm_prepasses {
     int32_t launches;
 } smm_prepasses;
 
-/// Whether A is quantised, B is 16-bit or integer, and SMM_PREPASS_DEQUANTIZE would write every value exactly.
+/// Whether A is quantised, B is 16-bit, integer or packed, and SMM_PREPASS_DEQUANTIZE would write every value exactly.
 bool smm_prepass_can_dequantize(const smm_gemm_desc *desc);
 
 /// Whether either fold can run: A is e2m1 or e4m3 with e8m0 scales in blocks of 16 or 32, has no groups along K, and is

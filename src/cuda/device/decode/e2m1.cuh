@@ -7,10 +7,11 @@
 #include "cuda/device/ptx/convert.cuh"
 
 /// Decoding is limited by the pipe for logic, which a multiplication spares. ptxas gives a shift to whichever pipe the
-/// whole kernel uses less, and in Hopper's the epilogues mislead it. It cannot know that gridDim.z is 1.
+/// whole kernel uses less, and in Hopper's the epilogues mislead it. It cannot know that gridDim.z is 1. Tall tiles
+/// wait for the tensor cores, and would only lose by the extra instructions.
 template <int kBits>
 static __device__ __forceinline__ uint32_t smm_shift_left(uint32_t bits) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && SMM_VARIANT_TILE_M <= 64
     uint32_t shifted;
     asm("mul.lo.u32 %0, %1, %2;" : "=r"(shifted) : "r"(bits), "r"(gridDim.z + ((1U << kBits) - 1)));
     return shifted;

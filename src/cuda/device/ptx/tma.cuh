@@ -78,6 +78,17 @@ static __device__ __forceinline__ void smm_tma_load_4d(uint32_t target, const vo
         : "memory");
 }
 
+/// Loads the box at (0, x, y, z), for this block alone.
+static __device__ __forceinline__ void smm_tma_load_4d(uint32_t target, const void *map, uint32_t barrier, int x, int y,
+                                                       int z, uint64_t policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {0, %3, %4, %5}], [%2], %6;"
+        :
+        : "r"(target), "l"(map), "r"(barrier), "r"(x), "r"(y), "r"(z), "l"(policy)
+        : "memory");
+}
+
 /// Loads the box at (x, 0, 0, y, z).
 static __device__ __forceinline__ void smm_tma_load_5d(uint32_t target, const void *map, uint32_t barrier, int x, int y,
                                                        int z) {
@@ -91,6 +102,13 @@ static __device__ __forceinline__ void smm_tma_load_5d(uint32_t target, const vo
 
 static __device__ __forceinline__ void smm_tma_prefetch_3d(const void *map, int x, int y, int z) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" : : "l"(map), "r"(x), "r"(y), "r"(z));
+}
+
+/// Prefetches the box that smm_tma_load_4d() would load.
+static __device__ __forceinline__ void smm_tma_prefetch_4d(const void *map, int x, int y, int z) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];"
+                 :
+                 : "l"(map), "r"(x), "r"(y), "r"(z));
 }
 
 /// Prefetches the box that smm_tma_load_5d() would load.

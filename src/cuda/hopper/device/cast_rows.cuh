@@ -1,5 +1,5 @@
-// The warps that quantise a few rows of A under given scales, in place of TMA's copies and of a launch. They take
-// turns, a step each. Eight lanes hold a row, so a pass takes four.
+// The warps that quantise a few rows of A within each stage, in place of a launch. They take turns, a step each.
+// Eight lanes hold a row, so a pass takes four.
 #pragma once
 
 #include "cuda/device/epilogue.cuh"
@@ -8,6 +8,7 @@
 #include "cuda/hopper/device/shared_memory.cuh"
 
 constexpr int kCastPasses = kCastsA ? kTileM / 4 : 1;
+constexpr int kCastThreads = 128;
 
 /// smm_quantizing_factor() with no division, whose subroutine would make ptxas serialise wgmma. One Newton step rounds
 /// a reciprocal correctly, once the scale is well inside f32's range.
@@ -20,67 +21,125 @@ static __device__ __forceinline__ float smm_factor_of_scale(float scale) {
     return smm_finite_factor((isnan(refined) ? estimate : refined) * shift);
 }
 
-/// A lane's 16 elements of each of its rows, in one step. Those past K are zeros.
-struct CastStep {
-    uint4 words[kCastPasses][2] = {};
+/// The scale of smm_scale_for(), likewise. A magnitude has so few bits that its quotient is never near a tie.
+static __device__ __forceinline__ float smm_scale_of_magnitude(const smm_hopper_params &params, uint32_t magnitude) {
+    constexpr float kLargest = 448;
+    const float amax = smm_widen_half(params.a_type, magnitude, 0);
+    const float estimate = amax * (1 / kLargest);
+    const float exact = isinf(amax) ? amax : fmaf(fmaf(-kLargest, estimate, amax), 1 / kLargest, estimate);
+    const float scale = params.cast.rule == SMM_SCALE_POW2 ? smm_decode_e8m0(smm_encode_e8m0(exact)) : exact;
+    return scale < FLT_MIN ? FLT_MIN : scale;
+}
 
-    __device__ __forceinline__ CastStep(const smm_hopper_params &params, const Work &work, const char *first,
-                                        int step) {
-        const int k_left = step < work.steps ? params.schedule.k - work.k - step * kTileK - smm_lane() % 8 * 16 : 0;
+/// Finds the scale of each whole row that is kept. All the warps call it, with the count of the block's earlier tiles.
+static __device__ __forceinline__ void smm_scan_rows(const smm_hopper_params &params, const Work &work,
+                                                     const char *first_row, int warp, uint32_t lap,
+                                                     float (&scales)[kCastPasses]) {
+    constexpr int kLoadsInFlight = 4;
+    auto &amaxes = smm_shared().amaxes[kCastsA ? lap % 2 : 0];
+    const int vectors = params.schedule.k / 8;
+#pragma unroll 1
+    for (uint32_t left = work.kept_rows; left != 0; left &= left - 1) {
+        const int row = __ffs(static_cast<int>(left)) - 1;
+        const auto *source = reinterpret_cast<const uint4 *>(first_row + row * params.cast.row_stride);
+        uint32_t largest = 0;
+#pragma unroll 1
+        for (int first = 32 * warp + smm_lane(); first < vectors; first += kLoadsInFlight * kCastThreads) {
+            alignas(16) uint32_t pairs[4 * kLoadsInFlight] = {};
 #pragma unroll
-        for (int i = 0; i < 2 * kCastPasses; i++) {
-            if (i / 2 * 4 + smm_lane() / 8 < work.rows && i % 2 * 8 < k_left) {
-                const char *row = first + i / 2 * 4 * params.cast.row_stride + step * 2 * kTileK;
-                words[i / 2][i % 2] = __ldcg(reinterpret_cast<const uint4 *>(row) + i % 2);
+            for (int i = 0; i < kLoadsInFlight; i++) {
+                if (first + i * kCastThreads < vectors) {
+                    reinterpret_cast<uint4 *>(pairs)[i] = __ldcg(source + first + i * kCastThreads);
+                }
             }
+            largest = max(largest, smm_largest_magnitude(pairs));
+        }
+        largest = __reduce_max_sync(kAllLanes, largest);
+        if (smm_lane() == 0) {
+            amaxes[row][warp] = largest;
         }
     }
-
-    template <smm_type kSource>
-    __device__ __forceinline__ void stage(unsigned char *box, int rows, const float (&factors)[kCastPasses]) const {
+    smm_bar_sync(kCastBarrier, kCastThreads);
 #pragma unroll
-        for (int pass = 0; pass < kCastPasses && 4 * pass < rows; pass++) {
-            const uint32_t row = 4 * pass + smm_lane() / 8;
-            const auto codes = [&](int i) {
-                const uint4 &half = words[pass][i / 2];
-                const uint32_t pairs[2] = {i % 2 == 0 ? half.x : half.z, i % 2 == 0 ? half.y : half.w};
-                return smm_quantize_pairs<kSource>(pairs, factors[pass]);
-            };
-            *reinterpret_cast<uint4 *>(box + row * kBoxBytes + (smm_lane() ^ row) % 8 * 16) = {codes(0), codes(1),
-                                                                                               codes(2), codes(3)};
+    for (int pass = 0; pass < kCastPasses; pass++) {
+        const uint16_t *of_warps = amaxes[4 * pass + smm_lane() / 8];
+        uint32_t largest = 0;
+#pragma unroll
+        for (int i = 0; i < kCastWarps; i++) {
+            largest = max(largest, uint32_t{of_warps[i]});
+        }
+        scales[pass] = smm_scale_of_magnitude(params, largest);
+    }
+}
+
+/// Casts a stage's rows. `scales` are those of whole rows, unless each step finds its own. The loop gets all but given
+/// ones, in `for_loop`.
+static __device__ __forceinline__ void smm_cast_stage(const smm_hopper_params &params, const Work &work,
+                                                      const float (&scales)[kCastPasses], unsigned char *stage,
+                                                      float *for_loop) {
+    const bool is_given = params.cast.rule == SMM_SCALE_GIVEN;
+#pragma unroll
+    for (int pass = 0; pass < kCastPasses; pass++) {
+        if ((work.kept_rows >> 4 * pass & 15) == 0) {
+            continue;
+        }
+        const uint32_t row = 4 * pass + smm_lane() / 8;
+        const auto *source = reinterpret_cast<const uint4 *>(stage + kWideAOffset + row * kWideRowBytes);
+        alignas(16) uint32_t pairs[8];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            reinterpret_cast<uint4 *>(pairs)[i] = source[smm_lane() % 8 * 2 + i];
+        }
+        float scale = scales[pass];
+        if (!is_given && !params.cast.scans_rows) {
+            uint32_t largest = smm_largest_magnitude(pairs);
+#pragma unroll
+            for (int distance = 1; distance < 8; distance *= 2) {
+                largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+            }
+            scale = smm_scale_of_magnitude(params, largest);
+        }
+        const float factor = smm_factor_of_scale(scale);
+        smm_with_type<SMM_TYPES_16_BIT>(params.a_type, [&]<smm_type kSource>() {
+            const auto codes = [&](int i) { return smm_quantize_pairs<kSource>(pairs + 2 * i, factor); };
+            *reinterpret_cast<uint4 *>(stage + kBStageBytes + row * kBoxBytes + (smm_lane() ^ row) % 8 * 16) = {
+                codes(0), codes(1), codes(2), codes(3)};
+        });
+        if (smm_lane() % 8 == 0) {
+            for_loop[row] = is_given ? 1.0F : scale;
         }
     }
-};
+}
 
 static __device__ __forceinline__ void smm_cast_rows(const smm_hopper_params &params, int warp) {
     const smm_cast_source &source = params.cast;
     StageRing stages = {static_cast<uint32_t>(warp)};
+    uint32_t scale_slot = warp;
     int step = warp;
-    for (WorkRing works;;) {
+    WorkRing works;
+    for (uint32_t lap = 0;; lap++) {
         const Work work = smm_read_work(works);
         works.release();
         if (work.rows == 0) {
             break;
         }
-        const int row = smm_lane() / 8;
-        const char *first = source.data + work.group * source.group_stride + (work.row + row) * source.row_stride +
-                            2 * (work.k + smm_lane() % 8 * 16);
         smm_grid_dependency_wait();
-        float factors[kCastPasses];
+        float scales[kCastPasses];
 #pragma unroll
         for (int pass = 0; pass < kCastPasses; pass++) {
-            factors[pass] = smm_row_scale(source.scales, work.group, work.row + min(4 * pass + row, work.rows - 1));
+            const int row = min(4 * pass + smm_lane() / 8, work.rows - 1);
+            scales[pass] = smm_row_scale(source.scales, work.group, work.row + row);
         }
-        CastStep next(params, work, first, step);
-        smm_for_run(factors, smm_factor_of_scale);
+        if (source.scans_rows) {
+            const int64_t first =
+                work.group * source.group_stride + smm_first_row_of_a(params, work) * source.row_stride;
+            smm_scan_rows(params, work, source.data + first, warp, lap, scales);
+        }
 #pragma unroll 1
-        for (; step < work.steps; step += kCastWarps, stages.advance(kCastWarps)) {
-            const CastStep current = next;
-            next = CastStep(params, work, first, step + kCastWarps);
-            stages.wait_empty();
-            unsigned char *box = smm_shared().stages + stages.slot * smm_stage_bytes(1) + kBStageBytes;
-            smm_with_type<SMM_TYPES_16_BIT>(
-                params.a_type, [&]<smm_type kSource>() { current.stage<kSource>(box, work.rows, factors); });
+        for (; step < work.steps; step += kCastWarps, scale_slot += kCastWarps, stages.advance(kCastWarps)) {
+            smm_mbarrier_wait(smm_shared_address(&smm_shared().wide_full[kCastsA ? stages.slot : 0]), stages.lap);
+            smm_cast_stage(params, work, scales, smm_shared().stages + stages.slot * smm_stage_bytes(1),
+                           reinterpret_cast<float *>(smm_shared().a_scales[scale_slot % Shared::kScaleSlots]));
             smm_fence_proxy_async();
             smm_arrive_for_warp(stages.full());
         }

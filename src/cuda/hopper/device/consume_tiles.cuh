@@ -1,6 +1,8 @@
 // What a multiplying warp does with each tile: its main loop, and then one of the ways out.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/device/ptx/grid.cuh"
 #include "cuda/hopper/device/add_shares.cuh"
 #include "cuda/hopper/device/epilogue_in_registers.cuh"
@@ -8,6 +10,7 @@
 #include "cuda/hopper/device/loop_fold.cuh"
 #include "cuda/hopper/device/loop_fp8.cuh"
 #include "cuda/hopper/device/loop_groups.cuh"
+#include "cuda/hopper/device/loop_packed.cuh"
 #include "cuda/hopper/device/loop_queued.cuh"
 #include "cuda/hopper/device/store_general.cuh"
 #include "cuda/hopper/device/store_rounded.cuh"
@@ -20,9 +23,9 @@ static __device__ __forceinline__ void smm_clear_sums(Sums &sums) {
     }
 }
 
-template <smm_hopper_loop kWhich>
+template <smm_hopper_loop kWhich, typename Places>
 static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &params, Consumer &consumer,
-                                                     const ScaleRows &rows, const Work &work, Sums &sums) {
+                                                     const Places &own_places, const Work &work, Sums &sums) {
     const int steps = consumer.own_steps(work.steps);
     const auto with_active_count = [&](auto loop) __attribute__((always_inline)) {
         smm_with_constant<Consumer::kLeastActive, Consumer::kMostActive>(
@@ -40,12 +43,16 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
     };
     if constexpr (kWhich == SMM_LOOP_FP8 || kWhich == SMM_LOOP_FP8_SWAPPED) {
         with_active_count(
-            [&](auto count) { smm_main_loop_fp8<decltype(count)::value>(params, consumer, rows, steps, sums); });
+            [&](auto count) { smm_main_loop_fp8<decltype(count)::value>(params, consumer, own_places, steps, sums); });
     } else if constexpr (kWhich == SMM_LOOP_16BIT) {
         with_active_count(
             [&](auto count) { smm_main_loop_16bit<decltype(count)::value>(params, consumer, steps, sums); });
     } else if constexpr (kWhich == SMM_LOOP_I8) {
         with_active_count([&](auto count) { smm_main_loop_i8<decltype(count)::value>(consumer, steps, sums); });
+    } else if constexpr (smm_hopper_is_packed(kWhich)) {
+        with_active_count([&](auto count) {
+            PackedLoop<decltype(count)::value>(params, consumer, own_places, sums).run(work, steps);
+        });
     } else if constexpr (smm_hopper_is_in_groups(kWhich)) {
         with_active_count(
             [&](auto count) { smm_main_loop_groups<decltype(count)::value>(params, consumer, work, steps, sums); });
@@ -116,7 +123,7 @@ static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &
 
 static __device__ __forceinline__ void smm_consume(const smm_hopper_params &params, int warp) {
     Consumer consumer(params, warp);
-    const ScaleRows scale_rows(params, consumer);
+    const std::conditional_t<kIsPacked, PackedPlaces, ScaleRows> places(params, consumer);
     float factor = kDecodingFactor;
     // A tile of nothing, while there is nothing else to do, brings the epilogue into the instruction cache.
     for (int lap = smm_hopper_can_rehearse(kLoop, kTeams) && params.rehearses ? -1 : 0;; lap++) {
@@ -139,7 +146,7 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
         }
         Sums sums;
         consumer.scales.start(work);
-        smm_main_loop<kLoop>(params, consumer, scale_rows, work, sums);
+        smm_main_loop<kLoop>(params, consumer, places, work, sums);
         // Tensor cores are idle, so the usual case is short.
         if (params.only_rounds && work.first_own_row == work.rows) {
             smm_stage_rounded<false>(params, consumer, work.rows, true, lap, sums);

@@ -5,6 +5,7 @@
 #include "cuda/device/ptx/grid.cuh"
 #include "cuda/device/scheduler.cuh"
 #include "cuda/hopper/device/load_operands.cuh"
+#include "cuda/hopper/device/routed_scheduler.cuh"
 
 static __device__ __forceinline__ void smm_post_work(WorkRing &ring, const Work &work) {
     ring.wait_empty();
@@ -15,38 +16,6 @@ static __device__ __forceinline__ void smm_post_work(WorkRing &ring, const Work 
     }
     __syncwarp();
     ring.advance();
-}
-
-static __device__ __forceinline__ Work smm_share_of_tile(const smm_hopper_params &params, const smm_tile &tile) {
-    uint32_t begin = 0;
-    uint32_t end = tile.k_size;
-    int column_tile = tile.column_tile;
-    if (params.split > 1) {
-        const uint32_t units = (end + kSplitUnit - 1) / kSplitUnit;
-        begin = smm_share_start(units, params.split, smm_cluster_rank()) * kSplitUnit;
-        end = max(begin, min(end, smm_share_start(units, params.split, smm_cluster_rank() + 1) * kSplitUnit));
-    } else {
-        column_tile = column_tile * params.multicast + static_cast<int>(smm_cluster_rank());
-    }
-    const bool ends_d = tile.row + tile.rows == params.schedule.m;
-    // TMA is slow to fill rows that do not exist.
-    const int overlap = params.overlaps_last_tile && tile.row > 0 ? smm_parts_of(tile.rows) * kPartRows - tile.rows : 0;
-    const int row = tile.row - overlap;
-    const int rows = tile.rows + overlap;
-    const uint32_t k = tile.k_begin + begin;
-    const smm_scale_words &scales = params.a_scales;
-    const uint32_t scale_bytes = tile.group * static_cast<uint32_t>(scales.group_stride) + row * scales.row_stride +
-                                 k / SMM_HOPPER_SCALE_K * scales.word_stride;
-    return {.rows = rows,
-            .steps = static_cast<int32_t>((end - begin + kTileK - 1) / kTileK),
-            .group = tile.group,
-            .column = column_tile * kTileN,
-            .row = row,
-            .k = static_cast<int32_t>(k),
-            .first_scale = params.a_scale_route == SMM_SCALES_BY_WORDS ? 0 : static_cast<int32_t>(scale_bytes / 4 % 4),
-            .first_own_row = !params.tma_store ? overlap
-                             : ends_d          ? rows
-                                               : rows / kPartRows * kPartRows};
 }
 
 using Scheduler = TileScheduler<kTileM, kPartRows>;
@@ -73,7 +42,70 @@ static __device__ __forceinline__ void smm_with_works(const smm_hopper_params &p
     }
 }
 
+/// The first product of a layer lets the second start only once the ids are final, so that one need not wait for them.
+static __device__ __forceinline__ void smm_deal_routed_tiles(const smm_hopper_params &params) {
+    const bool is_first = params.routing == SMM_ROUTING_FROM_TOKENS;
+    RoutedScheduler scheduler(params);
+    WorkRing ring;
+    // The first passes through the code once beforehand, which brings that and any ids into the caches.
+#pragma unroll 1
+    for (int round = is_first ? -1 : 0;; round++) {
+        if (round <= 0) {
+            scheduler.clear();
+            if (is_first && round == 0) {
+                smm_grid_dependency_wait();
+                smm_grid_launch_dependents();
+            }
+            scheduler.read_choices();
+        }
+        smm_tile tile = {.k_size = params.schedule.k};
+        const uint32_t tokens =
+            scheduler.find(smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), max(round, 0)), tile);
+        tile.rows = tokens == 0 ? 0 : is_first ? params.schedule.m : __popc(tokens);
+        Work work = smm_share_of_tile(params, tile);
+        work.kept_rows = is_first ? tokens : work.kept_rows;
+        if (round == (is_first ? -1 : 0)) {
+            smm_wait_for_set_up<kLoadersBarrier>(params);
+        }
+        if (round < 0) {
+            continue;
+        }
+        smm_post_work(ring, work);
+        if (work.rows == 0) {
+            break;
+        }
+        if (round == 0 && smm_elect_one()) {
+            smm_prefetch_early(params, work);
+        }
+        __syncwarp();
+    }
+    if (is_first && blockIdx.x == gridDim.x - 1) {
+        scheduler.write_routes();
+    }
+}
+
+/// The operand warp finds this tile itself, and so frees no slot of the ring. Two posts need none.
+static __device__ __forceinline__ void smm_deal_only_tile(const smm_hopper_params &params) {
+    const Work work = smm_only_work(params);
+    WorkRing ring;
+    smm_wait_for_set_up<kLoadersBarrier>(params);
+    smm_post_work(ring, work);
+    if (smm_elect_one()) {
+        smm_prefetch_early(params, work);
+    }
+    __syncwarp();
+    smm_post_work(ring, Work{});
+}
+
 static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &params) {
+    if (smm_has_only_tile(params)) {
+        smm_deal_only_tile(params);
+        return;
+    }
+    if (smm_routing_of(params) != SMM_ROUTING_NONE) {
+        smm_deal_routed_tiles(params);
+        return;
+    }
     const bool is_static = smm_grouping_is_static(params.schedule.grouping);
     if (!is_static) {
         smm_wait_for_set_up<kLoadersBarrier>(params);
@@ -110,7 +142,7 @@ static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &p
 /// The block's first work, without waiting for the preceding kernel. That may still write the counts, though it seldom
 /// does, so this is only good for prefetching. The scheduler makes any counts safe.
 static __device__ __forceinline__ Work smm_guess_first_work(const smm_hopper_params &params) {
-    if (smm_grouping_is_static(params.schedule.grouping)) {
+    if (smm_grouping_is_static(params.schedule.grouping) || smm_routing_of(params) != SMM_ROUTING_NONE) {
         return smm_read_work(WorkRing{});
     }
     Work work;

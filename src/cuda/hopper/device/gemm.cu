@@ -3,11 +3,11 @@
 // A block stays resident and works through tiles. The four warps of its last warpgroup serve the others, so that those
 // do next to nothing but multiply:
 //
-//   dealer warp:   asks the scheduler for tiles                         -> work ring  -> every other warp
+//   dealer warp:   asks the scheduler for tiles                         -> work ring  -> the other warps
 //   operand warp:  wait empty -> TMA copies a step of A and B           -> stage ring -> consumers
 //   scale warp:    wait empty -> copies that step's scales              -> stage ring -> consumers
 //   consumers:     wait full  -> wgmma -> release; at the end, epilogue -> staging    -> store warp
-//   store warp:    fetches the tile's bias and scales for the epilogue; has TMA write the staged tile
+//   store warp:    has TMA write the staged tile; fetches the epilogue's bias and scales, unless the scale warp is free
 //
 // A cluster either shares a tile's rows of A by multicast, or splits the K of its one tile.
 // Assumes (checked by the plan): A is K-major, B is K-major or 16-bit, and the rows of both start on 16 bytes.
@@ -23,7 +23,9 @@ enum ProducerWarp { kOperandWarp, kDealerWarp, kScaleWarp, kStoreWarp, kFirstCas
 /// constant cache would come one after another.
 static __device__ __forceinline__ void smm_warm_params(const smm_hopper_params &params, int half) {
     constexpr int kLineWords = 16;
-    constexpr int kLines = (sizeof params - offsetof(smm_hopper_params, schedule)) / (4 * kLineWords);
+    constexpr size_t kEnd = kCanRoute ? sizeof params : offsetof(smm_hopper_params, cast);
+    constexpr int kLines =
+        (kEnd - offsetof(smm_hopper_params, schedule) + (kCanRoute ? 0 : 4 * kLineWords - 1)) / (4 * kLineWords);
     const uint32_t *words = reinterpret_cast<const uint32_t *>(&params.schedule);
     uint32_t all = 0;
 #pragma unroll
@@ -42,7 +44,7 @@ static __device__ __forceinline__ void smm_prefetch_maps(const smm_hopper_params
     }
 #pragma unroll
     for (int i = 0; i < kParts; i++) {
-        if (!kCastsA && (params.a_maps >> i & 1) != 0) {
+        if ((params.a_maps >> i & 1) != 0) {
             smm_prefetch_tensormap(&params.a[i]);
         }
     }
@@ -61,7 +63,8 @@ static __device__ __forceinline__ void smm_prefetch_first_tile(const smm_hopper_
         if constexpr (kHasScales) {
             TileScales(params, work).prefetch();
         }
-        if (!smm_grouping_is_static(params.schedule.grouping) && smm_elect_one()) {
+        if (!smm_grouping_is_static(params.schedule.grouping) && smm_routing_of(params) == SMM_ROUTING_NONE &&
+            smm_elect_one()) {
             smm_prefetch_early(params, work);
         }
     }
@@ -79,10 +82,9 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
             smm_prefetch_maps(params);
         }
         __syncwarp();
-        smm_wait_for_set_up<kLoadersBarrier>(params);
         smm_load_operands(params);
     } else {
-        if (!smm_hopper_converts_b(kLoop) && warp == kScaleWarp && smm_elect_one()) {
+        if (kReadsGivenA && warp == kScaleWarp && params.only_tiles.prefetched_steps > 0 && smm_elect_one()) {
             smm_prefetch_first_wave(params);
         }
         __syncwarp();
@@ -93,6 +95,8 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
             smm_serve_epilogues(params);
         } else if constexpr (kHasScales) {
             smm_load_scales(params);
+        } else if (params.has_inputs) {
+            smm_load_all_inputs(params);
         }
     }
 }
@@ -100,8 +104,11 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
 /// Each consumer warp does its share.
 static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &params, int warp) {
     if (smm_elect_one()) {
-        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + kHasScales + kCastWarps);
+        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + (kHasScales || params.has_inputs) + kCastWarps);
         smm_shared().stage_ring.init(warp, 1 + kHasScales + kCastsA, kTeamWarps * kArrivingLanes * params.multicast);
+        for (int slot = warp; kCastsA && slot < kStages; slot += kConsumerWarps) {
+            smm_mbarrier_init(smm_shared_address(&smm_shared().wide_full[slot]), 1);
+        }
         if (params.has_inputs) {
             smm_shared().inputs.init(kConsumerWarps - 1 - warp, 1, kConsumerWarps);
         }
@@ -123,7 +130,9 @@ static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &param
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidents)
     SMM_KERNEL_NAME(const __grid_constant__ smm_hopper_params params) {
-    smm_grid_launch_dependents();
+    if (smm_routing_of(params) != SMM_ROUTING_FROM_TOKENS) {
+        smm_grid_launch_dependents();
+    }
     const int warp = smm_uniform(static_cast<int>(threadIdx.x / 32));
     if (warp >= kConsumerWarps) {
         if constexpr (kMovesRegisters) {

@@ -1,8 +1,9 @@
-// How the store warp fetches a tile's bias and its scales for rows and columns, while the tile is being multiplied. The
-// consumers then find them as f32 in shared memory, whatever their types and strides, and wait for no load.
+// How a producer warp fetches a tile's bias and its scales for rows and columns, while the tile is being multiplied.
+// The consumers then find them as f32 in shared memory, whatever their types and strides, and wait for no load.
 #pragma once
 
 #include "cuda/device/epilogue.cuh"
+#include "cuda/device/ptx/grid.cuh"
 #include "cuda/hopper/device/decode_step.cuh"
 
 using InputRing = Ring<&Shared::inputs>;
@@ -64,4 +65,18 @@ static __device__ __forceinline__ void smm_load_inputs(const smm_epilogue &epilo
     }
     smm_arrive_for_warp(ring.full());
     ring.advance();
+}
+
+/// For a scale warp with nothing else to do. The store warp can fetch a tile's only once it has sent the last.
+static __device__ __forceinline__ void smm_load_all_inputs(const smm_hopper_params &params) {
+    InputRing inputs;
+    for (WorkRing works;;) {
+        const Work work = smm_read_work(works);
+        works.release();
+        if (work.rows == 0) {
+            break;
+        }
+        smm_grid_dependency_wait();
+        smm_load_inputs(params.epilogue, work, inputs);
+    }
 }

@@ -5,6 +5,8 @@
 #include <stdalign.h>
 
 #include "core/conversion.h"
+#include "core/moe_choices.h"
+#include "core/packing.h"
 #include "cuda/device/problem.h"
 
 typedef enum smm_hopper_loop {
@@ -16,7 +18,15 @@ typedef enum smm_hopper_loop {
     SMM_LOOP_GROUPS,        ///< Swapped, with integer B decoded in registers, and a scale for each 128 of K or more.
     SMM_LOOP_SHORT_GROUPS,  ///< The same for each 32.
     SMM_LOOP_I8,            ///< i8, summed as i32.
+    // Swapped, with a packed B decoded in registers. There is one for each layout.
+    SMM_LOOP_PACKED_NVFP4,
+    SMM_LOOP_PACKED_MXFP4,
+    SMM_LOOP_PACKED_FP8,
+    SMM_LOOP_PACKED_INT4,
+    SMM_LOOP_PACKED_G32,
 } smm_hopper_loop;
+
+enum { SMM_HOPPER_LOOPS = SMM_LOOP_PACKED_G32 + 1 };
 
 enum {
     SMM_HOPPER_BOX_BYTES = 128,  ///< The width of a swizzled TMA box.
@@ -32,24 +42,34 @@ enum {
 
 typedef struct smm_hopper_traits {
     bool is_swapped;
-    bool converts_b;   ///< B passes through registers. A then comes from a pre-pass,
+    bool converts_b;   ///< B passes through registers. Unless it is packed, A then comes from a pre-pass,
     int a_run;         ///< which pads its rows to a multiple of this, and may move elements into the padding.
     bool sums_in_fp8;  ///< On the FP8 tensor cores, which keep fewer bits than f32.
-    int unit_k;        ///< If B is integers in groups, what their size is a multiple of.
+    int unit_k;        ///< Where B is converted and each unit of K is summed from zero, its length.
+    smm_packing_kind packing;
 } smm_hopper_traits;
 
 SMM_VARIANT_FACT smm_hopper_traits smm_hopper_traits_of(smm_hopper_loop loop) {
-    const smm_hopper_traits rows[] = {
-        {false, false, 1, true, 0},                // SMM_LOOP_FP8
-        {true, false, 1, true, 0},                 // SMM_LOOP_FP8_SWAPPED
-        {false, false, 1, false, 0},               // SMM_LOOP_16BIT
-        {true, true, SMM_EXPAND_RUN, false, 0},    // SMM_LOOP_DECODE
-        {true, true, SMM_FOLD_RUN, true, 0},       // SMM_LOOP_FOLD
-        {true, true, SMM_EXPAND_RUN, false, 128},  // SMM_LOOP_GROUPS
-        {true, true, SMM_EXPAND_RUN, false, 32},   // SMM_LOOP_SHORT_GROUPS
-        {false, false, 1, false, 0},               // SMM_LOOP_I8
+    const smm_hopper_traits rows[SMM_HOPPER_LOOPS] = {
+        {false, false, 1, true, 0, SMM_PACKING_NONE},                // SMM_LOOP_FP8
+        {true, false, 1, true, 0, SMM_PACKING_NONE},                 // SMM_LOOP_FP8_SWAPPED
+        {false, false, 1, false, 0, SMM_PACKING_NONE},               // SMM_LOOP_16BIT
+        {true, true, SMM_EXPAND_RUN, false, 0, SMM_PACKING_NONE},    // SMM_LOOP_DECODE
+        {true, true, SMM_FOLD_RUN, true, 0, SMM_PACKING_NONE},       // SMM_LOOP_FOLD
+        {true, true, SMM_EXPAND_RUN, false, 128, SMM_PACKING_NONE},  // SMM_LOOP_GROUPS
+        {true, true, SMM_EXPAND_RUN, false, 32, SMM_PACKING_NONE},   // SMM_LOOP_SHORT_GROUPS
+        {false, false, 1, false, 0, SMM_PACKING_NONE},               // SMM_LOOP_I8
+        {true, true, 1, false, 0, SMM_PACKING_NVFP4},                // SMM_LOOP_PACKED_NVFP4
+        {true, true, 1, false, 0, SMM_PACKING_MXFP4},                // SMM_LOOP_PACKED_MXFP4
+        {true, true, 1, true, 128, SMM_PACKING_MXFP4_FOR_FP8},       // SMM_LOOP_PACKED_FP8
+        {true, true, 1, false, 128, SMM_PACKING_INT4},               // SMM_LOOP_PACKED_INT4
+        {true, true, 1, false, 32, SMM_PACKING_INT4_G32},            // SMM_LOOP_PACKED_G32
     };
     return rows[loop];
+}
+
+SMM_VARIANT_FACT bool smm_hopper_is_packed(smm_hopper_loop loop) {
+    return smm_hopper_traits_of(loop).packing != SMM_PACKING_NONE;
 }
 
 SMM_VARIANT_FACT bool smm_hopper_converts_b(smm_hopper_loop loop) {
@@ -57,7 +77,7 @@ SMM_VARIANT_FACT bool smm_hopper_converts_b(smm_hopper_loop loop) {
 }
 
 SMM_VARIANT_FACT bool smm_hopper_is_in_groups(smm_hopper_loop loop) {
-    return smm_hopper_traits_of(loop).unit_k > 0;
+    return loop == SMM_LOOP_GROUPS || loop == SMM_LOOP_SHORT_GROUPS;
 }
 
 SMM_VARIANT_FACT bool smm_hopper_is_swapped(smm_hopper_loop loop) {
@@ -72,6 +92,9 @@ SMM_VARIANT_FACT int smm_hopper_team_size(smm_hopper_loop loop, int tile_m, int 
 
 /// A tile's rows are loaded, multiplied and stored in parts of this many; parts that hold no rows are skipped.
 SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m) {
+    if (smm_hopper_is_packed(loop) && tile_m == 16) {
+        return 8;
+    }
     if (smm_hopper_converts_b(loop)) {
         return tile_m <= 64 ? 16 : tile_m <= 192 ? 32 : 64;
     }
@@ -81,7 +104,7 @@ SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m) {
 /// The buffer through which sums leave. It holds a 16-bit tile, and a small tile's partial sums where K is shared.
 SMM_VARIANT_FACT int smm_hopper_staging_bytes(int tile_m, int tile_n, int teams) {
     const int f32_bytes = 4 * tile_m * tile_n;
-    const int least = teams > 1 ? (teams - 1) * f32_bytes : f32_bytes / 2;
+    const int least = teams > 1 ? teams * f32_bytes : f32_bytes / 2;
     const int wanted = teams * f32_bytes <= 16384 ? 16384 : 32768;
     return least > wanted ? least : wanted;
 }
@@ -109,12 +132,21 @@ SMM_VARIANT_FACT int smm_hopper_scale_columns(int tile_n) {
 
 /// Whether one more warpgroup quantises a 16-bit A on its way into the stages.
 SMM_VARIANT_FACT bool smm_hopper_casts_a(smm_hopper_loop loop, smm_type a) {
-    return loop == SMM_LOOP_FP8_SWAPPED && a == SMM_TYPE_BF16;
+    return (loop == SMM_LOOP_FP8_SWAPPED || loop == SMM_LOOP_PACKED_FP8) && a == SMM_TYPE_BF16;
+}
+
+/// Whether it takes products with an smm_routing. One tile must hold all the tokens, as the caller has them.
+SMM_VARIANT_FACT bool smm_hopper_can_route(smm_hopper_loop loop, int tile_m, smm_type a) {
+    return tile_m == SMM_MOST_ROUTED_TOKENS &&
+           (smm_hopper_casts_a(loop, a) || (smm_hopper_is_packed(loop) && loop != SMM_LOOP_PACKED_FP8));
 }
 
 /// Whether each step or unit of K is summed from zero and then joins an f32 total, in place of tensor cores keeping the
 /// total.
 SMM_VARIANT_FACT bool smm_hopper_promotes(smm_hopper_loop loop, smm_type a, smm_type a_scales, smm_type b_scales) {
+    if (smm_hopper_is_packed(loop)) {
+        return smm_hopper_traits_of(loop).unit_k > 0;
+    }
     return loop == SMM_LOOP_DECODE ? a_scales == SMM_TYPE_F32 || b_scales == SMM_TYPE_F32 ||
                                          (a == SMM_TYPE_F16 && b_scales == SMM_TYPE_E8M0)
                                    : loop != SMM_LOOP_16BIT && loop != SMM_LOOP_I8;
@@ -129,6 +161,16 @@ SMM_VARIANT_FACT bool smm_hopper_can_pair_scales(smm_hopper_loop loop, int tile_
 /// The one tile whose stages and scales fill the shared memory cannot apply a scale to each row in registers.
 SMM_VARIANT_FACT bool smm_hopper_has_room_for_row_scales(smm_hopper_loop loop, int tile_m, smm_type b_scales) {
     return loop != SMM_LOOP_FP8 || tile_m < 256 || b_scales == SMM_TYPE_NONE;
+}
+
+/// Otherwise the preceding kernel is always the one that writes A.
+SMM_VARIANT_FACT bool smm_hopper_reads_given_a(smm_hopper_loop loop) {
+    return smm_hopper_is_packed(loop) || !smm_hopper_converts_b(loop);
+}
+
+/// Blocks that split K share it in units of this.
+SMM_VARIANT_FACT int smm_hopper_split_unit(smm_hopper_loop loop, int tile_k) {
+    return loop == SMM_LOOP_16BIT || tile_k > SMM_HOPPER_SCALE_K ? tile_k : SMM_HOPPER_SCALE_K;
 }
 
 /// See smm_consume(). The folding loop reads A's scales even in a tile of no steps.
@@ -178,8 +220,16 @@ typedef struct smm_cast_source {
     const char *data;
     int64_t group_stride;
     int64_t row_stride;
-    smm_epilogue_input scales;
+    smm_epilogue_input scales;  ///< If they are given. They wait for the epilogue.
+    smm_scale_rule rule;
+    bool scans_rows;  ///< A scale that it finds covers all of K, and not a step.
 } smm_cast_source;
+
+typedef struct smm_routed_rows {
+    smm_moe_choices choices;
+    uint32_t top_k_reciprocal;  ///< 2^16 over that, rounded up.
+    uint32_t lane_words;        ///< See RoutedScheduler.
+} smm_routed_rows;
 
 /// What integer weights have besides `b_scales`. Strides are in bytes.
 typedef struct smm_integer_groups {
@@ -191,49 +241,49 @@ typedef struct smm_integer_groups {
     smm_type scale_type;        ///< F32 if there are none.
 } smm_integer_groups;
 
-/// Roughly where the tiles lie, in a dense product with a block for each. It fits one line of the constant cache.
-typedef struct smm_first_wave {
-    int32_t steps;  ///< To fetch ahead of the set-up, or 0.
-    int32_t row_tiles;
-    uint32_t row_tiles_reciprocal;  ///< 2^16 over that, rounded up.
-    int32_t column_tiles;
-    int32_t cluster_columns;
-    int32_t rank_columns;  ///< From one block of a cluster to the next,
-    int32_t rank_k;        ///< and the same along K.
-    int32_t a_map;
-    bool b_n_major;
-} smm_first_wave;
+/// What a loop must know of a packed B.
+typedef struct smm_packed_weights {
+    const uint32_t *row_scales;  ///< Of MXFP4: a word for each pair of rows.
+    int64_t group_stride;        ///< Of those.
+    int32_t bands;
+    int32_t slab_bytes;
+    int32_t early_loads;  ///< Steps that go into the stages while the preceding kernel still runs.
+    bool has_zero_points;
+    bool has_f16_scales;
+} smm_packed_weights;
+
+/// A total that is split as by smm_share_start(): the first `over` shares have one more than `each`.
+typedef struct smm_shares {
+    uint32_t each;
+    uint32_t over;
+} smm_shares;
+
+/// Where the tiles lie, in a dense or batched product with a cluster for each. See smm_only_work().
+typedef struct smm_only_tiles {
+    int32_t row_tiles;                 ///< 0 in any other launch.
+    uint32_t row_tiles_reciprocal;     ///< 2^20 over that, rounded up,
+    uint32_t column_tiles_reciprocal;  ///< and the same over the schedule's `column_tiles`.
+    smm_shares parts;
+    int32_t prefetched_steps;  ///< See smm_prefetch_first_wave().
+} smm_only_tiles;
 
 typedef struct smm_hopper_params {
     /// (bytes of K, row, group), for a tile of each number of parts. A box takes a whole step, so where that is wider
     /// than a box may be, K is cut into boxes along a further axis, after the rows.
     smm_tensor_map a[SMM_HOPPER_MOST_PARTS];
     /// (bytes of K, row, group); or (column, K, group) if `b_n_major`; or of five axes if `b_reorder_shift`.
+    /// Packed, it is (byte, line of 128 bytes, band, group).
     smm_tensor_map b;
     smm_tensor_map d;            ///< (column, row, group), if `tma_store`.
     smm_tensor_map a_scale_map;  ///< (bytes of K, row, group), for SMM_SCALES_BY_CHUNKS.
-    smm_first_wave first_wave;
-    smm_schedule schedule;
-    smm_epilogue epilogue;
-    smm_scale_words a_scales;
-    smm_scale_words b_scales;
-    const smm_tensor_map *group_maps;   ///< If not NULL, a pair for each group, to use in place of `a` and `b`.
-    const unsigned char *a_scales_end;  ///< The last multiple of 16 bytes that a bulk copy may reach.
-    smm_scale_route a_scale_route;
-    smm_type a_type;
-    smm_type b_type;
-    int32_t a_group_step;  ///< 1, or 0 where all groups share the operand.
-    int32_t b_group_step;
-    int32_t d_group_step;
-    uint32_t a_maps;            ///< A bit for each of `a` that a tile may need. The others are not filled in.
-    int32_t b_reorder_shift;    ///< TMA gathers B's rows in sets of 2 to this power; 0 if they are in order.
-    int32_t split;              ///< Blocks of a cluster that share a tile's K.
-    uint32_t split_reciprocal;  ///< 2^16 over that, rounded up.
-    int32_t multicast;          ///< Blocks of a cluster that share a tile's rows of A.
-    int32_t early_steps;        ///< Steps fetched into L2 while the preceding kernel still runs.
-    bool may_deal_parts;        ///< See TileScheduler::take_equal_share().
-    bool may_sort_tiles;        ///< See TileScheduler::sort_by_height().
-    bool factors_vary;          ///< From one group to the next.
+    // What the way to the first load needs most lies together, in two lines of the constant cache.
+    smm_only_tiles only_tiles;
+    smm_routing routing;
+    int32_t split;            ///< Blocks of a cluster that share a tile's K,
+    smm_shares split_units;   ///< and what each gets of it.
+    int32_t multicast;        ///< Blocks of a cluster that share a tile's rows of A.
+    uint32_t a_maps;          ///< A bit for each of `a` that a tile may need. The others are not filled in.
+    int32_t b_reorder_shift;  ///< TMA gathers B's rows in sets of 2 to this power; 0 if they are in order.
     bool b_n_major;
     bool b_is_read_once;
     bool overlaps_last_tile;  ///< A tile that the end of A would cut short starts earlier, so that its parts are whole.
@@ -244,11 +294,31 @@ typedef struct smm_hopper_params {
     bool is_plain;             ///< `stores_vectors`, and at most a factor is applied to the sums.
     bool only_rounds;          ///< `tma_store`, and nothing is applied to the sums.
     bool rehearses;            ///< See smm_consume().
+    bool may_deal_parts;       ///< See TileScheduler::take_equal_share().
+    bool may_sort_tiles;       ///< See TileScheduler::sort_by_height().
+    smm_schedule schedule;
+    const smm_tensor_map *group_maps;  ///< If not NULL, a pair for each group, to use in place of `a` and `b`.
+    int32_t a_group_step;              ///< 1, or 0 where all groups share the operand.
+    int32_t b_group_step;
+    smm_epilogue epilogue;
+    smm_scale_words a_scales;
+    smm_scale_words b_scales;
+    const unsigned char *a_scales_end;  ///< The last multiple of 16 bytes that a bulk copy may reach.
+    smm_scale_route a_scale_route;
+    smm_type a_type;
+    smm_type b_type;
+    int32_t d_group_step;
+    uint32_t split_reciprocal;  ///< 2^16 over `split`, rounded up.
+    int32_t early_steps;        ///< Steps fetched into L2 while the preceding kernel still runs.
+    bool factors_vary;          ///< From one group to the next.
     union {
         smm_row_codes a_codes;
-        smm_cast_source cast;
+        smm_packed_weights packed;
         smm_integer_groups groups;
     };
+    // Only kernels for few rows read what follows.
+    smm_cast_source cast;
+    smm_routed_rows routed;
 } smm_hopper_params;
 
 typedef struct smm_packed_operand {

@@ -14,11 +14,28 @@ struct alignas(16) Work {
     int32_t column;
     int32_t row;
     int32_t k;
-    int32_t first_scale;  ///< Where TMA copies A's scales, the place of the first in its 16 bytes.
+    union {
+        int32_t first_scale;  ///< Where TMA copies A's scales, the place of the first in its 16 bytes.
+        int32_t kept_rows;    ///< With kCanRoute, a bit for each row that is stored. They lie together in D.
+    };
     /// The first row that the consumers write. Those before it are TMA's, which takes whole parts and parts that the
     /// end of D cuts short, or else the tile's above.
     int32_t first_own_row;
 };
+
+static __device__ __forceinline__ int smm_first_row_of_a(const smm_hopper_params &params, const Work &work) {
+    return smm_routing_of(params) == SMM_ROUTING_FROM_TOKENS ? 0 : work.row;
+}
+
+/// Whether the consumers write this row of the tile.
+static __device__ __forceinline__ bool smm_is_own_row(const Work &work, int row) {
+    return row >= work.first_own_row && (kCanRoute ? (work.kept_rows >> row & 1) != 0 : row < work.rows);
+}
+
+/// How far below the tile's first row in D it then lies.
+static __device__ __forceinline__ int smm_rows_before(const Work &work, int row) {
+    return kCanRoute ? __popc(work.kept_rows & ((1 << row) - 1)) : row;
+}
 
 static __device__ __forceinline__ int smm_parts_of(int rows) {
     return kParts == 1 ? 1 : static_cast<uint32_t>(rows + kPartRows - 1) / kPartRows;
@@ -69,9 +86,10 @@ struct alignas(8) ColumnInputs {
 
 template <int kStageBytes>
 struct SharedLayout {
-    static constexpr int kStages = smm_least(kStageBytes / smm_stage_bytes(1), kStagesVary ? 12 : 16) / kTeams * kTeams;
+    static constexpr int kTurns = kCastsA ? kCastWarps : kTeams;
+    static constexpr int kStages = smm_least(kStageBytes / smm_stage_bytes(1), kStagesVary ? 12 : 16) / kTurns * kTurns;
     /// f32 scales arrive up to two chunks before their stage, so they have a longer ring, which shares its barriers.
-    static constexpr int kScaleSlots = !kHasScales || kInGroups              ? 1
+    static constexpr int kScaleSlots = !(kHasScales || kCastsA) || kInGroups ? 1
                                        : kByteScales                         ? kStages
                                        : kStages + 2 * kChunkSteps - 1 <= 16 ? 16
                                                                              : 32;
@@ -88,9 +106,12 @@ struct SharedLayout {
     RingBarriers<kTeamSize> staged;  // A slot for each consumer's share of the staging buffer.
     RingBarriers<1> inputs;          // For `column_inputs` and `row_scales`.
     uint64_t inbox_full[kTeamWarps];
-    uint32_t stage_starts[kStages];  // See StageSpace.
-    volatile uint32_t sinks[2];      // For values that are loaded only to warm a cache.
-    uint32_t loading;                // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
+    uint64_t wide_full[kCastsA ? kStages : 1];                      // For an A that is still to be cast.
+    uint32_t stage_starts[kStages];                                 // See StageSpace.
+    uint32_t token_masks[kCanRoute ? SMM_MOE_MAX_EXPERTS / 2 : 1];  // See RoutedScheduler.
+    uint16_t amaxes[kCastsA ? 2 : 1][kCastsA ? kTileM : 1][kCastsA ? kCastWarps : 2];  // See smm_scan_rows().
+    volatile uint32_t sinks[2];  // For values that are loaded only to warm a cache.
+    uint32_t loading;            // The preceding kernel has ended. Only a hint, for smm_prefetch_early().
 };
 
 template <int kKib = smm_hopper_shared_bytes(kResidents) / 1024 - kStagingBytes / 1024>
@@ -103,7 +124,7 @@ constexpr int smm_stage_bytes_that_fit() {
 }
 
 using Shared = SharedLayout<smm_stage_bytes_that_fit()>;
-constexpr int kStages = Shared::kStages;  // A multiple of the teams, so that each has its own.
+constexpr int kStages = Shared::kStages;  // Each team, and each warp that casts, has its own.
 static_assert(kStages >= 2 * kTeams);
 static_assert(sizeof Shared::stages >= 3 * smm_stage_bytes(kParts));
 
@@ -164,6 +185,7 @@ enum NamedBarrier : uint32_t {
     kLoadersBarrier,  ///< The dealer and the operand warp.
     kHelpersBarrier,  ///< The scale warp, the store warp and any that cast.
     kConsumersBarrier,
+    kCastBarrier,
     kFirstWarpgroupBarrier,
 };
 
@@ -201,7 +223,7 @@ static __device__ __forceinline__ Work smm_take_work(WorkRing &ring) {
 static __device__ __forceinline__ Work smm_read_work(const WorkRing &ring) {
     ring.wait_full();
     const Work &work = smm_shared().work[ring.slot];
-    return {smm_uniform(work.rows),        smm_uniform(work.steps),        smm_uniform(work.group),
-            smm_uniform(work.column),      smm_uniform(work.row),          smm_uniform(work.k),
-            smm_uniform(work.first_scale), smm_uniform(work.first_own_row)};
+    return {smm_uniform(work.rows),          smm_uniform(work.steps),        smm_uniform(work.group),
+            smm_uniform(work.column),        smm_uniform(work.row),          smm_uniform(work.k),
+            {smm_uniform(work.first_scale)}, smm_uniform(work.first_own_row)};
 }

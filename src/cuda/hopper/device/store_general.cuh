@@ -43,7 +43,7 @@ static __device__ __forceinline__ void smm_for_staged_runs(const Consumer &consu
         const int along = quad % kSlabQuads * 8;
         const int row = kSwapped ? along + run % 4 * 2 + run / 8 : across + run;
         const int column = kSwapped ? across + run / 4 % 2 * kRunColumns : along;
-        if (row >= work.first_own_row && row < work.rows && column < columns) {
+        if (smm_is_own_row(work, row) && column < columns) {
             const float4 *staged =
                 reinterpret_cast<const float4 *>(buffer + (quad - first) * kQuadFloats + run * kRunColumns);
             const float4 low = staged[0];
@@ -72,7 +72,8 @@ static __device__ __forceinline__ void smm_store_general(const smm_hopper_params
         __syncwarp();
         smm_for_staged_runs(consumer, buffer, first, lane, work, columns,
                             [&](int row, int column, float(&x)[kRunColumns]) {
-                                smm_finish_run(epilogue, work.group, work.row + row, work.column + column, factor, x);
+                                smm_finish_run(epilogue, work.group, work.row + smm_rows_before(work, row),
+                                               work.column + column, factor, x);
                             });
         __syncwarp();
     }

@@ -116,8 +116,8 @@ static __device__ __forceinline__ void smm_copy_strip(const smm_epilogue &epilog
     constexpr int kStripColumns = kSwapped ? Layout::kColumns / 4 : Layout::kColumns;
     constexpr int kRowLanes = kSwapped ? kStripColumns / kUnitColumns : kUnitColumns == 8 ? 8 : 32;
     constexpr int kRowsAtOnce = 32 / kRowLanes;
-    constexpr int kStripRows = kSwapped ? kTileM : 16;
-    constexpr int kUnroll = kUnitColumns == 8 ? kStripRows : kSwapped ? 8 : 4;
+    constexpr int kBatchRows = kSwapped ? smm_least(kTileM, kTileM == 192 ? 32 : 64) : 16;
+    constexpr int kUnroll = kUnitColumns == 8 ? kBatchRows : kSwapped ? 8 : 4;
     const smm_matrix &d = epilogue.d_layout;
     const uint32_t thread = smm_kept(threadIdx.x % 128);
     const uint32_t lane = thread % 32;
@@ -128,21 +128,32 @@ static __device__ __forceinline__ void smm_copy_strip(const smm_epilogue &epilog
     uint16_t *corner = static_cast<uint16_t *>(epilogue.d) + work.group * d.group_stride +
                        (work.row + first_row) * d.row_stride + first_column;
     const int columns = min((epilogue.n >> kGated) - first_column, Layout::kColumns - piece_column);
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; slab++) {
+    const auto copy_rows = [&](int slab, int first) {
 #pragma unroll kUnroll
-        for (int i = 0; i < kStripRows; i += kRowsAtOnce) {
-            if (kSwapped && i % 32 == 0 && i >= work.rows) {
-                break;
-            }
-            const int row = Layout::first_row(0, slab) + i;
-            const bool is_own = first_row + row >= work.first_own_row && first_row + row < work.rows;
+        for (int i = 0; i < kBatchRows; i += kRowsAtOnce) {
+            const int row = first_row + Layout::first_row(0, slab) + first + i;
+            const int below = smm_rows_before(work, row) - first_row;
 #pragma unroll
             for (int column = 0; column < kStripColumns; column += kRowLanes * kUnitColumns) {
-                const uint32_t offset =
-                    Layout::offset(piece_row + i, (piece_column + column) / 8) + piece_column % 8 * 2;
-                smm_store_global_if(is_own && column < columns, corner + row * d.row_stride + column,
+                const uint32_t offset = first * Layout::kRowBytes +
+                                        Layout::offset(piece_row + i, (piece_column + column) / 8) +
+                                        piece_column % 8 * 2;
+                smm_store_global_if(smm_is_own_row(work, row) && column < columns,
+                                    corner + below * d.row_stride + column,
                                     *reinterpret_cast<const Unit *>(Layout::piece(consumer.index, slab) + offset));
+            }
+        }
+    };
+    if constexpr (kSwapped && kTileM > kBatchRows) {
+#pragma unroll 1
+        for (int first = max(work.first_own_row, 0) / kBatchRows * kBatchRows; first < work.rows; first += kBatchRows) {
+            copy_rows(0, first);
+        }
+    } else {
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; slab++) {
+            if (kSlabs == 1 || Layout::first_row(consumer.index, slab) + kPartRows > work.first_own_row) {
+                copy_rows(slab, 0);
             }
         }
     }
@@ -177,7 +188,8 @@ static __device__ __forceinline__ void smm_send_tile(const smm_hopper_params &pa
 /// The store warp. One thread is quicker by itself, so the others stay only if there are inputs to fetch.
 static __device__ __forceinline__ void smm_serve_epilogues(const smm_hopper_params &params) {
     WorkRing works;
-    if (!params.has_inputs && !smm_is_gated(params.epilogue.activation)) {
+    const bool loads_inputs = kHasScales && params.has_inputs;
+    if (!loads_inputs && !smm_is_gated(params.epilogue.activation)) {
         if (smm_elect_one()) {
             uint32_t lap = 0;
             for (Work work = smm_take_work(works); work.rows != 0; work = smm_take_work(works)) {
@@ -195,7 +207,7 @@ static __device__ __forceinline__ void smm_serve_epilogues(const smm_hopper_para
         if (work.rows == 0) {
             break;
         }
-        if (params.has_inputs) {
+        if (loads_inputs) {
             smm_grid_dependency_wait();
             smm_load_inputs(params.epilogue, work, inputs);
         }

@@ -22,6 +22,9 @@ static __host__ __device__ constexpr int smm_most(int a, int b) {
     return a > b ? a : b;
 }
 
+constexpr smm_packing_kind kPacking = smm_hopper_traits_of(kLoop).packing;
+constexpr bool kIsPacked = smm_hopper_is_packed(kLoop);
+
 // ---- Threads ----
 
 constexpr bool kSwapped = smm_hopper_is_swapped(kLoop);
@@ -31,12 +34,13 @@ constexpr int kConsumers = kTeams * kTeamSize;
 constexpr int kConsumerThreads = 128 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr bool kCastsA = smm_hopper_casts_a(kLoop, kAType);
+constexpr bool kCanRoute = smm_hopper_can_route(kLoop, kTileM, kAType);
 constexpr int kCastWarps = kCastsA ? 4 : 0;
 constexpr int kThreads = kConsumerThreads + 128 + 32 * kCastWarps;
 
 constexpr bool kMovesRegisters = kConsumers > 1 && !kCastsA;
 constexpr int kEntryRegisters = 65536 / (kResidents * kThreads) / 8 * 8;
-constexpr int kProducerRegisters = kEntryRegisters == 168 || kTeams > 1 ? 40 : 32;
+constexpr int kProducerRegisters = kEntryRegisters == 168 || kTeams > 1 || kIsPacked ? 40 : 32;
 constexpr int kConsumerRegisters = !kMovesRegisters
                                        ? smm_least(kEntryRegisters, 248)
                                        : (kEntryRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
@@ -61,12 +65,14 @@ constexpr int kPairSwap = kPromotes;
 // ---- A stage: kTileK of both operands, as boxes of rows of up to 128 bytes ----
 
 constexpr int kBoxBytes = SMM_HOPPER_BOX_BYTES;
-constexpr bool kIsFp8 = kLoop == SMM_LOOP_FP8 || kLoop == SMM_LOOP_FP8_SWAPPED;
-constexpr int kABytesPerK = kIsFp8 || kLoop == SMM_LOOP_FOLD || kLoop == SMM_LOOP_I8 ? 1 : 2;
+constexpr int kABytesPerK = smm_hopper_traits_of(kLoop).sums_in_fp8 || kLoop == SMM_LOOP_I8 ? 1 : 2;
 constexpr int kABoxes = kTileK * kABytesPerK / kBoxBytes;
 constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 || kBType == SMM_TYPE_I4 ? 4 : 8;
 constexpr int kBRowBytes = kTileK * kBBits / 8;
-constexpr int kBStageBytes = kTileN * kBRowBytes;
+constexpr int kStepSlabs = kTileK / smm_slab_k(kPacking);  ///< Of a packed B, in each of the tile's bands.
+constexpr int kMostSlabBytes = smm_slab_bytes(kPacking, smm_packing_is_int4(kPacking));
+constexpr int kBStageBytes =
+    kIsPacked ? (kTileN / SMM_BAND_ROWS * kStepSlabs * kMostSlabBytes + 1023) / 1024 * 1024 : kTileN * kBRowBytes;
 
 /// Decoding takes as long for a few rows as for many, and needs as many weights in flight. So there a stage is only as
 /// large as its tile's rows need, and more of them fit.
@@ -76,28 +82,41 @@ static __host__ __device__ constexpr int smm_a_box_pitch(int parts) {
     return parts * kPartRows * kBoxBytes;
 }
 
+/// An A that is still to be cast lies at the stage's end, in plain rows.
+constexpr int kWideRowBytes = 2 * kTileK;
+constexpr int kWideAOffset = kBStageBytes + kABoxes * smm_a_box_pitch(kParts);
+
 static __host__ __device__ constexpr int smm_stage_bytes(int parts) {
-    return kBStageBytes + kABoxes * smm_a_box_pitch(kStagesVary ? parts : kParts);
+    return kBStageBytes + kABoxes * smm_a_box_pitch(kStagesVary ? parts : kParts) +
+           (kCastsA ? kTileM * kWideRowBytes : 0);
+}
+
+static __device__ __forceinline__ uint32_t smm_slab_bytes_of(const smm_hopper_params &params) {
+    return smm_packing_is_int4(kPacking) ? params.packed.slab_bytes : kMostSlabBytes;
+}
+
+static __device__ __forceinline__ smm_routing smm_routing_of(const smm_hopper_params &params) {
+    return kCanRoute ? params.routing : SMM_ROUTING_NONE;
 }
 
 /// K is split between blocks at multiples of this, so that no word of scales is cut.
-constexpr int kSplitUnit = kLoop == SMM_LOOP_16BIT ? kTileK : smm_most(kTileK, SMM_HOPPER_SCALE_K);
+constexpr int kSplitUnit = smm_hopper_split_unit(kLoop, kTileK);
 static_assert(kBRowBytes <= kBoxBytes && kPartRows % 8 == 0 && kParts <= SMM_HOPPER_MOST_PARTS &&
               kBStageBytes % 1024 == 0);
 
 // ---- A step's scales: an f32 for each of A's entries and then B's, or for B, 128x4 units of bytes ----
 
-constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE;
+constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE || kAScaleType != SMM_TYPE_NONE;
 constexpr bool kInGroups = smm_hopper_is_in_groups(kLoop);  ///< Then they do not pass through shared memory.
 constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
 constexpr int kAScaleEntries = kAScaleType == SMM_TYPE_F32 || kCastsA || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
 constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
-constexpr int kBScaleEntries = kHasScales && !kInGroups ? kTileN / kColumnsPerBScale : 0;
+constexpr int kBScaleEntries = kBScaleType != SMM_TYPE_NONE && !kInGroups ? kTileN / kColumnsPerBScale : 0;
 /// Whether an entry of B's can be a pair: the scale of the gates among its columns, and that of their partners.
 constexpr bool kCanPairScales = kBScaleType == SMM_TYPE_F32 && smm_hopper_can_pair_scales(kLoop, kTileN);
 constexpr int kMostBScales = kBScaleEntries << (kCanPairScales && !kSwapped);
 constexpr int kScaleUnitBytes = 512;
-static_assert(!kPromotes || kInGroups || kTileK == SMM_HOPPER_SCALE_K);
+static_assert(!kPromotes || kInGroups || smm_packing_is_int4(kPacking) || kTileK == SMM_HOPPER_SCALE_K);
 static_assert(!kByteScales || 128 % kTileN == 0);
 
 template <int kValue>

@@ -3,11 +3,10 @@
 // A block owns a run of routes. It counts all the routes for itself, and so learns where its own rows start without
 // waiting for any other block. That costs about a hundredth of the layer's time, whatever the count of tokens, and
 // saves a launch. The only atomic operations are on integers in shared memory, and their order changes nothing.
-#include "cuda/device/ptx/convert.cuh"
+#include "cuda/device/choices.cuh"
 #include "cuda/moe/device/vectors.cuh"
 
 constexpr int kLoadsInFlight = 8;
-constexpr uint32_t kNoExpert = 0xFFFFFFFF;
 
 struct Shared {
     /// Each expert's routes before the block's own, and from those on. The first becomes the row of its next route.
@@ -19,40 +18,11 @@ struct Shared {
     uint32_t amaxes[SMM_MOE_GATHER_THREADS];
 };
 
-SMM_DEVICE const char *id_address(const smm_moe_gather &gather, uint32_t route) {
-    return static_cast<const char *>(gather.ids) + (route << (gather.ids_are_64_bit ? 3 : 2));
-}
-
-/// The experts of `kCount` routes, a block's threads apart, or kNoExpert. All their loads are in flight together.
-template <int kCount>
-SMM_DEVICE void find_experts(const smm_moe_gather &gather, uint32_t first, uint32_t end, uint32_t (&experts)[kCount]) {
-    uint32_t high_words[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; i++) {
-        const uint32_t route = first + i * blockDim.x;
-        const auto *id = reinterpret_cast<const uint32_t *>(id_address(gather, route));
-        experts[i] = route < end ? __ldca(id) : kNoExpert;
-        high_words[i] = route < end && gather.ids_are_64_bit ? __ldca(id + 1) : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; i++) {
-        const bool is_named = high_words[i] == 0 && experts[i] < gather.id_count;
-        experts[i] = is_named ? experts[i] : kNoExpert;
-        if (is_named && gather.expert_map != nullptr) {
-            experts[i] = __ldca(gather.expert_map + experts[i]);
-        }
-    }
-#pragma unroll
-    for (uint32_t &expert : experts) {
-        expert = expert < gather.experts ? expert : kNoExpert;
-    }
-}
-
 SMM_DEVICE void count_routes(const smm_moe_gather &gather, uint32_t own_first, Shared &shared) {
 #pragma unroll 1
-    for (uint32_t first = threadIdx.x; first < gather.route_count; first += kLoadsInFlight * blockDim.x) {
+    for (uint32_t first = threadIdx.x; first < gather.choices.route_count; first += kLoadsInFlight * blockDim.x) {
         uint32_t experts[kLoadsInFlight];
-        find_experts(gather, first, gather.route_count, experts);
+        smm_find_experts(gather.choices, first, blockDim.x, gather.choices.route_count, experts);
 #pragma unroll
         for (int i = 0; i < kLoadsInFlight; i++) {
             if (experts[i] != kNoExpert) {
@@ -76,11 +46,11 @@ SMM_DEVICE uint32_t place_experts(const smm_moe_gather &gather, Shared &shared) 
     const uint32_t first = __reduce_add_sync(kAllLanes, smm_lane() < warp ? of_warp : 0) + end_in_warp - count;
     const uint32_t total = __reduce_add_sync(kAllLanes, of_warp);
     shared.counts[0][threadIdx.x] = first + before;
-    if (blockIdx.x == 0 && threadIdx.x < gather.experts) {
+    if (blockIdx.x == 0 && threadIdx.x < gather.choices.experts) {
         gather.offsets[threadIdx.x] = first;
     }
     if (blockIdx.x == 0 && threadIdx.x == 0) {
-        gather.offsets[gather.experts] = total;
+        gather.offsets[gather.choices.experts] = total;
     }
     __syncthreads();
     return total;
@@ -96,16 +66,6 @@ SMM_DEVICE void zero_rows(const smm_moe_rows &rows, uint32_t begin, uint32_t end
     }
 }
 
-SMM_DEVICE const char *weight_address(const smm_moe_gather &gather, uint32_t route) {
-    return static_cast<const char *>(gather.weights) + (route << (gather.weights_type == SMM_TYPE_F32 ? 2 : 1));
-}
-
-SMM_DEVICE uint32_t load_weight(const smm_moe_gather &gather, uint32_t route) {
-    const char *address = weight_address(gather, route);
-    return gather.weights_type == SMM_TYPE_F32 ? __ldca(reinterpret_cast<const uint32_t *>(address))
-                                               : __ldca(reinterpret_cast<const uint16_t *>(address));
-}
-
 /// Gives this thread's route its row, which follows those of all earlier routes to the same expert.
 SMM_DEVICE void place_route(const smm_moe_gather &gather, uint32_t route, uint32_t expert, uint32_t weight_code,
                             Shared &shared) {
@@ -118,14 +78,12 @@ SMM_DEVICE void place_route(const smm_moe_gather &gather, uint32_t route, uint32
         }
     }
     shared.rows[threadIdx.x] = row;
-    float weight = gather.weights_type == SMM_TYPE_F16
-                       ? smm_cvt_f32_f16(weight_code)
-                       : __uint_as_float(weight_code << (gather.weights_type == SMM_TYPE_BF16 ? 16 : 0));
+    float weight = smm_widen_weight(gather.choices, weight_code);
     if (gather.row_weights != nullptr && row >= 0) {
         gather.row_weights[row] = weight;
         weight = 1.0F;
     }
-    reinterpret_cast<int2 *>(gather.routes)[route] = {row, __float_as_int(weight)};
+    reinterpret_cast<int2 *>(gather.choices.routes)[route] = {row, __float_as_int(weight)};
 }
 
 template <typename Code>
@@ -135,7 +93,7 @@ SMM_DEVICE void copy_scales(const smm_moe_gather &gather, uint32_t first_route, 
     for (uint32_t i = threadIdx.x; i < routes * move.scale_count; i += blockDim.x) {
         const uint32_t route = i / move.scale_count;
         const uint32_t index = i - route * move.scale_count;
-        const int64_t source = smm_moe_source_scale(&move, (first_route + route) / gather.top_k, index);
+        const int64_t source = smm_moe_source_scale(&move, (first_route + route) / gather.choices.top_k, index);
         if (const int32_t row = shared.rows[route]; row >= 0) {
             reinterpret_cast<Code *>(move.scales.data + row * move.scales.row_bytes)[index] =
                 __ldca(static_cast<const Code *>(move.source_scales) + source);
@@ -147,9 +105,9 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_GATHER_THREADS, 1)
     SMM_KERNEL_NAME(const __grid_constant__ smm_moe_gather_params params) {
     __shared__ Shared shared;
     const smm_moe_gather &gather = params.gather;
-    const uint32_t top_k = gather.top_k;
+    const uint32_t top_k = gather.choices.top_k;
     const uint32_t own_first = blockIdx.x * params.block_routes;
-    const uint32_t own_end = min(own_first + params.block_routes, gather.route_count);
+    const uint32_t own_end = min(own_first + params.block_routes, gather.choices.route_count);
     smm_grid_launch_dependents();
     shared.counts[0][threadIdx.x] = shared.counts[1][threadIdx.x] = 0;
 #pragma unroll 1
@@ -161,19 +119,19 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_GATHER_THREADS, 1)
         const uint32_t skipped = first - first_token * top_k;  // Routes of the first token that another turn takes.
         RowMover mover(gather.move, params.row_vectors, params.row_units, first_token,
                        (skipped + routes - 1) / top_k + 1);
-        smm_prefetch_l2_if(has_route, id_address(gather, route));
-        smm_prefetch_l2_if(has_route, weight_address(gather, route));
+        smm_prefetch_l2_if(has_route, smm_id_address(gather.choices, route));
+        smm_prefetch_l2_if(has_route, smm_weight_address(gather.choices, route));
         shared.amaxes[threadIdx.x] = 0;
         __syncthreads();
         smm_grid_dependency_wait();
 
         mover.start();
-        const uint32_t weight_code = has_route ? load_weight(gather, route) : 0;
+        const uint32_t weight_code = has_route ? smm_load_weight(gather.choices, route) : 0;
         if (first == own_first) {
             count_routes(gather, own_first, shared);
         }
         uint32_t expert[1];
-        find_experts(gather, route, first + routes, expert);
+        smm_find_experts(gather.choices, route, blockDim.x, first + routes, expert);
         shared.experts[threadIdx.x] = expert[0];
         mover.find_row_amaxes(shared.amaxes);
         __syncthreads();

@@ -1,0 +1,40 @@
+// A router's choices, as the steps of a layer of experts read them. Plain C, shared by host and device code.
+//
+// A route is one choice of one token: route r is choice r % top_k of token r / top_k.
+#ifndef SMM_CORE_MOE_CHOICES_H
+#define SMM_CORE_MOE_CHOICES_H
+
+#include "scalemm.h"
+
+/// Where a route's result lies, and what it is multiplied by.
+typedef struct smm_moe_route {
+    int32_t row;  ///< -1 for none.
+    float weight;
+} smm_moe_route;
+
+typedef struct smm_moe_choices {
+    const void *ids;
+    const int32_t *expert_map;  ///< NULL if there is none.
+    const void *weights;
+    smm_moe_route *routes;  ///< Written by whoever gives the routes their rows.
+    int32_t route_count;
+    int32_t top_k;
+    int32_t experts;
+    int32_t id_count;  ///< Ids from 0 up to this name an entry of the map, or an expert.
+    smm_type weights_type;
+    bool ids_are_64_bit;
+} smm_moe_choices;
+
+enum { SMM_MOST_ROUTED_TOKENS = 16 };
+
+/// With that few tokens, a product can read the choices itself, in place of counts that a launch must first make. An
+/// expert then has one row for each token that chose it, however often. Rows are sorted by expert, and then by token.
+typedef enum smm_routing {
+    SMM_ROUTING_NONE,
+    /// A is the tokens, and D the rows. An expert multiplies all the tokens, which costs no more than one would, and
+    /// keeps its own. This product also writes `routes`.
+    SMM_ROUTING_FROM_TOKENS,
+    SMM_ROUTING_OF_ROWS,  ///< Both are the rows. It directly follows such a product.
+} smm_routing;
+
+#endif
