@@ -35,9 +35,21 @@ class Composite:
         return self._key, *[getattr(self, name) for name in self.__match_args__]
 
 
+def _has_dynamo() -> bool:
+    return "torch._dynamo" in modules
+
+
+# As by torch.compiler.assume_constant_result. Dynamo would walk all of sys.modules, and fail if that imported another.
+_has_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_compiling() -> bool:
     """Whether torch.compile is reading the caller's bytecode."""
-    return "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()
+    if not _has_dynamo():
+        return False
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
 
 
 def is_called_from(module: str, function: str | None = None) -> bool:

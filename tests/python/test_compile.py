@@ -1,6 +1,7 @@
 """The public calls under torch.compile, torch.export and CUDA graphs, and the operators that they become."""
 
 import io
+import sys
 
 import pytest
 import torch
@@ -214,6 +215,21 @@ def test_opcheck(device, name, operators):
     assert [operator.name() for operator, _ in calls.seen] == [f"scalemm::{each}" for each in operators]
     for operator, args in calls.seen:
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
+
+
+def test_dynamo_does_not_read_the_table_of_modules(monkeypatch):
+    class Modules:
+        get = sys.modules.get
+
+        def __contains__(self, name):
+            assert not torch.compiler.is_dynamo_compiling()
+            return True
+
+    x = normal("cpu", 4, 128)
+    weight = scalemm.quantize(x, "fp8_row")
+    expected = scalemm.linear(x, weight)
+    monkeypatch.setattr("scalemm._tracing.modules", Modules())
+    assert_same_bits(torch.compile(lambda x: scalemm.linear(x, weight), fullgraph=True, backend="eager")(x), expected)
 
 
 def test_an_eager_call_does_not_use_the_dispatcher():
