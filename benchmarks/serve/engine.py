@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import random
-import statistics
 import sys
 import time
 import traceback
@@ -17,7 +16,6 @@ import torch
 from .cases import LOADS, Load
 from .steps import summary
 
-ROUNDS = 3
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -77,17 +75,15 @@ class Engine:
         sampling = SamplingParams(temperature=0, max_tokens=load.steps, ignore_eos=True, detokenize=False)
         return [{"prompt_token_ids": prompt} for prompt in prompts], sampling
 
-    def _step_ms(self, load: Load) -> float:
+    def time(self, load: Load) -> float:
+        """The milliseconds of a step."""
         requests = self._requests(load)
         began = time.perf_counter()
         self.llm.generate(*requests, use_tqdm=False)
         return 1000 * (time.perf_counter() - began) / load.steps
 
     def warm_up(self, loads: list[Load]) -> dict[str, str]:
-        return self.facts | {"warm_up_s": f"{sum(self._step_ms(load) * load.steps for load in loads) / 1000:.1f}"}
-
-    def time(self, load: Load) -> float:
-        return statistics.median(self._step_ms(load) for _ in range(ROUNDS))
+        return self.facts | {"warm_up_s": f"{sum(self.time(load) * load.steps for load in loads) / 1000:.1f}"}
 
     def profile(self, load: Load) -> str:
         """Of the load's last step, were it cut to a few."""

@@ -4,9 +4,11 @@ import csv
 import gc
 import json
 import multiprocessing
+import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from importlib import import_module
@@ -21,6 +23,7 @@ from .engine import answer
 from .results import COLUMNS
 
 COMPILERS = 8
+ROUNDS = 5
 ANSWER_SECONDS = 60
 _BEGAN = time.monotonic()
 
@@ -73,9 +76,9 @@ def _started(pipes: dict[Contestant, Connection], seconds: float) -> dict[Contes
     return {key: facts[key] for key in pipes if facts.get(key)}
 
 
-def _ask_each(pipes: dict[Contestant, Connection], method: str, loads: dict[str, Load]) -> Iterator[tuple]:
+def _ask_each(pipes: dict[Contestant, Connection], model: str, method: str, loads: dict[str, Load]) -> Iterator[tuple]:
     """An engine that fails leaves `pipes`."""
-    for key, pipe in list(pipes.items()):
+    for key, pipe in [(key, pipe) for key, pipe in pipes.items() if key[0] == model]:
         for name, load in loads.items():
             pipe.send((method, load))
             if (result := _receive(pipe)) is None:
@@ -83,6 +86,16 @@ def _ask_each(pipes: dict[Contestant, Connection], method: str, loads: dict[str,
                 del pipes[key]
                 break
             yield key, name, result
+
+
+def _take_turns(pipes: dict[Contestant, Connection], model: str, loads: dict[str, Load]) -> Iterator[tuple]:
+    """Many steps wait for the host, so a slow spell of the machine must not fall on one engine alone."""
+    for name, load in loads.items():
+        times = defaultdict(list)
+        for _ in range(ROUNDS):
+            for (_, engine), _, ms in _ask_each(pipes, model, "time", {name: load}):
+                times[engine].append(ms)
+        yield from ((engine, name, statistics.median(each)) for engine, each in times.items() if len(each) == ROUNDS)
 
 
 def _end(process: multiprocessing.Process) -> None:
@@ -128,10 +141,13 @@ def race(
         for key in processes.keys() - facts.keys():  # Nothing else may run beside the timing.
             _end(processes[key])
         pipes = {key: pipes[key] for key in facts}
-        for (model, engine), load, ms in _ask_each(pipes, "time", loads):
-            table.writerow({"model": model, "load": load, "engine": engine, "ms": f"{ms:.3f}"} | facts[model, engine])
-            say(f"{model}, {engine}, {load}: {ms:.3f} ms")
+        for model in models:
+            for engine, load, ms in _take_turns(pipes, model, loads):
+                row = {"model": model, "load": load, "engine": engine, "ms": f"{ms:.3f}"}
+                table.writerow(row | facts[model, engine])
+                say(f"{model}, {engine}, {load}: {ms:.3f} ms")
         # Last, as a process launches more slowly once it has been profiled.
-        for key, load, text in _ask_each(pipes, "profile", loads) if notes else ():
-            print(f"## {', '.join(key)}, {load}\n{text}\n", file=notes)
+        for model in models if notes else ():
+            for key, load, text in _ask_each(pipes, model, "profile", loads):
+                print(f"## {', '.join(key)}, {load}\n{text}\n", file=notes)
         return len(pipes) == len(models) * len(engines)

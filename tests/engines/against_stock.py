@@ -13,6 +13,8 @@ from pathlib import Path
 LIMIT = 0.08
 BLOCKS = ("fp8_128x128", "fp8_1x128")
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+# Stock vLLM cannot load a projection that is narrower than a block of scales.
+WIDE_HEADS = {"num_attention_heads": 2, "head_dim": 128}
 # The model, the family, the formats of weights and inputs, and how our run is compiled. Stock vLLM's is eager.
 CASES = {
     "block FP8": ("llama", "deepseek", BLOCKS, GRAPHS),
@@ -53,8 +55,7 @@ def run(case, is_stock):
     if case.endswith("after sleep"):
         ours |= {"enable_sleep_mode": True, "inspect": sleep_and_wake}
     with tempfile.TemporaryDirectory() as folder:
-        # Stock vLLM cannot load a projection that is narrower than a block of scales.
-        reference = models.saved(Path(folder), kind, [formats], family, share_scales=True, head_dim=128)
+        reference = models.saved(Path(folder), kind, [formats], family, share_scales=True, **WIDE_HEADS)
         served = serving.generate(folder, models.PROMPT, **{"quantization": None} if is_stock else ours)
     assert bool(served.products) != is_stock
     distance = models.distance(torch.tensor(served.logprobs), models.logits(reference, served.tokens[:-1]))
