@@ -24,7 +24,9 @@ BASELINES = {
     PLAIN: ("#8c8c8c", "its own plain product"),
 }
 # By the start of a contestant's name. Any other peer is made of PyTorch's calls.
-LIBRARIES = {f"peer:{name.lower()}": name for name in ("cuBLASLt", "CUTLASS", "DeepGEMM", "Humming", "Marlin")}
+LIBRARIES = {
+    f"peer:{name.lower()}": name for name in ("cuBLASLt", "CUTLASS", "DeepGEMM", "Humming", "Machete", "Marlin")
+}
 LIBRARIES |= {"peer:vllm": "vLLM's Triton", "peer:triton": "triton_kernels"}
 
 
