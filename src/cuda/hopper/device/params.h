@@ -36,8 +36,10 @@ enum {
 
 #ifdef __CUDACC__
 #define SMM_VARIANT_FACT static __host__ __device__ constexpr
+#define SMM_VARIANT_TABLE const
 #else
 #define SMM_VARIANT_FACT static inline
+#define SMM_VARIANT_TABLE static const  // Or the host would build it anew for each lookup.
 #endif
 
 typedef struct smm_hopper_traits {
@@ -50,7 +52,7 @@ typedef struct smm_hopper_traits {
 } smm_hopper_traits;
 
 SMM_VARIANT_FACT smm_hopper_traits smm_hopper_traits_of(smm_hopper_loop loop) {
-    const smm_hopper_traits rows[SMM_HOPPER_LOOPS] = {
+    SMM_VARIANT_TABLE smm_hopper_traits rows[SMM_HOPPER_LOOPS] = {
         {false, false, 1, true, 0, SMM_PACKING_NONE},                // SMM_LOOP_FP8
         {true, false, 1, true, 0, SMM_PACKING_NONE},                 // SMM_LOOP_FP8_SWAPPED
         {false, false, 1, false, 0, SMM_PACKING_NONE},               // SMM_LOOP_16BIT
