@@ -6,9 +6,19 @@
 #undef SMM_KERNEL
 
 static const smm_hopper_kernel kernels[] = {
-#define SMM_KERNEL(name, loop, tile_m, tile_n, tile_k, residents, teams, a, b, a_scales, b_scales)                  \
-    {&smm_image_##name,   SMM_LOOP_##loop,    tile_m, tile_n, tile_k, residents, teams, SMM_TYPE_##a, SMM_TYPE_##b, \
-     SMM_TYPE_##a_scales, SMM_TYPE_##b_scales},
+#define SMM_KERNEL(name, loop, tile_m, tile_n, tile_k, residents, teams, a, b, a_scales, b_scales, extras) \
+    {&smm_image_##name,                                                                                    \
+     SMM_LOOP_##loop,                                                                                      \
+     tile_m,                                                                                               \
+     tile_n,                                                                                               \
+     tile_k,                                                                                               \
+     residents,                                                                                            \
+     teams,                                                                                                \
+     SMM_TYPE_##a,                                                                                         \
+     SMM_TYPE_##b,                                                                                         \
+     SMM_TYPE_##a_scales,                                                                                  \
+     SMM_TYPE_##b_scales,                                                                                  \
+     SMM_EXTRAS_##extras},
 #include "cuda/hopper/kernels.def"
 #undef SMM_KERNEL
 };

@@ -18,6 +18,7 @@ typedef struct smm_hopper_kernel {
     smm_type b_type;
     smm_type a_scale_type;
     smm_type b_scale_type;
+    smm_hopper_extras extras;
 } smm_hopper_kernel;
 
 static inline int32_t smm_hopper_consumers(const smm_hopper_kernel *kernel) {

@@ -28,6 +28,13 @@ typedef enum smm_hopper_loop {
 
 enum { SMM_HOPPER_LOOPS = SMM_LOOP_PACKED_G32 + 1 };
 
+typedef enum smm_hopper_extras {
+    SMM_EXTRAS_NONE,
+    SMM_EXTRAS_GATHERS,    ///< One more warpgroup fetches each row of A from where an index says.
+    SMM_EXTRAS_QUANTIZES,  ///< D leaves as FP8, with a scale for each 128 columns.
+    SMM_EXTRAS_BOTH,
+} smm_hopper_extras;
+
 enum {
     SMM_HOPPER_BOX_BYTES = 128,  ///< The width of a swizzled TMA box.
     SMM_HOPPER_MOST_PARTS = 6,
