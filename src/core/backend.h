@@ -26,6 +26,8 @@ struct smm_plan {
     smm_device device;
     const smm_backend *backend;
     smm_plan_info info;  // The back end sets `kernel`, `launches` and `workspace_bytes`; the core, the rest.
+    // Predicted, by a back end whose model is good enough to compare one product with another; otherwise 0.
+    double nanoseconds;
     // Set only in the plan of a whole layer (core/moe.h), whose `backend` does nothing but describe it. Frees its
     // parts.
     void (*release_layer)(smm_plan *plan);

@@ -111,7 +111,7 @@ static smm_moe_move move_to(const call *c, smm_moe_part part, const smm_moe_inpu
                           .scales = rows_of(c, &input->scales),
                           .k = (int32_t)desc->k,
                           .scale_count = input->scale_count,
-                          .rule = desc->a.cast_rule,
+                          .rule = input->rule,
                           .source_scales = has_scales ? c->products[part].a.scales : NULL,
                           .source_layout = desc->a.scales};
 }
@@ -124,6 +124,9 @@ static smm_moe_choices choices_of(const call *c, int32_t first_token, int32_t to
                              .expert_map = desc->mapped_experts ? c->args.expert_map : NULL,
                              .weights = (const char *)c->args.weights + smm_type_bytes(desc->weights_type, first_route),
                              .routes = (smm_moe_route *)(c->workspace + c->moe->schedule.routes),
+                             .row_tokens = c->moe->schedule.tokens.is_gathered
+                                               ? (int32_t *)(c->workspace + c->moe->schedule.row_tokens)
+                                               : NULL,
                              .route_count = tokens * desc->top_k,
                              .top_k = desc->top_k,
                              .experts = experts,
@@ -172,6 +175,17 @@ static smm_status multiply(const call *c, smm_moe_part part, const smm_moe_input
     return smm_moe_blame(part, smm_gemm(c->moe->schedule.plans[part], &args, c->place.stream));
 }
 
+static smm_status multiply_gathered(const call *c, int32_t first_token, int32_t tokens) {
+    const smm_moe_schedule *schedule = &c->moe->schedule;
+    const smm_plan *plan = schedule->plans[SMM_MOE_GATE_UP];
+    const smm_moe_choices choices = choices_of(c, first_token, tokens);
+    smm_gemm_args args = args_of(c, SMM_MOE_GATE_UP, &schedule->tokens, &schedule->activated);
+    if (schedule->tokens.data.row_bytes == 0) {
+        args.a.data = tokens_from(c, first_token).data;
+    }
+    return plan->backend->routed_gemm(plan, &args, &choices, c->place.stream);
+}
+
 static smm_status run_routed_experts(const call *c, int32_t first_token, int32_t tokens) {
     const smm_moe_schedule *schedule = &c->moe->schedule;
     const smm_plan *first = schedule->plans[SMM_MOE_GATE_UP];
@@ -193,7 +207,8 @@ static smm_status run_experts(const call *c, int32_t first_token, int32_t tokens
     if (first->groups == 0) {
         return SMM_OK;
     }
-    SMM_TRY(multiply(c, SMM_MOE_GATE_UP, &schedule->tokens, &schedule->activated));
+    SMM_TRY(schedule->tokens.is_gathered ? multiply_gathered(c, first_token, tokens)
+                                         : multiply(c, SMM_MOE_GATE_UP, &schedule->tokens, &schedule->activated));
     if (layer->has_up) {
         const smm_moe_gate gate = {.gates = rows_of(c, &schedule->activated),
                                    .partners = c->workspace + schedule->partners.offset,
@@ -220,6 +235,7 @@ static smm_status sum_results(const call *c, int32_t first_token, int32_t tokens
         .source = rows_of(c, &schedule->results),
         .target = rows_from(c->products[SMM_MOE_DOWN].d, down->d.type, down->d.row_stride, first_token),
         .routes = (const smm_moe_route *)(c->workspace + schedule->routes),
+        .row_scales = schedule->sum_scales_rows ? (const float *)(c->workspace + schedule->hidden.scales.offset) : NULL,
         .tokens = tokens,
         .top_k = c->moe->layer.desc.top_k,
         .columns = (int32_t)down->n};

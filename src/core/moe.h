@@ -42,6 +42,8 @@ typedef struct smm_moe_input {
     smm_moe_buffer data;
     smm_moe_buffer scales;
     int32_t scale_count;  ///< In a row.
+    smm_scale_rule rule;  ///< Of a step that quantises them.
+    bool is_gathered;     ///< By the product. `data` then has a row for each token, or none if that reads the caller's.
     bool needs_zeros;     ///< In the rows of no route, which could otherwise affect others.
 } smm_moe_input;
 
@@ -49,15 +51,18 @@ typedef struct smm_moe_input {
 typedef struct smm_moe_schedule {
     smm_plan *plans[SMM_MOE_PARTS];
     int32_t rows;
+    bool may_read_tokens;   ///< The first product, where the caller has them.
     bool is_routed;         ///< The products read the choices themselves, so nothing is gathered.
     bool quantizes_hidden;  ///< In a step of its own.
+    bool sum_scales_rows;   ///< The second product leaves the scales of its input to the sum.
     smm_moe_input tokens;
     smm_moe_input hidden;
-    smm_moe_buffer activated;  ///< The first product's D. It is `hidden.data` unless a step quantises it.
+    smm_moe_buffer activated;  ///< The first product's D. It is `hidden.data` unless a step makes FP8 of it.
     smm_moe_buffer partners;
     smm_moe_buffer results;
     size_t offsets;
     size_t routes;
+    size_t row_tokens;
     size_t row_weights;
     size_t scratch[SMM_MOE_PARTS];  ///< The products' own workspaces.
     size_t workspace_bytes;

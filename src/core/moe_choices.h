@@ -4,7 +4,7 @@
 #ifndef SMM_CORE_MOE_CHOICES_H
 #define SMM_CORE_MOE_CHOICES_H
 
-#include "scalemm.h"
+#include "core/formats.h"
 
 /// Where a route's result lies, and what it is multiplied by.
 typedef struct smm_moe_route {
@@ -17,6 +17,7 @@ typedef struct smm_moe_choices {
     const int32_t *expert_map;  ///< NULL if there is none.
     const void *weights;
     smm_moe_route *routes;  ///< Written by whoever gives the routes their rows.
+    int32_t *row_tokens;    ///< Likewise, unless it is NULL: the token of each row.
     int32_t route_count;
     int32_t top_k;
     int32_t experts;
@@ -35,6 +36,13 @@ typedef enum smm_routing {
     /// keeps its own. This product also writes `routes`.
     SMM_ROUTING_FROM_TOKENS,
     SMM_ROUTING_OF_ROWS,  ///< Both are the rows. It directly follows such a product.
+    /// For any count of tokens, once they are sorted. A's elements are the tokens, found by `row_tokens`. Its scales
+    /// and D are the rows.
+    SMM_ROUTING_GATHERED,
 } smm_routing;
+
+SMM_INLINE bool smm_reads_choices(smm_routing routing) {
+    return routing == SMM_ROUTING_FROM_TOKENS || routing == SMM_ROUTING_OF_ROWS;
+}
 
 #endif

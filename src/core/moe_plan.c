@@ -5,6 +5,7 @@
 #include "core/checks.h"
 #include "core/device.h"
 #include "core/moe.h"
+#include "core/packing.h"
 
 #define DEFAULT_SLICE_BYTES (INT64_C(1) << 30)
 #define MOST_SLICE_ELEMENTS (INT64_C(1) << 33)
@@ -35,7 +36,8 @@ static bool steps_can_cast(const smm_gemm_desc *desc) {
 static smm_moe_input input_of(const smm_gemm_desc *desc, bool is_cast) {
     const smm_operand *a = &desc->a;
     const bool has_cast = a->cast_type != SMM_TYPE_NONE;
-    smm_moe_input input = {.data = buffer_of(has_cast && is_cast ? a->cast_type : a->type, desc->k)};
+    smm_moe_input input = {.data = buffer_of(has_cast && is_cast ? a->cast_type : a->type, desc->k),
+                           .rule = a->cast_rule};
     const bool is_shared = a->scales.block_rows == SMM_WHOLE_AXIS && a->scales.block_k >= desc->k;
     if ((is_cast || !has_cast) && !is_shared) {
         input.scale_count = (int32_t)smm_ceil_div(desc->k, a->scales.block_k);
@@ -45,6 +47,19 @@ static smm_moe_input input_of(const smm_gemm_desc *desc, bool is_cast) {
     // A cast may find one scale for several rows, and a kernel that folds one-byte scales decides for a whole tile.
     input.needs_zeros = has_cast ? !steps_can_cast(desc) : smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES);
     return input;
+}
+
+// Relative scales go into f16 weights, so bf16 rows can gain by becoming f16 too, each under a power of two.
+static bool can_narrow(const smm_gemm_desc *desc) {
+    return smm_has_relative_scales(desc) && desc->a.type == SMM_TYPE_BF16 && desc->a.scales.type == SMM_TYPE_NONE &&
+           desc->a.cast_type == SMM_TYPE_NONE && !desc->batch_invariant;
+}
+
+static smm_moe_input narrowed_input(const smm_gemm_desc *desc) {
+    return (smm_moe_input){.data = buffer_of(SMM_TYPE_F16, desc->k),
+                           .scales = {0, sizeof(float), SMM_TYPE_F32},
+                           .scale_count = 1,
+                           .rule = SMM_SCALE_POW2};
 }
 
 static smm_operand operand_of(const smm_gemm_desc *desc, const smm_moe_input *input) {
@@ -61,6 +76,7 @@ static smm_operand operand_of(const smm_gemm_desc *desc, const smm_moe_input *in
                             .block_rows = a.scales.block_rows == SMM_WHOLE_AXIS ? 0 : a.scales.block_rows,
                             .block_k = a.scales.block_k == SMM_WHOLE_AXIS ? 0 : a.scales.block_k};
     if (input->scales.type != SMM_TYPE_NONE) {
+        a.scales.type = input->scales.type;
         a.scales.block_rows = 1;
         a.scales.row_stride = row_stride(&input->scales);
         a.scales.k_stride = 1;
@@ -85,6 +101,11 @@ static smm_gemm_desc product_of(const smm_moe_layer *layer, smm_moe_part part, i
     const smm_moe_product *product = &layer->products[part];
     smm_gemm_desc desc = product->given;
     desc.m = rows;
+    {
+        const char *e = getenv(part == SMM_MOE_DOWN ? "K2" : "K1");
+        if (e && *e)
+            desc.kernel = e;
+    }  // EXPERIMENT
     desc.a = operand_of(&product->resolved, input);
     desc.d = (smm_matrix){result->type, row_stride(result), 1, 0};
     desc.activation = product->resolved.activation;
@@ -101,41 +122,146 @@ static smm_status plan_product(smm_moe_part part, const smm_gemm_desc *desc, con
     return smm_moe_blame(part, smm_plan_create(desc, device, &schedule->plans[part]));
 }
 
-// Replaces a plan with that of a product which does more, if it needs no more launches.
-static bool take_if_free(const smm_gemm_desc *desc, const smm_device *device, smm_plan **plan) {
-    smm_plan *other = NULL;
-    const bool is_free =
-        smm_plan_create(desc, device, &other) == SMM_OK && other->info.launches <= (*plan)->info.launches;
-    smm_plan_destroy(is_free ? *plan : other);
-    *plan = is_free ? other : *plan;
-    return is_free;
+// ---- Ways to share the work between the steps and the products ----
+
+// A way is a set of these. Any but the first rounds otherwise, and so is not for batch-invariant mode.
+enum { GATHERS = 1, NARROWS = 2, FUSES = 4, WAYS = 8 };
+
+// What the steps take on Hopper, the one card whose products have predicted times.
+enum { STEP_NS = 2500, STEP_BYTES_PER_NS = 3000 };
+
+static int32_t token_rows(const smm_moe_layer *layer, const smm_moe_schedule *schedule) {
+    return schedule->tokens.is_gathered ? schedule->rows / layer->desc.top_k : schedule->rows;
 }
 
-// The hidden values are quantised by the first product's epilogue, or else as the second reads them, where a kernel
-// can. Either would round differently for some counts of tokens than for others.
-static void fuse_quantizing(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
+static double moving_ns(int64_t rows, int64_t row_bytes) {
+    return (double)rows * (double)row_bytes / STEP_BYTES_PER_NS;
+}
+
+static double quantizing_hidden_ns(const smm_moe_schedule *schedule) {
+    return STEP_NS + moving_ns(schedule->rows, schedule->activated.row_bytes + schedule->hidden.data.row_bytes);
+}
+
+// Keeps `other` in place of `*best` if it has a plan that is quicker, and has no more launches.
+static void keep_better(smm_moe_part part, const smm_moe_schedule *other, double ns, smm_moe_schedule *best,
+                        double *best_ns) {
+    smm_plan *plan = other->plans[part];
+    smm_plan *rival = best->plans[part];
+    const bool is_better = plan && (!rival || (plan->info.launches <= rival->info.launches && ns < *best_ns));
+    smm_plan_destroy(is_better ? rival : plan);
+    if (is_better) {
+        *best = *other;
+        *best_ns = ns;
+    }
+}
+
+static bool has_aligned_tokens(const smm_gemm_desc *first) {
+    // The products check the alignment of only one slice, which may be a single token.
+    return first->m <= 1 || smm_type_bytes(first->a.type, first->a.row_stride) % 16 == 0;
+}
+
+static void read_tokens_in_place(const smm_gemm_desc *first, smm_operand *a) {
+    a->row_stride = first->m > 1 ? first->a.row_stride : a->row_stride;
+    a->alignment = first->a.alignment;
+}
+
+// With FUSES, the first product's epilogue quantises the hidden values.
+static bool first_has_way(const smm_moe_layer *layer, const smm_moe_schedule *plain, int way) {
     const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
-    const smm_moe_input *hidden = &schedule->hidden;
-    if (down->batch_invariant) {
-        return;
+    const bool can_fuse = plain->quantizes_hidden && !down->batch_invariant && down->a.cast_rule != SMM_SCALE_GIVEN &&
+                          down->a.scales.block_k == SMM_D_SCALE_BLOCK;
+    const int possible = (plain->tokens.needs_zeros ? 0 : GATHERS) | (can_fuse ? FUSES : 0) |
+                         (can_narrow(&layer->products[SMM_MOE_GATE_UP].resolved) ? NARROWS : 0);
+    // Narrowing a token for each of its rows takes longer than it saves.
+    return (way & ~(layer->has_up ? 0 : possible)) == 0 && (way & (NARROWS | GATHERS)) != NARROWS;
+}
+
+// Returns the time of the product, and of what its way leaves to the steps. A way that fails leaves no plan.
+static double plan_first_way(const smm_moe_layer *layer, const smm_device *device, int way,
+                             smm_moe_schedule *schedule) {
+    const smm_gemm_desc *first = &layer->products[SMM_MOE_GATE_UP].resolved;
+    const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
+    smm_moe_input *tokens = &schedule->tokens;
+    *tokens = way & NARROWS ? narrowed_input(first) : *tokens;
+    tokens->is_gathered = way & GATHERS;
+    smm_gemm_desc desc = product_of(layer, SMM_MOE_GATE_UP, schedule->rows, tokens,
+                                    way & FUSES ? &schedule->hidden.data : &schedule->activated);
+    desc.zero_unused_rows = schedule->hidden.needs_zeros;
+    if (way & FUSES) {
+        desc.d_scales = operand_of(down, &schedule->hidden).scales;
+        desc.d_rule = down->a.cast_rule;
+        schedule->quantizes_hidden = false;
     }
-    if (!layer->has_up && down->a.cast_rule != SMM_SCALE_GIVEN && down->a.scales.block_k == SMM_D_SCALE_BLOCK) {
-        smm_gemm_desc first = product_of(layer, SMM_MOE_GATE_UP, schedule->rows, &schedule->tokens, &hidden->data);
-        first.d_scales = operand_of(down, hidden).scales;
-        first.d_rule = down->a.cast_rule;
-        if (take_if_free(&first, device, &schedule->plans[SMM_MOE_GATE_UP])) {
-            schedule->quantizes_hidden = false;
-            return;
+    if (tokens->is_gathered && tokens->data.type == first->a.type) {
+        if (!schedule->may_read_tokens || !has_aligned_tokens(first)) {
+            return 0;
+        }
+        read_tokens_in_place(first, &desc.a);
+        tokens->data.row_bytes = 0;
+    }
+    smm_plan **plan = &schedule->plans[SMM_MOE_GATE_UP];
+    if (smm_plan_create_routed(&desc, tokens->is_gathered ? SMM_ROUTING_GATHERED : SMM_ROUTING_NONE, device, plan) !=
+        SMM_OK) {
+        return 0;
+    }
+    return (*plan)->nanoseconds + (schedule->quantizes_hidden ? quantizing_hidden_ns(schedule) : 0) +
+           ((*plan)->nanoseconds > 0 ? moving_ns(token_rows(layer, schedule), tokens->data.row_bytes) : 0);
+}
+
+static smm_status plan_first(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
+    const smm_moe_schedule plain = *schedule;
+    double best_ns = 0;
+    for (int way = 0; way < WAYS; way++) {
+        if (first_has_way(layer, &plain, way)) {
+            smm_moe_schedule other = plain;
+            const double ns = plan_first_way(layer, device, way, &other);
+            keep_better(SMM_MOE_GATE_UP, &other, ns, schedule, &best_ns);
         }
     }
-    if (schedule->rows <= FEW_ROUTES) {
-        const smm_moe_input wide = input_of(down, false);
-        const smm_gemm_desc second = product_of(layer, SMM_MOE_DOWN, schedule->rows, &wide, &schedule->results);
-        if (take_if_free(&second, device, &schedule->plans[SMM_MOE_DOWN])) {
-            schedule->quantizes_hidden = false;
-            schedule->hidden = wide;
+    if (schedule->plans[SMM_MOE_GATE_UP]) {
+        return SMM_OK;
+    }
+    // The plain way has the reason that a user would expect.
+    const smm_gemm_desc desc = product_of(layer, SMM_MOE_GATE_UP, plain.rows, &plain.tokens, &plain.activated);
+    return plan_product(SMM_MOE_GATE_UP, &desc, device, schedule);
+}
+
+static smm_status plan_second_way(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
+    smm_gemm_desc desc = product_of(layer, SMM_MOE_DOWN, schedule->rows, &schedule->hidden, &schedule->results);
+    if (schedule->sum_scales_rows) {
+        desc.a.scales = (smm_scales){0};
+    }
+    // One name may be forced on a whole layer, but that of a kernel which gathers is for the first product alone.
+    const char *of_first = layer->products[SMM_MOE_GATE_UP].given.kernel;
+    if (schedule->tokens.is_gathered && desc.kernel && of_first && strcmp(desc.kernel, of_first) == 0 &&
+        plan_product(SMM_MOE_DOWN, &desc, device, schedule) != SMM_OK) {
+        desc.kernel = NULL;
+    }
+    return schedule->plans[SMM_MOE_DOWN] ? SMM_OK : plan_product(SMM_MOE_DOWN, &desc, device, schedule);
+}
+
+// A step may narrow the hidden values. Or where they are few, the product may quantise them as it reads them.
+static smm_status plan_second(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
+    const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
+    smm_moe_schedule other = *schedule;
+    const smm_status status = plan_second_way(layer, device, schedule);
+    double best_ns = status == SMM_OK ? schedule->plans[SMM_MOE_DOWN]->nanoseconds : 0;
+    if (can_narrow(down)) {
+        other.hidden = narrowed_input(down);
+        other.quantizes_hidden = true;
+        other.sum_scales_rows = down->bias.type == SMM_TYPE_NONE;  // A power of two passes through rounding to bf16.
+        if (plan_second_way(layer, device, &other) == SMM_OK) {
+            const double ns = other.plans[SMM_MOE_DOWN]->nanoseconds + quantizing_hidden_ns(&other);
+            keep_better(SMM_MOE_DOWN, &other, ns, schedule, &best_ns);
+        }
+    } else if (other.quantizes_hidden && other.rows <= FEW_ROUTES && !down->batch_invariant) {
+        other.hidden = input_of(down, false);
+        other.quantizes_hidden = false;
+        if (plan_second_way(layer, device, &other) == SMM_OK) {
+            keep_better(SMM_MOE_DOWN, &other, -1, schedule, &best_ns);
         }
     }
+    return schedule->plans[SMM_MOE_DOWN] ? SMM_OK : status;
 }
 
 static bool plan_in_one_launch(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
@@ -153,10 +279,8 @@ static void release_schedule(smm_moe_schedule *schedule) {
 static bool plan_routed_products(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
     const smm_gemm_desc *first = &layer->products[SMM_MOE_GATE_UP].resolved;
     const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
-    // The products check the alignment of only one slice, which may be a single token.
-    const bool slices_are_aligned = first->m <= 1 || smm_type_bytes(first->a.type, first->a.row_stride) % 16 == 0;
     if (schedule->rows > SMM_MOST_ROUTED_TOKENS * layer->desc.top_k || first->groups == 0 || layer->has_up ||
-        layer->desc.weights_on_input || !slices_are_aligned ||
+        layer->desc.weights_on_input || !has_aligned_tokens(first) ||
         (first->a.scales.type != SMM_TYPE_NONE && first->a.cast_type == SMM_TYPE_NONE)) {
         return false;
     }
@@ -166,8 +290,7 @@ static bool plan_routed_products(const smm_moe_layer *layer, const smm_device *d
                                .results = buffer_of(down->a.type, down->n)};
     const smm_moe_input tokens = input_of(first, false);
     smm_gemm_desc gate_up = product_of(layer, SMM_MOE_GATE_UP, routed.rows, &tokens, &routed.hidden.data);
-    gate_up.a.row_stride = first->m > 1 ? first->a.row_stride : gate_up.a.row_stride;
-    gate_up.a.alignment = first->a.alignment;
+    read_tokens_in_place(first, &gate_up.a);
     const smm_gemm_desc second = product_of(layer, SMM_MOE_DOWN, routed.rows, &routed.hidden, &routed.results);
     if (plan_in_one_launch(&gate_up, SMM_ROUTING_FROM_TOKENS, device, &routed.plans[SMM_MOE_GATE_UP]) &&
         plan_in_one_launch(&second, SMM_ROUTING_OF_ROWS, device, &routed.plans[SMM_MOE_DOWN])) {
@@ -187,20 +310,14 @@ static smm_status plan_products(const smm_moe_layer *layer, const smm_device *de
     schedule->activated = buffer_of(down->a.type, down->k);
     schedule->results = buffer_of(down->a.type, down->n);
 
-    smm_gemm_desc desc = product_of(layer, SMM_MOE_GATE_UP, schedule->rows, &schedule->tokens, &schedule->activated);
-    desc.zero_unused_rows = schedule->hidden.needs_zeros;
-    SMM_TRY(plan_product(SMM_MOE_GATE_UP, &desc, device, schedule));
+    SMM_TRY(plan_first(layer, device, schedule));
     if (layer->has_up) {
         schedule->partners = schedule->activated;
-        desc = product_of(layer, SMM_MOE_UP, schedule->rows, &schedule->tokens, &schedule->partners);
+        const smm_gemm_desc desc =
+            product_of(layer, SMM_MOE_UP, schedule->rows, &schedule->tokens, &schedule->partners);
         SMM_TRY(plan_product(SMM_MOE_UP, &desc, device, schedule));
     }
-    desc = product_of(layer, SMM_MOE_DOWN, schedule->rows, &schedule->hidden, &schedule->results);
-    SMM_TRY(plan_product(SMM_MOE_DOWN, &desc, device, schedule));
-    if (schedule->quantizes_hidden) {
-        fuse_quantizing(layer, device, schedule);
-    }
-    return SMM_OK;
+    return plan_second(layer, device, schedule);
 }
 
 // ---- The workspace ----
@@ -226,13 +343,14 @@ static void lay_out_workspace(const smm_moe_layer *layer, smm_moe_schedule *sche
 
     size_t first_end = end;
     schedule->row_weights = take(&first_end, layer->desc.weights_on_input ? (size_t)rows * sizeof(float) : 0);
-    place(&first_end, rows, &schedule->tokens.data);
+    schedule->row_tokens = take(&first_end, schedule->tokens.is_gathered ? (size_t)rows * sizeof(int32_t) : 0);
+    place(&first_end, token_rows(layer, schedule), &schedule->tokens.data);
     place(&first_end, rows, &schedule->tokens.scales);
     place(&first_end, rows, &schedule->partners);
-    if (schedule->quantizes_hidden) {
+    if (schedule->quantizes_hidden && smm_type_is_fp8(schedule->hidden.data.type)) {
         place(&first_end, rows, &schedule->activated);
     } else {
-        schedule->activated = schedule->hidden.data;
+        schedule->activated.offset = schedule->hidden.data.offset;
     }
     schedule->scratch[SMM_MOE_GATE_UP] = schedule->scratch[SMM_MOE_UP] = first_end;
 
@@ -252,11 +370,13 @@ static int64_t capacity_for(int64_t tokens) {
     return smm_round_up(smm_max(tokens, 1), INT64_C(1) << smm_max(bits - 5, 0));
 }
 
-static smm_status make_schedule(const smm_moe_layer *layer, const smm_device *device, int64_t tokens, bool may_route,
-                                smm_moe_schedule *schedule) {
-    *schedule = (smm_moe_schedule){.rows = (int32_t)capacity_for(tokens) * layer->desc.top_k};
-    const smm_status status =
-        may_route && plan_routed_products(layer, device, schedule) ? SMM_OK : plan_products(layer, device, schedule);
+static smm_status make_schedule(const smm_moe_layer *layer, const smm_device *device, int64_t tokens,
+                                bool may_read_tokens, smm_moe_schedule *schedule) {
+    *schedule = (smm_moe_schedule){.rows = (int32_t)capacity_for(tokens) * layer->desc.top_k,
+                                   .may_read_tokens = may_read_tokens};
+    const smm_status status = may_read_tokens && plan_routed_products(layer, device, schedule)
+                                  ? SMM_OK
+                                  : plan_products(layer, device, schedule);
     if (status != SMM_OK) {
         release_schedule(schedule);
         return status;
@@ -286,12 +406,13 @@ smm_status smm_moe_workspace_bound(const smm_moe_desc *desc, const smm_device *d
     const int64_t most = smm_min(layer.products[SMM_MOE_GATE_UP].given.m, longest_slice(&layer));
     size_t bound = 0;
     for (int64_t tokens = 1; tokens <= most; tokens = capacity_for(tokens) + 1) {
-        // Whether a few tokens are routed depends on their strides, and either way may need more.
-        for (int may_route = 0; may_route <= (tokens <= SMM_MOST_ROUTED_TOKENS); may_route++) {
+        // Whether a product can read the tokens in place depends on their strides, and either way may need more.
+        for (bool reads_tokens = true, again = true; again; reads_tokens = false) {
             smm_moe_schedule schedule;
-            SMM_TRY(make_schedule(&layer, device, tokens, may_route, &schedule));
+            SMM_TRY(make_schedule(&layer, device, tokens, reads_tokens, &schedule));
             release_schedule(&schedule);
             bound = schedule.workspace_bytes > bound ? schedule.workspace_bytes : bound;
+            again = schedule.tokens.data.row_bytes == 0;
         }
     }
     *bytes = bound;
@@ -334,8 +455,10 @@ static size_t describe(const smm_plan *plan, char *chars, size_t capacity) {
                                        slice_count(moe), moe->slice_tokens);
     }
     if (!schedule->is_routed) {
-        add_line(&text, schedule->tokens.data.type == plan->desc.a.type ? "sort routes and gather tokens"
-                                                                        : "sort routes, quantise and gather tokens");
+        static const char *const lines[2][2] = {
+            {"sort routes and gather tokens", "sort routes, quantise and gather tokens"},
+            {"sort routes", "sort routes and quantise tokens"}};
+        add_line(&text, lines[schedule->tokens.is_gathered][schedule->tokens.data.type != plan->desc.a.type]);
     }
     add_product(&text, schedule->plans[SMM_MOE_GATE_UP]);
     if (moe->layer.has_up) {

@@ -19,7 +19,8 @@ typedef struct smm_moe_rows {
     smm_type type;
 } smm_moe_rows;
 
-/// How rows of `k` elements reach a product. They are copied with their scales or, where the types differ, quantised.
+/// How rows of `k` elements reach a product. They are copied with their scales or, where the types differ, quantised:
+/// to FP8, or on a GPU from bf16 to f16.
 typedef struct smm_moe_move {
     smm_moe_rows source;
     smm_moe_rows target;
@@ -32,7 +33,8 @@ typedef struct smm_moe_move {
     int32_t first_token;  ///< The row of `source_scales` that belongs to the first of `source`.
 } smm_moe_move;
 
-/// Sorts the routes, and moves each token to all of its rows.
+/// Sorts the routes, and moves each token to all of its rows. With `choices.row_tokens`, which only a GPU takes, just
+/// its scales go there. Its elements stay where they are or, if they are quantised, go to the same row of the target.
 typedef struct smm_moe_gather {
     smm_moe_move move;
     smm_moe_choices choices;
@@ -64,6 +66,7 @@ typedef struct smm_moe_sum {
     smm_moe_rows source;
     smm_moe_rows target;
     const smm_moe_route *routes;
+    const float *row_scales;  ///< Powers of two that the rows still lack, or NULL. Only a GPU takes them.
     int32_t tokens;
     int32_t top_k;
     int32_t columns;
@@ -77,7 +80,10 @@ SMM_INLINE int64_t smm_moe_source_scale(const smm_moe_move *move, int32_t token,
 
 /// Naming the choices lets the compiler drop the code of all others.
 SMM_INLINE smm_scaling smm_moe_scaling(const smm_moe_move *move) {
-    return smm_scaling_of_result(move->target.type == SMM_TYPE_E4M3 ? SMM_TYPE_E4M3 : SMM_TYPE_E5M2,
+    const smm_type type = move->target.type;
+    return smm_scaling_of_result(type == SMM_TYPE_E4M3  ? SMM_TYPE_E4M3
+                                 : type == SMM_TYPE_F16 ? SMM_TYPE_F16
+                                                        : SMM_TYPE_E5M2,
                                  move->rule == SMM_SCALE_POW2 ? SMM_SCALE_POW2 : SMM_SCALE_AMAX);
 }
 

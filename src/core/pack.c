@@ -221,7 +221,7 @@ static smm_status run(smm_pack_step step, const smm_gemm_desc *given, const smm_
     SMM_TRY(step == SMM_UNPACK_VALUES ? check_values(&desc, &footprints, &buffers)
                                       : check_buffers(step == SMM_UNPACK_PIECES, &desc, &footprints, &buffers));
     SMM_TRY(smm_device_resolve(device, &place, &backend));
-    if (step == SMM_PACK_PIECES && smm_packing_is_mxfp4(smm_packing_kind_of(desc.b_packing))) {
+    if (step == SMM_PACK_PIECES && smm_packed_layout_of(&desc).has_row_scales) {
         const smm_pack_job rows = job_of(SMM_PACK_ROW_SCALES, &desc, &buffers);
         SMM_TRY(backend->pack(&rows, &place, stream));
     }

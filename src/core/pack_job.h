@@ -13,7 +13,7 @@
 #endif
 
 typedef enum smm_pack_step {
-    SMM_PACK_ROW_SCALES,  ///< Of MXFP4, before its pieces are packed. An item is a row.
+    SMM_PACK_ROW_SCALES,  ///< Where there are any, before the pieces are packed. An item is a row.
     SMM_PACK_PIECES,
     SMM_UNPACK_PIECES,
     SMM_UNPACK_VALUES,  ///< See unpack_values.h.
@@ -56,11 +56,16 @@ SMM_INLINE int64_t smm_plain_scale_index(const smm_pack_job *job, int64_t group,
 SMM_INLINE void smm_pack_row_scale(const smm_pack_job *job, int64_t item) {
     const int64_t rows = (int64_t)job->layout.bands * SMM_BAND_ROWS;
     const int32_t row = smm_plain_row(&job->layout, item % rows);
-    uint32_t largest = 0;
+    const bool is_int4 = smm_packing_is_int4(job->layout.kind);
+    const uint32_t headroom = is_int4 ? 15 : 0;  // The largest relative scale then has f16's largest exponent.
+    uint32_t largest = is_int4 ? headroom + 1 : 0;
     for (int32_t block = 0; row >= 0 && block < job->k_blocks; block++) {
-        const uint32_t code = ((const uint8_t *)job->args.scales)[smm_plain_scale_index(job, item / rows, row, block)];
+        const int64_t at = smm_plain_scale_index(job, item / rows, row, block);
+        const uint32_t code =
+            is_int4 ? ((const uint16_t *)job->args.scales)[at] >> 7 & 0xFF : ((const uint8_t *)job->args.scales)[at];
         largest = code > largest ? code : largest;
     }
+    largest -= headroom;
     *smm_row_scale_of(job, item / rows, item % rows) = (uint16_t)(smm_f32_bits(smm_decode_e8m0(largest)) >> 16);
 }
 
@@ -196,6 +201,22 @@ typedef struct smm_pair_scales {
     uint32_t zero_points;
 } smm_pair_scales;
 
+/// Moves a relative scale. `words` are its block's four of plain codes. Returns false if it cannot be packed.
+SMM_INLINE bool smm_move_relative_scale(bool unpacks, uint32_t row_scale, const uint32_t *words, uint16_t *plain,
+                                        uint32_t *packed, int half) {
+    if (unpacks) {
+        *plain = (uint16_t)smm_absolute_scale(*packed >> 16 * half & 0xFFFF, row_scale);
+        return true;
+    }
+    const uint32_t zeros = 0x88888888;
+    const bool is_zero = ((words[0] ^ zeros) | (words[1] ^ zeros) | (words[2] ^ zeros) | (words[3] ^ zeros)) == 0;
+    const uint32_t relative = smm_relative_scale(*plain, row_scale);
+    const uint32_t exponent = relative >> 10 & 0x1F;
+    *packed |= relative << 16 * half;
+    return exponent != 0x1F && smm_absolute_scale(relative, row_scale) == *plain &&
+           (exponent != 0 || (*plain & 0x7FFF) == 0 || is_zero);
+}
+
 /// Moves one block's scale and zero point, of the piece's row `half`. Returns false if they cannot be packed.
 SMM_INLINE bool smm_move_scale(const smm_pack_job *job, smm_packing_kind kind, bool unpacks, const smm_piece *piece,
                                int half, int index, smm_row_codes_of_run *codes, smm_pair_scales *packed) {
@@ -228,6 +249,11 @@ SMM_INLINE bool smm_move_scale(const smm_pack_job *job, smm_packing_kind kind, b
         const uint32_t distance = largest - bytes[at];
         packed->words[0] |= distance << byte_shift;
         return largest != 0xFF && distance <= (is_zero ? 253 : SMM_MOST_SCALE_DISTANCE);
+    }
+    if (kind == SMM_PACKING_INT4_G32 && job->layout.has_row_scales) {
+        return smm_move_relative_scale(unpacks, *smm_row_scale_of(job, piece->group, piece->first_row + 8 * half),
+                                       &codes->words[4 * index], (uint16_t *)job->args.scales + at,
+                                       &packed->words[index], half);
     }
     const smm_matrix *layout = &job->zero_points;
     int8_t *zero_points = (int8_t *)job->args.zero_points;

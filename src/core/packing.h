@@ -6,7 +6,7 @@
 // The codes of a run are 16 bytes for each thread of a warpgroup: just what it hands to wgmma, in K's own order. A
 // thread has two rows, 8 apart, and shares that pair with three others. Scales and zero points lie pair by pair.
 // After the slabs of MXFP4 comes the largest scale of each row, as bf16 and pair by pair, and the slabs hold distances
-// below that.
+// below that. INT4 with relative scales likewise has a power of two for each row, and the slabs hold f16 quotients.
 #ifndef SMM_CORE_PACKING_H
 #define SMM_CORE_PACKING_H
 
@@ -82,9 +82,16 @@ typedef struct smm_packed_layout {
     int32_t bands;
     int32_t runs;  ///< In a band.
     int32_t slab_bytes;
+    bool has_row_scales;
     int64_t band_bytes;
     int64_t group_bytes;
 } smm_packed_layout;
+
+/// A code with no zero point has three significant bits and a bf16 scale eight, so f16 holds their product.
+SMM_INLINE bool smm_has_relative_scales(const smm_gemm_desc *desc) {
+    return smm_packing_kind_of(desc->b_packing) == SMM_PACKING_INT4_G32 && desc->b.scales.type == SMM_TYPE_BF16 &&
+           desc->b_zero_points.type == SMM_TYPE_NONE;
+}
 
 /// Of a descriptor whose `b_packing` has been checked.
 SMM_INLINE smm_packed_layout smm_packed_layout_of(const smm_gemm_desc *desc) {
@@ -96,8 +103,8 @@ SMM_INLINE smm_packed_layout smm_packed_layout_of(const smm_gemm_desc *desc) {
     layout.runs = (int32_t)(desc->k / SMM_RUN_K);
     layout.slab_bytes = smm_slab_bytes(layout.kind, desc->b_zero_points.type != SMM_TYPE_NONE);
     layout.band_bytes = desc->k / smm_slab_k(layout.kind) * layout.slab_bytes;
-    layout.group_bytes =
-        layout.bands * (layout.band_bytes + (smm_packing_is_mxfp4(layout.kind) ? 2 * SMM_BAND_ROWS : 0));
+    layout.has_row_scales = smm_packing_is_mxfp4(layout.kind) || smm_has_relative_scales(desc);
+    layout.group_bytes = layout.bands * (layout.band_bytes + (layout.has_row_scales ? 2 * SMM_BAND_ROWS : 0));
     return layout;
 }
 
@@ -130,6 +137,19 @@ SMM_INLINE uint32_t smm_e2m1_pair_in_word(uint32_t pair, int index) {
 /// A word of NVFP4's scales holds two blocks of both rows. Each scale is bits 11 to 4 of a bf16 that is 2^118 times it.
 SMM_INLINE uint32_t smm_packed_nvfp4_scales(uint32_t word, int block) {
     return (block == 0 ? word : smm_rotate_left(word, 24)) & 0x0FF00FF0;
+}
+
+/// The f16 for a bf16 scale. Below 2^-8 its products with codes would not be exact, so there it only remembers the sign
+/// and the exponent, as a subnormal. That serves for a scale of zero, and for a power of two over codes of zero.
+SMM_INLINE uint32_t smm_relative_scale(uint32_t code, uint32_t row_scale) {
+    const float quotient = smm_decode_bf16(code) / smm_decode_bf16(row_scale);
+    return quotient < 0x1p-8F && quotient > -0x1p-8F ? (code & 0x8000) | (code >> 7 & 0xFF) : smm_encode_f16(quotient);
+}
+
+/// The inverse.
+SMM_INLINE uint32_t smm_absolute_scale(uint32_t relative, uint32_t row_scale) {
+    return (relative & 0x7F00) == 0 ? (relative & 0x8000) | (relative & 0xFF) << 7
+                                    : smm_f32_bits(smm_decode_f16(relative) * smm_decode_bf16(row_scale)) >> 16;
 }
 
 /// MXFP4's distances, and zero points, are four bytes: two blocks of the first row, then of the second. This gives a

@@ -20,6 +20,7 @@ static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device,
     const smm_gemm_footprints *footprints = &checked->footprints;
     SMM_TRY(smm_gemm_resolve(desc, &plan->desc, &checked->footprints));
     plan->release_layer = NULL;
+    plan->nanoseconds = 0;
     plan->features = smm_features_of(&plan->desc);
     SMM_TRY(smm_device_resolve(device, &plan->device, &plan->backend));
     if (plan->routing != SMM_ROUTING_NONE && !plan->backend->routed_gemm) {

@@ -46,6 +46,10 @@ SMM_INLINE float smm_scale_of_eight(const smm_pack_job *job, smm_packing_kind ki
         return smm_decode_e8m0(largest - (word >> (16 * half + 8 * (eight / 4)) & 0xFF));
     }
     const uint32_t code = word >> 16 * half & 0xFFFF;
+    if (kind == SMM_PACKING_INT4_G32 && job->layout.has_row_scales) {
+        return smm_decode_bf16(
+            smm_absolute_scale(code, *smm_row_scale_of(job, piece->group, piece->first_row + 8 * half)));
+    }
     return job->plain.scales.type == SMM_TYPE_F16 ? smm_decode_f16(code) : smm_decode_bf16(code);
 }
 

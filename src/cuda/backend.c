@@ -30,6 +30,7 @@ static smm_status plan_gemm(smm_plan *plan) {
     SMM_TRY(smm_cuda_check_capability(&plan->device));
     SMM_TRY(smm_planner_choose(&plan->desc, plan->routing, &plan->device, choice));
     plan->info.kernel = choice->family->row(choice->kernel).name;
+    plan->nanoseconds = choice->family == &smm_hopper_family ? choice->launch.nanoseconds : 0;
     if (plan->info.d_bytes > 0) {
         plan->info.workspace_bytes = choice->workspace_bytes;
         plan->info.launches = choice->launches;

@@ -10,7 +10,7 @@ from support.case import GATED, K_GROUPINGS, STRIDED_LAYOUTS, Spread
 from support.families import BIAS, case_of
 from support.formats import decode, encode
 from support.groups import grouped
-from support.kernels import each_kernel
+from support.kernels import QUANTIZING, each_kernel, each_of
 from support.problem import Problem, check_all
 from support.quantizing import Conversion, Scheme
 from support.random_cases import case_count, random_quantizing_case
@@ -22,6 +22,8 @@ FAMILIES = ["groupwise", "fp8_row", "bf16", "bf16_by_mxfp4", "mxfp8_by_mxfp4", "
 def f32_twin(problem):
     """The same inputs, kernel and launch settings, so the same sums."""
     launch = re.search(rf"{problem.plan.kernel}\S*", str(problem.plan))[0]
+    if loop := re.match("hopper_quantizing_([^_]+)", launch):  # A loop sums in one order, whatever its tile.
+        launch = f"hopper_{loop[1].replace('unscaled', 'fp8_unscaled')}_128x128:split=1"
     twin = Problem(problem.case.but(d_type=Type.F32, d_layout="packed", d_rule=None, kernel=launch), problem.device)
     twin.a, twin.b = problem.a, problem.b
     return twin
@@ -97,10 +99,40 @@ def test_each_kernel(kernel):
     kernel.check(kernel.one_each(*makers), check)
 
 
+@each_of(QUANTIZING)
+def test_each_kernel_that_quantizes_in_registers(kernel):
+    m, k = kernel.m, 3 * kernel.k
+    gate = {"activation": Activation.SWIGLU if kernel.n > 128 else Activation.SILU}
+
+    def ragged(family):
+        return grouped(
+            kernel.case(family, 0, 512, k, sm_limit=3, **gate, **QUANTIZED), Grouping.OFFSETS, [1, 0, m + 5, 7]
+        )
+
+    makers = [
+        kernel.shaped(m + 3, 384, k, **QUANTIZED),
+        kernel.shaped(
+            m - 1, 256, k - 16, bias=BIAS, activation=Activation.GELU, d_scale_layout="transposed", **QUANTIZED
+        ),
+        kernel.shaped(5 * m + 9, 768, k, sm_limit=2, bias=BIAS, **gate, **QUANTIZED),
+        kernel.shaped(3 * m, 768, k, settings=":multicast=2", sm_limit=4, d_type=Type.E5M2, d_rule=ScaleRule.AMAX),
+        kernel.shaped(3, 256, k, d_layout="odd", d_type=Type.E4M3, d_rule=ScaleRule.POW2, **gate),
+        kernel.shaped(70, 256, k, grouping=Grouping.BATCHED, groups=3, alpha=Spread(Type.F32, "g"), **QUANTIZED),
+        ragged,
+    ]
+    cases = kernel.one_each(*makers)
+    assert len(cases) == len(makers) or binding.query_device("cuda").capability != 90
+    assert all(case.plan(binding.query_device("cuda")).info.workspace_bytes == 0 for case in cases[:1])
+    kernel.check(cases, check)
+
+
 @pytest.mark.parametrize("rule", [ScaleRule.AMAX, ScaleRule.POW2])
 @pytest.mark.parametrize("value", [0, 2.0**-120, 2.0**100, torch.inf, torch.nan])
-def test_extreme_blocks_keep_to_themselves(device, rule, value):
-    problem = Problem(case_of("bf16", 20, 300, 64, d_type=Type.E4M3, d_rule=rule), device)
+@pytest.mark.parametrize(("n", "kernel"), [(300, None), (384, "hopper_quantizing")])
+def test_extreme_blocks_keep_to_themselves(device, rule, value, n, kernel):
+    if kernel and binding.query_device(device).capability != 90:
+        pytest.skip("only Hopper quantises in registers")
+    problem = Problem(case_of("bf16", 20, n, 64, d_type=Type.E4M3, d_rule=rule, kernel=kernel), device)
     problem.b.codes[0, 128:256] = 0
     problem.b.codes[0, 200, 3] = encode(torch.tensor(float(value)), Type.BF16).item()
     problem.store()

@@ -120,6 +120,7 @@ FAMILIES = {
     "f16_by_packed_int4_awq": (F16, prepacked(INT4_AWQ)),
     "bf16_by_packed_int4_1x256_awq": (BF16, prepacked(INT4_AWQ, block_k=256, scale_layout="transposed")),
     "bf16_by_packed_int4_1x32": (BF16, prepacked(INT4_1X128, block_k=32)),
+    "f16_by_packed_int4_1x32": (F16, prepacked(INT4_1X128, block_k=32)),
     "f16_by_packed_int4_1x32_awq": (F16, prepacked(INT4_AWQ, block_k=32, zero_points="odd")),
 }
 

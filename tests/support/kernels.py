@@ -46,7 +46,17 @@ class Kernel:
         check_all(cases, self.device, check)
 
 
-KERNELS = [Kernel(info) for info in binding.kernel_table()]
-each_kernel = pytest.mark.parametrize(
-    "kernel", [pytest.param(each, id=each.name, marks=[pytest.mark.gpu] * (each.device == "cuda")) for each in KERNELS]
-)
+def each_of(kernels):
+    return pytest.mark.parametrize(
+        "kernel",
+        [pytest.param(each, id=each.name, marks=[pytest.mark.gpu] * (each.device == "cuda")) for each in kernels],
+    )
+
+
+_TABLE = [Kernel(info) for info in binding.kernel_table()]
+GATHERING = [each for each in _TABLE if "_gathering_" in each.name]
+"""Only a layer of experts launches these."""
+QUANTIZING = [each for each in _TABLE if "_quantizing_" in each.name]
+"""These take only products whose result has scales."""
+KERNELS = [each for each in _TABLE if each not in GATHERING + QUANTIZING]
+each_kernel = each_of(KERNELS)

@@ -49,8 +49,12 @@ static const struct {
     float balancing;      // For the scheduler to try either.
     float fold_fp8;       // How many times as long FP8 weights take to fold as FP4 ones.
     float fold_prepass;   // What folding A takes beyond expanding it.
-    float cast;           // The least for a step whose rows the kernel casts,
-    float cast_pass;      // and what each four rows add. The timings have no casts, so a fit keeps these two.
+    // The timings have no launch to which the rest apply, so a fit keeps them.
+    float routed_crowding;  // What a layer's second product loses if the first leaves it no SM to start on.
+    float gathered_kib;     // What each KiB of A adds to a step where warps gather it.
+    float cast;             // For one warpgroup to cast a step's rows,
+    float cast_pass;        // and what each four rows add.
+    float cast_loads;       // For the operand warp to start such a step's loads.
 } costs = {
     .loops = {[SMM_LOOP_FP8] = {31.5F, 8.34F, 91.3F, 1.91F, 267, 653, 431, 348, 715},
               [SMM_LOOP_FP8_SWAPPED] = {53.1F, 20.5F, 71.9F, 22.4F, 322, 398, 616, 385, 743},
@@ -64,7 +68,8 @@ static const struct {
               [SMM_LOOP_PACKED_MXFP4] = {49.9F, 46.8F, 159, 70.2F, 131, 55.7F, 643, 345, 614},
               [SMM_LOOP_PACKED_FP8] = {32.3F, 38.6F, 239, 23.4F, 397, 53.1F, 587, 268, 849},
               [SMM_LOOP_PACKED_INT4] = {59.3F, 34.8F, 237, 22.3F, 231, 94.7F, 592, 346, 672},
-              [SMM_LOOP_PACKED_G32] = {62.3F, 54.8F, 151, 201, 56.8F, 116, 823, 348, 621}},
+              [SMM_LOOP_PACKED_G32] = {62.3F, 54.8F, 151, 201, 56.8F, 116, 823, 348, 621},
+              [SMM_LOOP_PACKED_RELATIVE] = {49.9F, 46.8F, 159, 70.2F, 131, 55.7F, 643, 345, 614}},
     .promoted = {59.8F, 60.3F, 362, 51.9F, 842, 137, 766, 543, 583},
     .unscaled = 0.984F,
     .b_scale = 8.93F,
@@ -93,8 +98,11 @@ static const struct {
     .balancing = 482,
     .fold_fp8 = 1.3F,
     .fold_prepass = 1480,
+    .routed_crowding = 5000,
+    .gathered_kib = 2.7F,
     .cast = 190,
     .cast_pass = 25,
+    .cast_loads = 170,
 };
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
@@ -111,6 +119,7 @@ typedef struct workload {
     const smm_gemm_desc *desc;
     int32_t sms;
     bool is_static;
+    bool starts_layer;
     bool rounds_in_registers;
     bool has_inputs;
     bool stores_vectors;
@@ -169,19 +178,23 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
     const float bytes_per_ns = device->memory_bytes_per_s > 0 ? (float)device->memory_bytes_per_s * 1e-9F : 3350;
     const float parts = pieces(rows, part_rows, exact) / row_tiles;
     const smm_epilogue_needs needs = smm_epilogue_needs_of(desc, &product->deferred);
+    const int32_t feeders = smm_hopper_feeders(kernel->loop, kernel->tile_n, kernel->a_type, kernel->extras);
     return (workload){
         .kernel = kernel,
         .desc = desc,
         .sms = product->sms,
         .is_static = is_static,
+        .starts_layer = product->routing == SMM_ROUTING_FROM_TOKENS,
         .rounds_in_registers = smm_hopper_rounds_in_registers(kernel, product),
         .has_inputs = needs.row_scales || needs.column_inputs,
-        .stores_vectors = smm_hopper_stores_vectors(desc),
+        .stores_vectors = smm_hopper_stores_vectors(desc) && !smm_hopper_quantizes(kernel),
         .row_tiles = groups * row_tiles,
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && row_tiles < 8 ? ceilf(parts) : parts) * (float)part_rows,
         .steps = (int32_t)smm_ceil_div(k, kernel->tile_k),
-        .cast_ns = smm_hopper_casts(kernel) ? costs.cast + costs.cast_pass * ceilf(rows / 4) : 0,
+        .cast_ns = smm_hopper_casts(kernel)
+                       ? fmaxf((costs.cast + costs.cast_pass * ceilf(rows / 4)) / (float)feeders, costs.cast_loads)
+                       : 0,
         .cold_a = 1 / (float)smm_max(smm_ceil_div(desc->n, kernel->tile_n), 1),
         .cold_b = 1 / row_tiles,
         .memory_ns = bytes / (bytes_per_ns * costs.memory_share),
@@ -218,7 +231,7 @@ static float step_ns(const workload *load, const smm_candidate *launch, float ro
     const float a_kib = fminf(rows, (float)load->desc->m) * a_row_kib;
     const float chain = loop->chain + loop->chain_product * (float)kernel->tile_k / 64 * consumer_squares(kernel, rows);
     const int32_t room = smm_hopper_shared_bytes(kernel->residents) -
-                         smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams);
+                         smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams, kernel->extras);
     const float stage_rows = smm_hopper_converts_b(kernel->loop) ? rows : (float)kernel->tile_m;
     const float stages = floorf(((float)room / 1024 - 4) / (stage_rows * a_row_kib + b_kib));
     const float latency = fmaxf(costs.memory_latency / fminf(stages, MOST_STAGES),
@@ -227,7 +240,8 @@ static float step_ns(const workload *load, const smm_candidate *launch, float ro
     const float work = sharing * soft_max(compute_ns(kernel, rows), costs.feed_kib * (a_kib + b_kib));
     const float serial = fmaxf(chain / (float)kernel->teams, load->cast_ns);
     const float time = soft_max(soft_max(work, l2), soft_max(serial, latency)) *
-                       (launch->settings.multicast > 1 ? 1 + costs.lockstep : 1);
+                           (launch->settings.multicast > 1 ? 1 + costs.lockstep : 1) +
+                       (smm_hopper_gathers(kernel) ? costs.gathered_kib * a_kib : 0);
     if (kernel->loop != SMM_LOOP_FP8) {
         return time;
     }
@@ -264,6 +278,7 @@ static float overhead_ns(const workload *load, const smm_candidate *launch) {
            costs.last_store * load->tile_rows * squares_in_a_row + (settings->multicast > 1 ? loop->multicast : 0) +
            (settings->cluster_split > 1 ? loop->split + loop->exchange * received : 0) +
            (kernel->teams > 1 ? costs.team_fixed : 0) +
+           (load->starts_layer ? costs.routed_crowding * (float)launch->blocks / (float)load->sms : 0) +
            (settings->dealing != SMM_DEAL_WHOLE_TILES ? costs.balancing : 0) +
            (kernel->loop == SMM_LOOP_FOLD ? costs.fold_prepass : 0);
 }

@@ -29,18 +29,20 @@ static const smm_hopper_kernel kernels[] = {
 
 #define FEATURES_OF_PACKED_B \
     (SMM_FEATURE_B_PACKED | SMM_FEATURE_BATCH_INVARIANT | SMM_A_SCALE_TYPES(SMM_TYPE_BIT(SMM_TYPE_F32)))
-#define FEATURES_OF_PACKED_E2M1(scales) (FEATURES_OF_PACKED_B | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(scales)))
+#define FEATURES_OF_SCALED_WEIGHTS(scales) (FEATURES_OF_PACKED_B | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(scales)))
 #define FEATURES_OF_PACKED_INT4                                                                \
     (FEATURES_OF_PACKED_B | SMM_FEATURES_OF_EXPANDED_A | SMM_B_SCALE_TYPES(SMM_TYPES_16_BIT) | \
      SMM_FEATURE_B_ZERO_POINTS)
 
 static smm_features features_of(const smm_hopper_kernel *kernel) {
     static const smm_features of_loops[] = {
-        [SMM_LOOP_PACKED_NVFP4] = FEATURES_OF_PACKED_E2M1(SMM_TYPE_E4M3) | SMM_FEATURES_OF_EXPANDED_A,
-        [SMM_LOOP_PACKED_MXFP4] = FEATURES_OF_PACKED_E2M1(SMM_TYPE_E8M0) | SMM_FEATURES_OF_EXPANDED_A,
-        [SMM_LOOP_PACKED_FP8] = FEATURES_OF_PACKED_E2M1(SMM_TYPE_E8M0) | SMM_A_TYPES(SMM_TYPE_BIT(SMM_TYPE_E4M3)),
+        [SMM_LOOP_PACKED_NVFP4] = FEATURES_OF_SCALED_WEIGHTS(SMM_TYPE_E4M3) | SMM_FEATURES_OF_EXPANDED_A,
+        [SMM_LOOP_PACKED_MXFP4] = FEATURES_OF_SCALED_WEIGHTS(SMM_TYPE_E8M0) | SMM_FEATURES_OF_EXPANDED_A,
+        [SMM_LOOP_PACKED_FP8] = FEATURES_OF_SCALED_WEIGHTS(SMM_TYPE_E8M0) | SMM_A_TYPES(SMM_TYPE_BIT(SMM_TYPE_E4M3)),
         [SMM_LOOP_PACKED_INT4] = FEATURES_OF_PACKED_INT4,
         [SMM_LOOP_PACKED_G32] = FEATURES_OF_PACKED_INT4,
+        [SMM_LOOP_PACKED_RELATIVE] =
+            FEATURES_OF_SCALED_WEIGHTS(SMM_TYPE_BF16) | SMM_A_TYPES(SMM_TYPE_BIT(SMM_TYPE_F16)),
         [SMM_LOOP_GROUPS] = FEATURES_OF_GROUPS,
         [SMM_LOOP_SHORT_GROUPS] = FEATURES_OF_GROUPS,
         [SMM_LOOP_I8] =
@@ -57,8 +59,11 @@ static smm_features features_of(const smm_hopper_kernel *kernel) {
                                   SMM_A_CAST_RULE(SMM_SCALE_AMAX) | SMM_A_CAST_RULE(SMM_SCALE_POW2) |
                                   SMM_FEATURES_OF_F32_SCALES | SMM_FEATURE_BATCH_INVARIANT |
                                   (smm_hopper_is_packed(kernel->loop) ? of_loops[kernel->loop] : 0);
-    return SMM_FEATURES_OF_SHARED_CODE | (smm_hopper_casts(kernel) ? of_casts : of_loops[kernel->loop]) |
-           SMM_B_TYPES(SMM_TYPE_BIT(kernel->b_type)) | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(kernel->b_scale_type));
+    const smm_features features =
+        SMM_FEATURES_OF_SHARED_CODE | (smm_hopper_casts(kernel) ? of_casts : of_loops[kernel->loop]) |
+        SMM_B_TYPES(SMM_TYPE_BIT(kernel->b_type)) | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(kernel->b_scale_type));
+    const smm_features of_unused_rows = SMM_FEATURE_ZERO_UNUSED_ROWS | SMM_FEATURE_ZERO_ROWS_AFTER_RUNS;
+    return smm_hopper_quantizes(kernel) ? (features | SMM_FEATURE_D_SCALES) & ~of_unused_rows : features;
 }
 
 static smm_kernel_row row(int32_t index) {
@@ -69,7 +74,8 @@ static smm_kernel_row row(int32_t index) {
                             .tile_k = kernel->tile_k,
                             .features = features_of(kernel),
                             .sums_in_fp8 = smm_hopper_traits_of(kernel->loop).sums_in_fp8,
-                            .can_route = smm_hopper_can_route(kernel->loop, kernel->tile_m, kernel->a_type)};
+                            .can_route = smm_hopper_can_route(kernel->loop, kernel->tile_m, kernel->a_type),
+                            .gathers = smm_hopper_gathers(kernel)};
 }
 
 static bool route(int32_t index, const smm_product *given, smm_route *route) {

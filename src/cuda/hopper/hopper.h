@@ -29,6 +29,14 @@ static inline bool smm_hopper_casts(const smm_hopper_kernel *kernel) {
     return smm_hopper_casts_a(kernel->loop, kernel->a_type);
 }
 
+static inline bool smm_hopper_gathers(const smm_hopper_kernel *kernel) {
+    return (kernel->extras & SMM_EXTRAS_GATHERS) != 0;
+}
+
+static inline bool smm_hopper_quantizes(const smm_hopper_kernel *kernel) {
+    return (kernel->extras & SMM_EXTRAS_QUANTIZES) != 0;
+}
+
 /// Whether a launch of its own makes tensor maps for each group, in the workspace.
 static inline bool smm_hopper_needs_group_maps(const smm_gemm_desc *desc) {
     return desc->grouping == SMM_GROUPING_K_PACKED && desc->k > 0 && desc->groups > 0;

@@ -128,13 +128,14 @@ static smm_status map_packed_b(const smm_hopper_kernel *kernel, const smm_gemm_d
     };
     const int64_t step_bytes = (int64_t)tensor.box[0] * tensor.box[1] * tensor.box[2];
     params->packed = (smm_packed_weights){
-        .row_scales = (const uint32_t *)((const char *)data + layout.bands * layout.band_bytes),
+        .row_scales =
+            layout.has_row_scales ? (const uint32_t *)((const char *)data + layout.bands * layout.band_bytes) : NULL,
         .group_stride = layout.group_bytes / (int64_t)sizeof(uint32_t),
         .bands = layout.bands,
         .slab_bytes = layout.slab_bytes,
         .early_loads = desc->b_is_constant && starts_early ? (int32_t)smm_ceil_div(EARLY_LOAD_BYTES, step_bytes) : 0,
         .has_zero_points = desc->b_zero_points.type != SMM_TYPE_NONE,
-        .has_f16_scales = desc->b.scales.type == SMM_TYPE_F16,
+        .has_f16_scales = desc->b.scales.type == SMM_TYPE_F16 || smm_has_relative_scales(desc),
     };
     return encode(&tensor, &params->b);
 }
@@ -335,13 +336,15 @@ static void plan_way_out(const smm_hopper_kernel *kernel, const smm_call *call, 
     params->overlaps_last_tile = smm_grouping_is_static(desc->grouping) && kernel->loop != SMM_LOOP_FOLD;
     params->rounds_in_registers = in_registers;
     params->has_inputs = in_registers && (needs.row_scales || needs.column_inputs);
-    params->stores_vectors = in_registers && (uintptr_t)call->args.d % 16 == 0 && smm_hopper_stores_vectors(desc);
-    params->tma_store = params->stores_vectors && !is_last && call->product->routing == SMM_ROUTING_NONE;
+    params->stores_vectors = in_registers && !smm_hopper_quantizes(kernel) && (uintptr_t)call->args.d % 16 == 0 &&
+                             smm_hopper_stores_vectors(desc);
     params->is_plain = params->stores_vectors && epilogue->only_factors;
+    params->tma_store = params->stores_vectors && !is_last && !smm_reads_choices(call->product->routing) &&
+                        !(params->is_plain && smm_hopper_stores_directly(kernel->loop, kernel->tile_m));
     params->only_rounds =
         params->tma_store && epilogue->only_factors && !epilogue->has_factors && kernel->b_scale_type != SMM_TYPE_E4M3;
     // A block that starts late, and has a large tile's epilogue to go through, would keep its first loads waiting.
-    params->rehearses = in_registers && is_last &&
+    params->rehearses = in_registers && is_last && !smm_hopper_quantizes(kernel) &&
                         (2 * call->launch->blocks <= call->product->sms || kernel->tile_m * kernel->tile_n < 128 * 128);
 }
 
@@ -411,8 +414,17 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
                               desc->a.cast_rule != SMM_SCALE_GIVEN && desc->a.scales.block_k != SMM_HOPPER_SCALE_K};
     }
     smm_gemm_desc of_a = *desc;
-    if (call->product->routing != SMM_ROUTING_NONE) {
+    if (smm_reads_choices(call->product->routing)) {
         params.routed = routed_rows(call);
+    }
+    if (smm_hopper_gathers(kernel)) {
+        params.gathered = (smm_gathered_rows){args->a.data, call->choices->row_tokens,
+                                              (uint32_t)smm_type_bytes(desc->a.type, desc->a.row_stride),
+                                              (int32_t)smm_type_bytes(desc->a.type, desc->k)};
+    }
+    if (smm_hopper_quantizes(kernel)) {
+        params.d_scales = (smm_result_scales){args->d_scales, desc->d_scales.group_stride, desc->d_scales.row_stride,
+                                              desc->d_scales.k_stride, desc->d_rule};
     }
     if (call->product->routing == SMM_ROUTING_FROM_TOKENS) {
         of_a.m = params.schedule.m = call->choices->route_count / call->choices->top_k;
@@ -422,7 +434,7 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
     }
     plan_way_out(kernel, call, &params);
     if (desc->k > 0 && desc->groups > 0) {
-        SMM_TRY(map_a(kernel, &of_a, args->a.data, &params));
+        SMM_TRY(smm_hopper_gathers(kernel) ? SMM_OK : map_a(kernel, &of_a, args->a.data, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));
     }
     if (params.tma_store) {
@@ -436,7 +448,8 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
     const smm_cuda_launch launch = {
         .image = kernel->image,
         .blocks = (uint32_t)call->launch->blocks,
-        .threads = 128 * (uint32_t)(smm_hopper_consumers(kernel) + 1 + smm_hopper_casts(kernel)),
+        .threads = 128 * (uint32_t)(smm_hopper_consumers(kernel) + 1 +
+                                    smm_hopper_feeders(kernel->loop, kernel->tile_n, kernel->a_type, kernel->extras)),
         .shared_bytes = shared_bytes(kernel, settings->per_sm),
         .cluster = (uint32_t)(params.split * params.multicast),
         .params = &params,

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "core/backend.h"
+#include "core/scaling.h"
 #include "cuda/hopper/hopper.h"
 
 // TMA coordinates are int32, and run a little past the last tile.
@@ -151,7 +152,8 @@ static bool takes_packed(const smm_hopper_kernel *kernel, const smm_product *giv
     const smm_gemm_desc *desc = &given->desc;
     const bool pairs_halves = (desc->b_packing & SMM_PACKING_PAIRS_HALVES) != 0;
     if (smm_packing_kind_of(desc->b_packing) != smm_hopper_traits_of(kernel->loop).packing ||
-        pairs_halves != (smm_gating_of(desc->activation) == SMM_GATING_HALVES)) {
+        pairs_halves != (smm_gating_of(desc->activation) == SMM_GATING_HALVES) ||
+        (kernel->loop == SMM_LOOP_PACKED_RELATIVE && !smm_has_relative_scales(desc))) {
         return false;
     }
     if (smm_hopper_casts(kernel)) {
@@ -187,6 +189,7 @@ static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *gi
         case SMM_LOOP_PACKED_FP8:
         case SMM_LOOP_PACKED_INT4:
         case SMM_LOOP_PACKED_G32:
+        case SMM_LOOP_PACKED_RELATIVE:
             return takes_packed(kernel, given);
     }
     return false;
@@ -214,17 +217,30 @@ static smm_prepass_kind prepass_of_a(const smm_hopper_kernel *kernel, const smm_
 
 static int32_t rank_of(const smm_hopper_kernel *kernel, const smm_product *given) {
     const smm_gemm_desc *desc = &given->desc;
-    // Finding scales in every tile takes longer than a launch does, unless a tile keeps few of its rows.
-    if (smm_hopper_casts(kernel) && desc->a.cast_rule != SMM_SCALE_GIVEN && given->routing == SMM_ROUTING_NONE) {
+    // Finding scales in every tile takes longer than a launch does, unless a tile keeps few of its rows, or many warps
+    // each find those of a step in one pass.
+    const bool takes_one_pass = kernel->loop == SMM_LOOP_FP8_SWAPPED && desc->m <= 4 &&
+                                desc->grouping == SMM_GROUPING_DENSE && desc->a.scales.block_k == SMM_HOPPER_SCALE_K;
+    if (smm_hopper_casts(kernel) && desc->a.cast_rule != SMM_SCALE_GIVEN && given->routing == SMM_ROUTING_NONE &&
+        !takes_one_pass) {
         return 1;
     }
     // Each saves a launch. The loop over groups could take i8 too, but with other bits.
     if (smm_hopper_casts(kernel) || kernel->loop == SMM_LOOP_I8) {
         return -1;
     }
+    // The loop that promotes takes the same products, more slowly and with other bits.
+    if (kernel->loop == SMM_LOOP_PACKED_RELATIVE) {
+        return -1;
+    }
     // An outlier of 30 times keeps a row of e4m3 from folding, and the exact route is then slower than decoding. So
     // that is folded only where a forced name leaves no other kernel.
     return kernel->loop == SMM_LOOP_FOLD && desc->a.type != SMM_TYPE_E2M1;
+}
+
+static bool can_gather(const smm_gemm_desc *desc, const smm_route *route) {
+    return route->a == SMM_PREPASS_NONE && desc->k > 0 && smm_type_bytes(desc->a.type, desc->k) % 16 == 0 &&
+           desc->groups > 0 && smm_type_bytes(desc->a.type, desc->a.row_stride) <= UINT32_MAX;
 }
 
 bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given, smm_route *route) {
@@ -237,7 +253,7 @@ bool smm_hopper_route(const smm_hopper_kernel *kernel, const smm_product *given,
     route->b = desc->b_packing != 0 ? SMM_PREPASS_NONE : prepass_for(desc, &desc->b, tma_takes_b(desc));
     route->rank = rank_of(kernel, given);
     route->defers_scales = kernel->loop != SMM_LOOP_FOLD;  // That one reads what its pre-pass writes as scales.
-    return true;
+    return !smm_hopper_gathers(kernel) || can_gather(desc, route);
 }
 
 // ---- Products, once routed ----
@@ -264,8 +280,18 @@ static bool takes_byte_scales(const smm_product *product) {
            (scales->block_k == 16 || scales->type == SMM_TYPE_E8M0);
 }
 
+static bool can_quantize(const smm_hopper_kernel *kernel, const smm_product *product) {
+    const smm_gemm_desc *desc = &product->desc;
+    return desc->d_scales.type != SMM_TYPE_NONE && smm_output_columns(desc) % SMM_D_SCALE_BLOCK == 0 &&
+           kernel->tile_n >> smm_is_gated(desc->activation) >= SMM_D_SCALE_BLOCK &&
+           smm_hopper_rounds_in_registers(kernel, product);
+}
+
 bool smm_hopper_takes(const smm_hopper_kernel *kernel, const smm_product *product) {
     const smm_gemm_desc *desc = &product->desc;
+    if (smm_hopper_quantizes(kernel) && !can_quantize(kernel, product)) {
+        return false;
+    }
     // The FP8 loops and that for FP8 weights stand in ones for scales that a product lacks.
     const bool takes_a_scales = desc->a.scales.type == kernel->a_scale_type || kernel->loop == SMM_LOOP_FOLD ||
                                 desc->a.cast_rule != SMM_SCALE_GIVEN ||
@@ -285,8 +311,8 @@ bool smm_hopper_takes(const smm_hopper_kernel *kernel, const smm_product *produc
 
 bool smm_hopper_rounds_in_registers(const smm_hopper_kernel *kernel, const smm_product *product) {
     const smm_epilogue_needs needs = smm_epilogue_needs_of(&product->desc, &product->deferred);
-    return smm_type_is_in(product->desc.d.type, SMM_TYPES_16_BIT) && product->desc.d.column_stride <= 1 &&
-           !needs.more &&
+    return smm_type_is_in(product->desc.d.type, smm_hopper_quantizes(kernel) ? SMM_TYPES_FP8 : SMM_TYPES_16_BIT) &&
+           product->desc.d.column_stride <= 1 && !needs.more &&
            (!needs.row_scales ||
             smm_hopper_has_room_for_row_scales(kernel->loop, kernel->tile_m, kernel->b_scale_type));
 }
@@ -320,12 +346,14 @@ static bool may_split(const smm_gemm_desc *desc) {
 static bool partials_fit(const smm_hopper_kernel *kernel, int32_t split) {
     const int32_t team_size = smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
     return smm_hopper_inbox_bytes(kernel->tile_m, kernel->tile_n, team_size, kernel->teams, split) <=
-           smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams);
+           smm_hopper_staging_bytes(kernel->tile_m, kernel->tile_n, kernel->teams, kernel->extras);
 }
 
 bool smm_hopper_allows(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const smm_settings *settings) {
     const int32_t split = settings->cluster_split;
-    return (settings->per_sm == 1 || desc->sm_limit == 0) && (settings->multicast == 1 || kernel->tile_m >= 64) &&
+    return (settings->per_sm == 1 || desc->sm_limit == 0) &&
+           (settings->multicast == 1 || (kernel->tile_m >= 64 && !smm_hopper_gathers(kernel))) &&
+           (split == 1 || kernel->extras == SMM_EXTRAS_NONE) &&
            (settings->dealing == SMM_DEAL_WHOLE_TILES || (split == 1 && may_deal(kernel, desc, settings->dealing))) &&
            (split * kernel->teams == 1 || (may_split(desc) && partials_fit(kernel, split)));
 }

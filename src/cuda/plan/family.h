@@ -44,7 +44,8 @@ typedef struct smm_kernel_row {
     /// listed here, and offers the result.
     smm_features features;
     bool sums_in_fp8;  ///< On the FP8 tensor cores.
-    bool can_route;    ///< It takes products with an smm_routing.
+    bool can_route;    ///< It takes products that read the router's choices.
+    bool gathers;      ///< It takes those with SMM_ROUTING_GATHERED, and no others.
 } smm_kernel_row;
 
 /// A product on a card: as it is offered to a kernel, or as a route leaves it.

@@ -144,6 +144,10 @@ static int32_t find_named_kernel(const smm_family *family, const smm_forcing *fo
     return -1;
 }
 
+static bool takes_routing(const smm_kernel_row *row, smm_routing routing) {
+    return row->gathers == (routing == SMM_ROUTING_GATHERED) && (row->can_route || !smm_reads_choices(routing));
+}
+
 static void consider_offer(const smm_family *family, const smm_offer *offer, const smm_forcing *forcing,
                            smm_choice *choice) {
     const int32_t named = find_named_kernel(family, forcing);
@@ -151,7 +155,7 @@ static void consider_offer(const smm_family *family, const smm_offer *offer, con
     for (int32_t i = 0; i < family->kernel_count; i++) {
         const smm_kernel_row row = family->row(i);
         smm_route route = {0};
-        if ((offer->features & ~row.features) != 0 || (offer->product.routing != SMM_ROUTING_NONE && !row.can_route) ||
+        if ((offer->features & ~row.features) != 0 || !takes_routing(&row, offer->product.routing) ||
             (named >= 0 && i != named) || !smm_forcing_allows_kernel(forcing, row.name) ||
             !family->route(i, &offer->product, &route) ||
             (choice->family != NULL && route.rank > choice->routed.route.rank)) {

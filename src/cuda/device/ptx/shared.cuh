@@ -49,6 +49,12 @@ static __device__ __forceinline__ void smm_ldmatrix_x4(uint32_t address, uint32_
                  : "memory");
 }
 
+/// Transposes an 8x8 matrix of 16-bit values, of which lane l holds pair l % 4 of row l / 4.
+static __device__ __forceinline__ uint32_t smm_transpose_8x8(uint32_t pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
 /// Stores four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
 static __device__ __forceinline__ void smm_stmatrix_x4_if(bool wanted, uint32_t address, const uint32_t (&pairs)[4]) {
@@ -82,6 +88,14 @@ static __device__ __forceinline__ void smm_cp_async_word_if(bool wanted, uint32_
                  : "memory");
 }
 
+/// Starts copying 16 aligned bytes, past L1. If `zeros`, it writes those and reads nothing.
+static __device__ __forceinline__ void smm_cp_async_vector(uint32_t target, uint64_t source, bool zeros) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, p;\n}"
+                 :
+                 : "r"(target), "l"(source), "r"(int{zeros})
+                 : "memory");
+}
+
 static __device__ __forceinline__ void smm_cp_async_wait_all() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
@@ -93,6 +107,16 @@ static __device__ __forceinline__ void smm_cp_async_hold_mbarrier([[maybe_unused
     smm_cp_async_wait_all();  // Under synccheck the instruction below never lets the phase end.
 #else
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(barrier) : "memory");
+#endif
+}
+
+/// One of the barrier's counted arrivals, made once this thread's cp.async copies so far have landed.
+static __device__ __forceinline__ void smm_cp_async_arrive(uint32_t barrier) {
+#ifdef SMM_FOR_SYNCCHECK
+    smm_cp_async_wait_all();
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(barrier) : "memory");
+#else
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(barrier) : "memory");
 #endif
 }
 
@@ -111,6 +135,12 @@ static __device__ __forceinline__ void smm_store_global_if(bool wanted, void *ta
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}"
                  :
                  : "l"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(int{wanted}));
+}
+
+static __device__ __forceinline__ void smm_store_global_if(bool wanted, void *target, uint2 words) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p st.global.v2.b32 [%0], {%1, %2};\n}"
+                 :
+                 : "l"(target), "r"(words.x), "r"(words.y), "r"(int{wanted}));
 }
 
 static __device__ __forceinline__ void smm_store_global_if(bool wanted, void *target, uint16_t half) {

@@ -5,30 +5,14 @@
 #include "cuda/device/epilogue.cuh"
 #include "cuda/device/ptx/grid.cuh"
 #include "cuda/device/quantize.cuh"
+#include "cuda/hopper/device/find_scale.cuh"
 #include "cuda/hopper/device/shared_memory.cuh"
 
 constexpr int kCastPasses = kCastsA ? kTileM / 4 : 1;
-constexpr int kCastThreads = 128;
+constexpr int kCastThreads = 32 * kCastWarps;
 
-/// smm_quantizing_factor() with no division, whose subroutine would make ptxas serialise wgmma. One Newton step rounds
-/// a reciprocal correctly, once the scale is well inside f32's range.
-static __device__ __forceinline__ float smm_factor_of_scale(float scale) {
-    const float shift = fabsf(scale) < 0x1p-100F ? 0x1p48F : fabsf(scale) > 0x1p100F ? 0x1p-48F : 1.0F;
-    const float shifted = scale * shift;
-    float estimate;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(shifted));
-    const float refined = fmaf(estimate, fmaf(-shifted, estimate, 1.0F), estimate);
-    return smm_finite_factor((isnan(refined) ? estimate : refined) * shift);
-}
-
-/// The scale of smm_scale_for(), likewise. A magnitude has so few bits that its quotient is never near a tie.
 static __device__ __forceinline__ float smm_scale_of_magnitude(const smm_hopper_params &params, uint32_t magnitude) {
-    constexpr float kLargest = 448;
-    const float amax = smm_widen_half(params.a_type, magnitude, 0);
-    const float estimate = amax * (1 / kLargest);
-    const float exact = isinf(amax) ? amax : fmaf(fmaf(-kLargest, estimate, amax), 1 / kLargest, estimate);
-    const float scale = params.cast.rule == SMM_SCALE_POW2 ? smm_decode_e8m0(smm_encode_e8m0(exact)) : exact;
-    return scale < FLT_MIN ? FLT_MIN : scale;
+    return smm_scale_of_amax(smm_widen_half(params.a_type, magnitude, 0), params.cast.rule, SMM_TYPE_E4M3);
 }
 
 /// Finds the scale of each whole row that is kept. All the warps call it, with the count of the block's earlier tiles.

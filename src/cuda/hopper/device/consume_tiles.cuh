@@ -12,7 +12,9 @@
 #include "cuda/hopper/device/loop_groups.cuh"
 #include "cuda/hopper/device/loop_packed.cuh"
 #include "cuda/hopper/device/loop_queued.cuh"
+#include "cuda/hopper/device/store_direct.cuh"
 #include "cuda/hopper/device/store_general.cuh"
+#include "cuda/hopper/device/store_quantized.cuh"
 #include "cuda/hopper/device/store_rounded.cuh"
 
 template <int kFirst, int kEnd>
@@ -76,8 +78,13 @@ static __device__ __forceinline__ void smm_main_loop(const smm_hopper_params &pa
 }
 
 template <bool kGated>
-static __device__ __forceinline__ void smm_store_rounded(const smm_hopper_params &params, const Consumer &consumer,
-                                                         const Work &work, int lap, Sums &sums) {
+static __device__ __forceinline__ void smm_store_from_registers(const smm_hopper_params &params,
+                                                                const Consumer &consumer, const Work &work, int lap,
+                                                                Sums &sums) {
+    if constexpr (kQuantizes) {
+        smm_store_quantized<kGated>(params, consumer, work, sums);
+        return;
+    }
     smm_stage_rounded<kGated>(params, consumer, work.rows, params.tma_store && lap >= 0, lap, sums);
     if (!params.stores_vectors) {
         smm_copy_strip<kGated, uint16_t>(params.epilogue, consumer, work);
@@ -90,19 +97,23 @@ static __device__ __forceinline__ void smm_store_rounded(const smm_hopper_params
 static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &params, const Consumer &consumer,
                                                        const Work &work, int lap, float factor, Sums &sums) {
     const smm_activation activation = params.epilogue.activation;
-    if (params.split * kTeams > 1 && lap >= 0 && !smm_add_shares(params, consumer, work.rows, sums)) {
+    if (!kQuantizes && params.split * kTeams > 1 && lap >= 0 && !smm_add_shares(params, consumer, work.rows, sums)) {
         return false;
     }
     // Code that runs once costs a miss in the instruction cache at every jump, so the plain case has a run of its own.
-    if (__builtin_expect(params.is_plain, true)) {
+    if (!kQuantizes && __builtin_expect(params.is_plain, true)) {
         smm_apply_factor(factor, work.rows, sums);
+        if constexpr (kStoresDirectly) {
+            smm_store_directly(params.epilogue, consumer, work, sums);
+            return true;
+        }
         smm_stage_rounded<false>(params, consumer, work.rows, params.tma_store && lap >= 0, lap, sums);
         if (work.first_own_row != work.rows) {
             smm_copy_strip<false, uint4>(params.epilogue, consumer, work);
         }
         return true;
     }
-    if (!params.rounds_in_registers) {
+    if (!kQuantizes && !params.rounds_in_registers) {
         smm_store_general(params, consumer, work, factor, sums);
         return true;
     }
@@ -113,10 +124,10 @@ static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &
     }
     if (smm_is_gated(activation)) {
         smm_apply_gate(params.epilogue, work.rows, sums);
-        smm_store_rounded<true>(params, consumer, work, lap, sums);
+        smm_store_from_registers<true>(params, consumer, work, lap, sums);
     } else {
         smm_with_plain_activation(activation, [&](auto function) { smm_for_sums(work.rows, sums, function); });
-        smm_store_rounded<false>(params, consumer, work, lap, sums);
+        smm_store_from_registers<false>(params, consumer, work, lap, sums);
     }
     return true;
 }
@@ -148,7 +159,7 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
         consumer.scales.start(work);
         smm_main_loop<kLoop>(params, consumer, places, work, sums);
         // Tensor cores are idle, so the usual case is short.
-        if (params.only_rounds && work.first_own_row == work.rows) {
+        if (!kQuantizes && !kStoresDirectly && params.only_rounds && work.first_own_row == work.rows) {
             smm_stage_rounded<false>(params, consumer, work.rows, true, lap, sums);
         } else if (!smm_finish_tile(params, consumer, work, lap, factor, sums)) {
             break;

@@ -44,6 +44,7 @@ static __device__ __forceinline__ void smm_with_works(const smm_hopper_params &p
 
 /// The first product of a layer lets the second start only once the ids are final, so that one need not wait for them.
 static __device__ __forceinline__ void smm_deal_routed_tiles(const smm_hopper_params &params) {
+    constexpr uint32_t kFirstPart = (1U << smm_least(kPartRows, SMM_MOST_ROUTED_TOKENS)) - 1;
     const bool is_first = params.routing == SMM_ROUTING_FROM_TOKENS;
     RoutedScheduler scheduler(params);
     WorkRing ring;
@@ -61,9 +62,15 @@ static __device__ __forceinline__ void smm_deal_routed_tiles(const smm_hopper_pa
         smm_tile tile = {.k_size = params.schedule.k};
         const uint32_t tokens =
             scheduler.find(smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), max(round, 0)), tile);
-        tile.rows = tokens == 0 ? 0 : is_first ? params.schedule.m : __popc(tokens);
+        // Parts that hold none of the expert's tokens are left out.
+        const int first_token = kParts > 1 && (tokens & kFirstPart) == 0 ? kPartRows : 0;
+        const int end = kParts > 1 && tokens <= kFirstPart ? min(params.schedule.m, kPartRows) : params.schedule.m;
+        tile.rows = tokens == 0 ? 0 : is_first ? end - first_token : __popc(tokens);
         Work work = smm_share_of_tile(params, tile);
-        work.kept_rows = is_first ? tokens : work.kept_rows;
+        if (is_first) {
+            work.kept_rows = tokens >> first_token;
+            work.first_own_row = -first_token;
+        }
         if (round == (is_first ? -1 : 0)) {
             smm_wait_for_set_up<kLoadersBarrier>(params);
         }

@@ -14,18 +14,20 @@
 #include "cuda/hopper/device/cast_rows.cuh"
 #include "cuda/hopper/device/consume_tiles.cuh"
 #include "cuda/hopper/device/deal_tiles.cuh"
+#include "cuda/hopper/device/gather_rows.cuh"
 #include "cuda/hopper/device/load_operands.cuh"
 #include "cuda/hopper/device/load_scales.cuh"
 
-enum ProducerWarp { kOperandWarp, kDealerWarp, kScaleWarp, kStoreWarp, kFirstCastWarp };
+enum ProducerWarp { kOperandWarp, kDealerWarp, kScaleWarp, kStoreWarp, kFirstFeederWarp };
 
 /// Touches the lines of the argument, half in each of two warps. Left to the code that needs them, their misses in the
 /// constant cache would come one after another.
 static __device__ __forceinline__ void smm_warm_params(const smm_hopper_params &params, int half) {
     constexpr int kLineWords = 16;
-    constexpr size_t kEnd = kCanRoute ? sizeof params : offsetof(smm_hopper_params, cast);
+    constexpr bool kReadsAll = kCanRoute || kExtras != SMM_EXTRAS_NONE;
+    constexpr size_t kEnd = kReadsAll ? sizeof params : offsetof(smm_hopper_params, cast);
     constexpr int kLines =
-        (kEnd - offsetof(smm_hopper_params, schedule) + (kCanRoute ? 0 : 4 * kLineWords - 1)) / (4 * kLineWords);
+        (kEnd - offsetof(smm_hopper_params, schedule) + (kReadsAll ? 0 : 4 * kLineWords - 1)) / (4 * kLineWords);
     const uint32_t *words = reinterpret_cast<const uint32_t *>(&params.schedule);
     uint32_t all = 0;
 #pragma unroll
@@ -39,7 +41,7 @@ static __device__ __forceinline__ void smm_warm_params(const smm_hopper_params &
 }
 
 static __device__ __forceinline__ void smm_prefetch_maps(const smm_hopper_params &params) {
-    if (params.a_maps != 0) {
+    if (kGathers || params.a_maps != 0) {
         smm_prefetch_tensormap(&params.b);
     }
 #pragma unroll
@@ -72,9 +74,13 @@ static __device__ __forceinline__ void smm_prefetch_first_tile(const smm_hopper_
 }
 
 static __device__ __forceinline__ void smm_produce(const smm_hopper_params &params, int warp) {
-    if (kCastsA && warp >= kFirstCastWarp) {
+    if (kFeeders > 0 && warp >= kFirstFeederWarp) {
         smm_wait_for_set_up<kHelpersBarrier>(params);
-        smm_cast_rows(params, warp - kFirstCastWarp);
+        if constexpr (kGathers) {
+            smm_gather_rows(params);
+        } else {
+            smm_cast_rows(params, warp - kFirstFeederWarp);
+        }
     } else if (warp == kDealerWarp) {
         smm_deal_tiles(params);
     } else if (warp == kOperandWarp) {
@@ -104,10 +110,14 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
 /// Each consumer warp does its share.
 static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &params, int warp) {
     if (smm_elect_one()) {
-        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + (kHasScales || params.has_inputs) + kCastWarps);
-        smm_shared().stage_ring.init(warp, 1 + kHasScales + kCastsA, kTeamWarps * kArrivingLanes * params.multicast);
+        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + (kHasScales || params.has_inputs) + kFeederWarps);
+        smm_shared().stage_ring.init(warp, 1 + kHasScales + kCastsA + (kGathers ? kGatherThreads : 0),
+                                     kTeamWarps * kArrivingLanes * params.multicast);
         for (int slot = warp; kCastsA && slot < kStages; slot += kConsumerWarps) {
             smm_mbarrier_init(smm_shared_address(&smm_shared().wide_full[slot]), 1);
+        }
+        for (int slot = warp; kGathers && kStagesVary && slot < kStages; slot += kConsumerWarps) {
+            smm_mbarrier_init(smm_shared_address(&smm_shared().stage_free[slot]), 1);
         }
         if (params.has_inputs) {
             smm_shared().inputs.init(kConsumerWarps - 1 - warp, 1, kConsumerWarps);

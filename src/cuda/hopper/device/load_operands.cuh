@@ -34,7 +34,7 @@ static __device__ __forceinline__ void smm_for_b_boxes(const smm_hopper_params &
     }
 }
 
-constexpr bool kReadsGivenA = smm_hopper_reads_given_a(kLoop);
+constexpr bool kReadsGivenA = smm_hopper_reads_given_a(kLoop) && !kGathers;
 
 /// The box that holds a step of a tile's rows of A.
 class ABox {
@@ -198,6 +198,9 @@ static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &pa
             smm_grid_dependency_wait();
             atomicOr(&smm_shared().loading, 1);
         }
+        if constexpr (kGathers && kStagesVary) {
+            smm_mbarrier_arrive(smm_shared_address(&smm_shared().stage_free[stages.next.slot]));
+        }
         if constexpr (kCastsA) {
             const uint32_t wide_full = smm_shared_address(&smm_shared().wide_full[stages.next.slot]);
             a.load<false>(stage + kWideAOffset, wide_full, k);
@@ -214,10 +217,10 @@ static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &pa
                 smm_tma_load_3d(stage + offset, b, full, x, y, z, b_policy);
             }
         });
-        if (!kCastsA && (!kMulticast || static_cast<uint32_t>(k) / kTileK % 2 == rank)) {
+        if (kFeeders == 0 && (!kMulticast || static_cast<uint32_t>(k) / kTileK % 2 == rank)) {
             a.load<kMulticast>(stage + kBStageBytes, full, k);
         }
-        smm_mbarrier_arrive_expect_tx(full, (kCastsA ? 0 : a.bytes) + b_bytes);
+        smm_mbarrier_arrive_expect_tx(full, (kFeeders > 0 ? 0 : a.bytes) + b_bytes);
         stages.next.advance();
     };
     if (work.steps > 0) {
@@ -254,7 +257,7 @@ static __device__ __forceinline__ void smm_load_operands(const smm_hopper_params
             first = smm_take_work(works);
         }
         smm_with_b_path(params, [&](auto path) {
-            smm_with_constant<0, (kTileM >= 64)>(params.multicast > 1, [&](auto multicast) {
+            smm_with_constant<0, (kTileM >= 64 && !kGathers)>(params.multicast > 1, [&](auto multicast) {
                 smm_load_tiles<decltype(path)::value, decltype(multicast)::value>(params, works, first);
             });
         });

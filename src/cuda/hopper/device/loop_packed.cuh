@@ -1,7 +1,7 @@
 // The main loops for a packed B. A batch of wgmmas is decoded while the one before it runs.
 //
-// With e2m1 in 16 bits, tensor cores keep the total. INT4's scales fit in no 16-bit weight, and FP8 tensor cores keep
-// too few bits, so there each unit of K is summed from zero and then joins an f32 total.
+// Where a weight times its scale fits in 16 bits, tensor cores keep the total. Of INT4's scales only relative ones do,
+// and FP8 tensor cores keep too few bits, so elsewhere each unit of K is summed from zero and then joins an f32 total.
 #pragma once
 
 #include "cuda/hopper/device/packed_step.cuh"
@@ -15,11 +15,13 @@ class PackedLoop {
 
     __device__ __forceinline__ void run(const Work &work, int steps) {
         uint32_t row_scales = 0x3F803F80;  // Two ones.
-        if constexpr (smm_packing_is_mxfp4(kPacking)) {
+        if constexpr (smm_packing_is_mxfp4(kPacking) || kPacking == SMM_PACKING_INT4_G32) {
             const smm_packed_weights &packed = params_.packed;
             const int band = work.column / SMM_BAND_ROWS + consumer_.index;
             const uint32_t *of_band = packed.row_scales + work.group * packed.group_stride + band * SMM_BAND_PAIRS;
-            smm_load_global_if<uint32_t>(band < packed.bands && steps > 0, of_band + threadIdx.x % 128 / 4, row_scales);
+            const bool exists = smm_packing_is_mxfp4(kPacking) || packed.row_scales != nullptr;
+            smm_load_global_if<uint32_t>(exists && band < packed.bands && steps > 0, of_band + threadIdx.x % 128 / 4,
+                                         row_scales);
         }
         take_steps(steps);
         smm_pin_registers<kRows / 2>(sums_);

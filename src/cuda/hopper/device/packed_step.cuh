@@ -11,7 +11,7 @@ constexpr bool kPackedToF16 = kAType == SMM_TYPE_F16;
 constexpr int kWgmmaK = kWgmmaBytes / kABytesPerK;
 using PackedIntegers = IntegerDecoder<SMM_TYPE_I4, kPackedToF16 ? SMM_TYPE_F16 : SMM_TYPE_BF16>;
 
-/// What the sums are still to be multiplied by, besides MXFP4's scale for each row.
+/// What the sums are still to be multiplied by, besides any scale for each row.
 constexpr float kPackedFactor = smm_packing_is_int4(kPacking)   ? PackedIntegers::kFactor
                                 : kPacking == SMM_PACKING_NVFP4 ? 256.0F
                                 : kPackedToFp8                  ? 0x1p-13F
@@ -63,7 +63,7 @@ class PackedStep {
                 scales_[run] = *reinterpret_cast<const uint32_t *>(at(run) + places_.scales);
             }
         }
-        if (smm_packing_is_int4(kPacking) && params_.packed.has_zero_points) {
+        if (smm_packing_is_int4(kPacking) && kPromotes && params_.packed.has_zero_points) {
             constexpr uint32_t kNegatedLift = kPackedToF16 ? 0xF800F800 : 0xFF00FF00;
 #pragma unroll
             for (int unit = 0; unit < kStepSlabs * kScaleWords; unit++) {
@@ -111,6 +111,10 @@ class PackedStep {
             PackedIntegers::decode(&words_[index], smm_repeat_half(addends, row), pairs);
             fragment[row] = pairs[row];
             fragment[2 + row] = pairs[2 + row];
+        }
+#pragma unroll
+        for (int i = 0; i < 4 && !kPromotes; i++) {
+            fragment[i] = smm_mul_pairs(fragment[i], smm_repeat_half(scales_[index / 2], i % 2));
         }
     }
 

@@ -24,9 +24,10 @@ typedef enum smm_hopper_loop {
     SMM_LOOP_PACKED_FP8,
     SMM_LOOP_PACKED_INT4,
     SMM_LOOP_PACKED_G32,
+    SMM_LOOP_PACKED_RELATIVE,  ///< That layout with relative scales, which go into f16 weights.
 } smm_hopper_loop;
 
-enum { SMM_HOPPER_LOOPS = SMM_LOOP_PACKED_G32 + 1 };
+enum { SMM_HOPPER_LOOPS = SMM_LOOP_PACKED_RELATIVE + 1 };
 
 typedef enum smm_hopper_extras {
     SMM_EXTRAS_NONE,
@@ -73,6 +74,7 @@ SMM_VARIANT_FACT smm_hopper_traits smm_hopper_traits_of(smm_hopper_loop loop) {
         {true, true, 1, true, 128, SMM_PACKING_MXFP4_FOR_FP8},       // SMM_LOOP_PACKED_FP8
         {true, true, 1, false, 128, SMM_PACKING_INT4},               // SMM_LOOP_PACKED_INT4
         {true, true, 1, false, 32, SMM_PACKING_INT4_G32},            // SMM_LOOP_PACKED_G32
+        {true, true, 1, false, 0, SMM_PACKING_INT4_G32},             // SMM_LOOP_PACKED_RELATIVE
     };
     return rows[loop];
 }
@@ -111,7 +113,10 @@ SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m) {
 }
 
 /// The buffer through which sums leave. It holds a 16-bit tile, and a small tile's partial sums where K is shared.
-SMM_VARIANT_FACT int smm_hopper_staging_bytes(int tile_m, int tile_n, int teams) {
+SMM_VARIANT_FACT int smm_hopper_staging_bytes(int tile_m, int tile_n, int teams, smm_hopper_extras extras) {
+    if ((extras & SMM_EXTRAS_QUANTIZES) != 0) {
+        return 16384;  // FP8 leaves straight from the registers.
+    }
     const int f32_bytes = 4 * tile_m * tile_n;
     const int least = teams > 1 ? teams * f32_bytes : f32_bytes / 2;
     const int wanted = teams * f32_bytes <= 16384 ? 16384 : 32768;
@@ -144,6 +149,15 @@ SMM_VARIANT_FACT bool smm_hopper_casts_a(smm_hopper_loop loop, smm_type a) {
     return (loop == SMM_LOOP_FP8_SWAPPED || loop == SMM_LOOP_PACKED_FP8) && a == SMM_TYPE_BF16;
 }
 
+/// The warpgroups that cast or gather A. A warp takes far longer to cast a step than memory to deliver one, so where
+/// consumers are few there is a warp for each stage.
+SMM_VARIANT_FACT int smm_hopper_feeders(smm_hopper_loop loop, int tile_n, smm_type a, smm_hopper_extras extras) {
+    if (loop == SMM_LOOP_FP8_SWAPPED && smm_hopper_casts_a(loop, a)) {
+        return tile_n == 64 ? 3 : 2;
+    }
+    return smm_hopper_casts_a(loop, a) || (extras & SMM_EXTRAS_GATHERS) != 0;
+}
+
 /// Whether it takes products with an smm_routing. One tile must hold all the tokens, as the caller has them.
 SMM_VARIANT_FACT bool smm_hopper_can_route(smm_hopper_loop loop, int tile_m, smm_type a) {
     return tile_m == SMM_MOST_ROUTED_TOKENS &&
@@ -164,12 +178,17 @@ SMM_VARIANT_FACT bool smm_hopper_promotes(smm_hopper_loop loop, smm_type a, smm_
 /// Whether a loop with f32 scales of B can give SwiGLU's gates, which alternate with their partners, scales of their
 /// own. Unswapped, that takes twice the registers.
 SMM_VARIANT_FACT bool smm_hopper_can_pair_scales(smm_hopper_loop loop, int tile_n) {
-    return smm_hopper_is_swapped(loop) || (tile_n >= 64 && tile_n <= 128);
+    return smm_hopper_is_swapped(loop) || (tile_n >= 64 && tile_n <= 128) || tile_n == 256;
 }
 
 /// The one tile whose stages and scales fill the shared memory cannot apply a scale to each row in registers.
 SMM_VARIANT_FACT bool smm_hopper_has_room_for_row_scales(smm_hopper_loop loop, int tile_m, smm_type b_scales) {
     return loop != SMM_LOOP_FP8 || tile_m < 256 || b_scales == SMM_TYPE_NONE;
+}
+
+/// Whether a plain D needs no staging. With so few rows, staging would take as long as multiplying a short K.
+SMM_VARIANT_FACT bool smm_hopper_stores_directly(smm_hopper_loop loop, int tile_m) {
+    return smm_hopper_is_swapped(loop) && tile_m <= 32;
 }
 
 /// Otherwise the preceding kernel is always the one that writes A.
@@ -240,6 +259,23 @@ typedef struct smm_routed_rows {
     uint32_t lane_words;        ///< See RoutedScheduler.
 } smm_routed_rows;
 
+/// An A whose rows lie anywhere in a matrix of tokens.
+typedef struct smm_gathered_rows {
+    const char *tokens;
+    const int32_t *row_tokens;
+    uint32_t stride_bytes;
+    int32_t row_bytes;
+} smm_gathered_rows;
+
+/// The scales of a D that leaves as FP8. Strides are in elements.
+typedef struct smm_result_scales {
+    uint32_t *data;
+    int64_t group_stride;
+    int64_t row_stride;
+    int64_t block_stride;
+    smm_scale_rule rule;
+} smm_result_scales;
+
 /// What integer weights have besides `b_scales`. Strides are in bytes.
 typedef struct smm_integer_groups {
     const int8_t *zero_points;  ///< NULL for all zeros.
@@ -252,7 +288,7 @@ typedef struct smm_integer_groups {
 
 /// What a loop must know of a packed B.
 typedef struct smm_packed_weights {
-    const uint32_t *row_scales;  ///< Of MXFP4: a word for each pair of rows.
+    const uint32_t *row_scales;  ///< A word for each pair of rows, or NULL.
     int64_t group_stride;        ///< Of those.
     int32_t bands;
     int32_t slab_bytes;
@@ -325,9 +361,15 @@ typedef struct smm_hopper_params {
         smm_packed_weights packed;
         smm_integer_groups groups;
     };
-    // Only kernels for few rows read what follows.
-    smm_cast_source cast;
-    smm_routed_rows routed;
+    // Only kernels for few rows, and those with extras, read what follows.
+    union {
+        smm_cast_source cast;
+        smm_result_scales d_scales;
+    };
+    union {
+        smm_routed_rows routed;
+        smm_gathered_rows gathered;
+    };
 } smm_hopper_params;
 
 typedef struct smm_packed_operand {

@@ -19,12 +19,12 @@ struct alignas(16) Work {
         int32_t kept_rows;    ///< With kCanRoute, a bit for each row that is stored. They lie together in D.
     };
     /// The first row that the consumers write. Those before it are TMA's, which takes whole parts and parts that the
-    /// end of D cuts short, or else the tile's above.
+    /// end of D cuts short, or else the tile's above. Where A is a layer's tokens it is minus the tile's first token.
     int32_t first_own_row;
 };
 
 static __device__ __forceinline__ int smm_first_row_of_a(const smm_hopper_params &params, const Work &work) {
-    return smm_routing_of(params) == SMM_ROUTING_FROM_TOKENS ? 0 : work.row;
+    return smm_routing_of(params) == SMM_ROUTING_FROM_TOKENS ? -work.first_own_row : work.row;
 }
 
 /// Whether the consumers write this row of the tile.
@@ -74,7 +74,7 @@ struct RingBarriers {
     }
 };
 
-constexpr int kStagingBytes = smm_hopper_staging_bytes(kTileM, kTileN, kTeams);
+constexpr int kStagingBytes = smm_hopper_staging_bytes(kTileM, kTileN, kTeams, kExtras);
 constexpr int kWorkSlots = 8;
 constexpr bool kHasRowScales = smm_hopper_has_room_for_row_scales(kLoop, kTileM, kBScaleType);
 
@@ -107,6 +107,7 @@ struct SharedLayout {
     RingBarriers<1> inputs;          // For `column_inputs` and `row_scales`.
     uint64_t inbox_full[kTeamWarps];
     uint64_t wide_full[kCastsA ? kStages : 1];                      // For an A that is still to be cast.
+    uint64_t stage_free[kGathers && kStagesVary ? kStages : 1];     // For the warps that gather.
     uint32_t stage_starts[kStages];                                 // See StageSpace.
     uint32_t token_masks[kCanRoute ? SMM_MOE_MAX_EXPERTS / 2 : 1];  // See RoutedScheduler.
     uint16_t amaxes[kCastsA ? 2 : 1][kCastsA ? kTileM : 1][kCastsA ? kCastWarps : 2];  // See smm_scan_rows().
@@ -183,7 +184,7 @@ static __device__ __forceinline__ uint32_t smm_next_stage_start(uint32_t end, ui
 /// The named barriers. Each kind of warp waits for the set-up at its own, so that none holds up another.
 enum NamedBarrier : uint32_t {
     kLoadersBarrier,  ///< The dealer and the operand warp.
-    kHelpersBarrier,  ///< The scale warp, the store warp and any that cast.
+    kHelpersBarrier,  ///< The scale warp, the store warp and any that cast or gather.
     kConsumersBarrier,
     kCastBarrier,
     kFirstWarpgroupBarrier,
@@ -194,7 +195,7 @@ enum NamedBarrier : uint32_t {
 template <NamedBarrier kOwn>
 static __device__ __forceinline__ void smm_wait_for_set_up(const smm_hopper_params &params) {
     constexpr uint32_t kWithLoaders = kConsumerThreads + 64;
-    constexpr uint32_t kWithHelpers = kWithLoaders + 32 * kCastWarps;
+    constexpr uint32_t kWithHelpers = kWithLoaders + 32 * kFeederWarps;
     if constexpr (kOwn == kConsumersBarrier) {
         smm_barrier_arrive(kLoadersBarrier, kWithLoaders);
         smm_barrier_arrive(kHelpersBarrier, kWithHelpers);

@@ -13,6 +13,9 @@ constexpr smm_type kAType = SMM_VARIANT_A;
 constexpr smm_type kBType = SMM_VARIANT_B;
 constexpr smm_type kAScaleType = SMM_VARIANT_A_SCALES;
 constexpr smm_type kBScaleType = SMM_VARIANT_B_SCALES;
+constexpr smm_hopper_extras kExtras = SMM_VARIANT_EXTRAS;
+constexpr bool kGathers = (kExtras & SMM_EXTRAS_GATHERS) != 0;
+constexpr bool kQuantizes = (kExtras & SMM_EXTRAS_QUANTIZES) != 0;
 
 static __host__ __device__ constexpr int smm_least(int a, int b) {
     return a < b ? a : b;
@@ -35,15 +38,20 @@ constexpr int kConsumerThreads = 128 * kConsumers;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr bool kCastsA = smm_hopper_casts_a(kLoop, kAType);
 constexpr bool kCanRoute = smm_hopper_can_route(kLoop, kTileM, kAType);
-constexpr int kCastWarps = kCastsA ? 4 : 0;
-constexpr int kThreads = kConsumerThreads + 128 + 32 * kCastWarps;
+constexpr int kFeeders = smm_hopper_feeders(kLoop, kTileN, kAType, kExtras);
+constexpr int kFeederWarps = 4 * kFeeders;
+constexpr int kCastWarps = kCastsA ? kFeederWarps : 0;
+constexpr int kThreads = kConsumerThreads + 128 + 32 * kFeederWarps;
 
 constexpr bool kMovesRegisters = kConsumers > 1 && !kCastsA;
 constexpr int kEntryRegisters = 65536 / (kResidents * kThreads) / 8 * 8;
-constexpr int kProducerRegisters = kEntryRegisters == 168 || kTeams > 1 || kIsPacked ? 40 : 32;
-constexpr int kConsumerRegisters = !kMovesRegisters
-                                       ? smm_least(kEntryRegisters, 248)
-                                       : (kEntryRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+constexpr int kProducerRegisters = kEntryRegisters == 168 || kTeams > 1 || kIsPacked ||
+                                           (kGathers && kBScaleType == SMM_TYPE_NONE)
+                                       ? 40
+                                       : 32;
+constexpr int kConsumerRegisters =
+    !kMovesRegisters ? smm_least(kEntryRegisters, 248)
+                     : (kEntryRegisters * kThreads / 128 - kProducerRegisters * (1 + kFeeders)) / kConsumers / 8 * 8;
 
 // ---- A consumer's share of a tile: kSlabs of 64 x kWidth sums. Swapped, a slab's rows are columns of D. ----
 
@@ -56,6 +64,7 @@ using Sums = float[kSlabs][kWidth / 2];
 constexpr int kSlabQuads = kWidth / 8;
 constexpr int kStripQuads = kSlabs * kSlabQuads;
 
+constexpr bool kStoresDirectly = smm_hopper_stores_directly(kLoop, kTileM);
 constexpr bool kPromotes = smm_hopper_promotes(kLoop, kAType, kAScaleType, kBScaleType);
 
 /// Vector stores take sum i ^ kPairSwap in place of sum i, which decides their registers. Where a loop adds wgmma's

@@ -1,4 +1,4 @@
-// Sorts the routes by expert, and moves each token to its rows: as bytes, or from SMM_SOURCE_TYPE to FP8.
+// Sorts the routes by expert, and moves each token to its rows: as bytes, or quantised from SMM_SOURCE_TYPE.
 //
 // A block owns a run of routes. It counts all the routes for itself, and so learns where its own rows start without
 // waiting for any other block. That costs about a hundredth of the layer's time, whatever the count of tokens, and
@@ -78,6 +78,9 @@ SMM_DEVICE void place_route(const smm_moe_gather &gather, uint32_t route, uint32
         }
     }
     shared.rows[threadIdx.x] = row;
+    if (gather.choices.row_tokens != nullptr && row >= 0) {
+        gather.choices.row_tokens[row] = static_cast<int32_t>(route / gather.choices.top_k);
+    }
     float weight = smm_widen_weight(gather.choices, weight_code);
     if (gather.row_weights != nullptr && row >= 0) {
         gather.row_weights[row] = weight;
@@ -106,6 +109,7 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_GATHER_THREADS, 1)
     __shared__ Shared shared;
     const smm_moe_gather &gather = params.gather;
     const uint32_t top_k = gather.choices.top_k;
+    const bool keeps_rows = gather.choices.row_tokens != nullptr;
     const uint32_t own_first = blockIdx.x * params.block_routes;
     const uint32_t own_end = min(own_first + params.block_routes, gather.choices.route_count);
     smm_grid_launch_dependents();
@@ -118,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_GATHER_THREADS, 1)
         const uint32_t first_token = first / top_k;
         const uint32_t skipped = first - first_token * top_k;  // Routes of the first token that another turn takes.
         RowMover mover(gather.move, params.row_vectors, params.row_units, first_token,
-                       (skipped + routes - 1) / top_k + 1);
+                       kCopies && keeps_rows ? 0 : (skipped + routes - 1) / top_k + 1);
         smm_prefetch_l2_if(has_route, smm_id_address(gather.choices, route));
         smm_prefetch_l2_if(has_route, smm_weight_address(gather.choices, route));
         shared.amaxes[threadIdx.x] = 0;
@@ -150,10 +154,10 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_GATHER_THREADS, 1)
             atomicAdd(&shared.counts[0][expert[0]], 1);
         }
 
-        mover.move(shared.amaxes, [&](uint32_t token, auto write) {
+        mover.move(shared.amaxes, keeps_rows, [&](uint32_t token, uint32_t place, uint32_t stride, auto write) {
             const uint32_t end = min((token + 1) * top_k - skipped, routes);
 #pragma unroll 1
-            for (uint32_t own = max(token * top_k, skipped) - skipped; own < end; own++) {
+            for (uint32_t own = max(token * top_k, skipped) - skipped + place; own < end; own += stride) {
                 if (const int32_t row = shared.rows[own]; row >= 0) {
                     write(row);
                 }

@@ -1,4 +1,4 @@
-// Quantises the hidden values of the rows that exist, from SMM_SOURCE_TYPE to FP8.
+// Quantises the hidden values of the rows that exist, from SMM_SOURCE_TYPE. It may work in place.
 #include "cuda/moe/device/vectors.cuh"
 
 extern "C" __global__ void __launch_bounds__(SMM_MOE_THREADS, 4)
@@ -28,7 +28,11 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_THREADS, 4)
         mover.start();
         mover.find_row_amaxes(amaxes);
         __syncthreads();
-        mover.move(amaxes, [first](uint32_t row, auto write) { write(first + row); });
+        mover.move(amaxes, true, [first](uint32_t row, uint32_t place, uint32_t, auto write) {
+            if (place == 0) {
+                write(first + row);
+            }
+        });
         __syncthreads();
     }
 }

@@ -3,6 +3,7 @@
 #include "cuda/moe/device/vectors.cuh"
 
 constexpr int kColumns = SMM_MOE_SUMMED_COLUMNS;
+constexpr bool kMayLackScales = kSourceType == SMM_TYPE_BF16;
 constexpr int kRowsInFlight = 128 / kSourceBits;
 
 SMM_DEVICE smm_moe_route load_route(const smm_moe_route *route) {
@@ -17,20 +18,25 @@ SMM_DEVICE void sum_vector(const smm_moe_sum &sum, const smm_moe_route *routes, 
     for (int first = 0; first < sum.top_k; first += kRowsInFlight) {
         smm_moe_route chosen[kRowsInFlight];
         smm_chunk<kSourceBits, kColumns> chunks[kRowsInFlight] = {};
+        float scales[kRowsInFlight];
 #pragma unroll
         for (int i = 0; i < kRowsInFlight; i++) {
             chosen[i] = is_real && first + i < sum.top_k ? load_route(routes + first + i) : smm_moe_route{-1, 0.0F};
         }
 #pragma unroll
         for (int i = 0; i < kRowsInFlight; i++) {
+            scales[i] = 1.0F;
             if (chosen[i].row >= 0) {
                 smm_load_vectors(source + chosen[i].row * sum.source.row_bytes, chunks[i].words);
+                if (kMayLackScales && sum.row_scales != nullptr) {
+                    scales[i] = __ldca(sum.row_scales + chosen[i].row);
+                }
             }
         }
 #pragma unroll
         for (int i = 0; i < kRowsInFlight; i++) {
             // A route with no row adds -0, which changes nothing, whatever its weight.
-            const float weight = chosen[i].row >= 0 ? chosen[i].weight : -0.0F;
+            const float weight = chosen[i].row >= 0 ? chosen[i].weight * scales[i] : -0.0F;
             float values[kColumns];
             smm_decode_chunk<kSourceType>(chunks[i], values);
 #pragma unroll
@@ -45,7 +51,7 @@ SMM_DEVICE void sum_vector(const smm_moe_sum &sum, const smm_moe_route *routes, 
 #pragma unroll
         for (int i = 0; i < result.word_count; i += 4) {
             const uint32_t *words = result.words + i;
-            smm_store_global_if(is_real, target + 4 * i, {words[0], words[1], words[2], words[3]});
+            smm_store_global_if(is_real, target + 4 * i, uint4{words[0], words[1], words[2], words[3]});
         }
     });
 }
@@ -60,8 +66,9 @@ SMM_DEVICE void sum_elements(const smm_moe_sum &sum, const smm_moe_route *routes
         for (int slot = 0; slot < sum.top_k; slot++) {
             const smm_moe_route route = load_route(routes + slot);
             if (route.row >= 0) {
-                total =
-                    fmaf(route.weight, smm_load(kSourceType, source + route.row * sum.source.row_bytes, column), total);
+                const float scale = kMayLackScales && sum.row_scales != nullptr ? sum.row_scales[route.row] : 1.0F;
+                total = fmaf(route.weight * scale,
+                             smm_load(kSourceType, source + route.row * sum.source.row_bytes, column), total);
             }
         }
         smm_with_type<SMM_TYPES_WIDE>(sum.target.type,

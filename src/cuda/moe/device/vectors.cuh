@@ -1,4 +1,4 @@
-// Reading a row's vectors, and moving them to a product's input as they are or as FP8.
+// Reading a row's vectors, and moving them to a product's input as they are or quantised.
 #pragma once
 
 #include "cuda/convert/device/codec.cuh"
@@ -65,29 +65,41 @@ class RowMover {
         }
     }
 
-    /// `for_each_target(row, write)` must call `write(target_row)` for each place that a row, counted from the first,
-    /// goes to. A barrier must stand between find_row_amaxes() and this.
-    template <typename ForEachTarget, smm_type kType = kSourceType>
-    __device__ __forceinline__ void move(const uint32_t *amaxes, ForEachTarget for_each_target) const {
+    /// `for_targets(row, first, stride, write)` must call `write(target_row)` for every `stride`th place, from `first`
+    /// on, that a row goes to. Rows are counted from the first. If `keeps_rows`, only the scales go to those places. A
+    /// barrier must stand between find_row_amaxes() and this.
+    template <typename ForTargets, smm_type kType = kSourceType>
+    __device__ __forceinline__ void move(const uint32_t *amaxes, bool keeps_rows, ForTargets for_targets) const {
         for_each_vector([&](Place at, const Chunk &chunk) {
-            smm_chunk<8, SMM_MOE_MOVED_COLUMNS> result;
-            uint32_t scale_code = 0;
-            if constexpr (kType == SMM_TYPE_NONE) {
-                memcpy(&result, &chunk, sizeof result);
-            } else {
-                scale_code = quantize<kType>(chunk, amaxes + min(at.row, rows_ - 1), result);
-            }
-            const bool exists = elements_at(at) > 0;
-            const uint32_t block = at.column / SMM_D_SCALE_BLOCK;
-            const bool has_scale =
-                !kCopies && exists && at.column % SMM_D_SCALE_BLOCK == 0 && block < move_.scale_count;
-            for_each_target(at.row, [&](uint32_t row) {
-                smm_store_global_if(exists, move_.target.data + row * move_.target.row_bytes + at.column,
-                                    {result.words[0], result.words[1], result.words[2], result.words[3]});
-                if (has_scale) {
-                    reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] = scale_code;
+            const auto store = [&](const auto &result) {
+                const auto write = [&](uint32_t row) {
+                    char *target =
+                        move_.target.data + row * move_.target.row_bytes + at.column * (result.word_count / 4);
+#pragma unroll
+                    for (int i = 0; i < result.word_count; i += 4) {
+                        const uint32_t *words = result.words + i;
+                        smm_store_global_if(elements_at(at) > 0, target + 4 * i,
+                                            uint4{words[0], words[1], words[2], words[3]});
+                    }
+                };
+                if (keeps_rows) {
+                    write(first_row_ + at.row);
+                } else {
+                    for_targets(at.row, 0, 1, write);
                 }
-            });
+            };
+            if constexpr (kType == SMM_TYPE_NONE) {
+                store(chunk);
+            } else {
+                const uint32_t scale_code = quantize<kType>(chunk, amaxes + min(at.row, rows_ - 1), store);
+                const uint32_t block = at.column / SMM_D_SCALE_BLOCK;
+                if (block < move_.scale_count && elements_at({at.row, block * SMM_D_SCALE_BLOCK}) > 0) {
+                    for_targets(at.row, threadIdx.x % kBlockLanes, kBlockLanes, [&](uint32_t row) {
+                        reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] =
+                            scale_code;
+                    });
+                }
+            }
         });
     }
 
@@ -156,10 +168,9 @@ class RowMover {
         return amax;
     }
 
-    /// Returns the bits of the scale.
-    template <smm_type kType>
-    __device__ __forceinline__ uint32_t quantize(const Chunk &chunk, const uint32_t *row_amax,
-                                                 smm_chunk<8, SMM_MOE_MOVED_COLUMNS> &result) const {
+    /// Calls `store` with the elements, and returns the bits of the scale.
+    template <smm_type kType, typename Store>
+    __device__ __forceinline__ uint32_t quantize(const Chunk &chunk, const uint32_t *row_amax, Store store) const {
         float values[SMM_MOE_MOVED_COLUMNS];
         const uint32_t block_amax = decode<kType>(chunk, values);
         const smm_scaling scaling = smm_moe_scaling(&move_);
@@ -170,8 +181,16 @@ class RowMover {
         for (float &value : values) {
             value = __fmul_rn(value, scale.factor);
         }
-        smm_with_type<SMM_TYPES_FP8>(move_.target.type,
-                                     [&]<smm_type kResult>() { smm_encode_chunk<kResult>(values, result); });
+        if (kType == SMM_TYPE_BF16 && move_.target.type == SMM_TYPE_F16) {
+            smm_chunk<16, SMM_MOE_MOVED_COLUMNS> result;
+            smm_encode_chunk<SMM_TYPE_F16>(values, result);
+            store(result);
+        } else {
+            smm_chunk<8, SMM_MOE_MOVED_COLUMNS> result;
+            smm_with_type<SMM_TYPES_FP8>(move_.target.type,
+                                         [&]<smm_type kResult>() { smm_encode_chunk<kResult>(values, result); });
+            store(result);
+        }
         return scale.code;
     }
 
