@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.autograd import profiler
 
 from scalemm._arrays import DType, Tensor, dtype_name
 from scalemm._formats import FORMATS, check_given_scale
@@ -17,22 +16,14 @@ from scalemm._forms import GATED
 from scalemm._moe import moe_form
 from scalemm._product import form_of
 from scalemm._quantized import Kind
-from scalemm._torch import is_autocasting, is_plain
+from scalemm._torch import is_autocasting, is_plain, quick_allocator
 
 _TENSOR, _HALVES = torch.Tensor, (torch.bfloat16, torch.float16)
-# These are how torch.compile's own code allocates. They bypass the dispatcher, which halves their time.
-_empty_on_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-_empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
 def _allocator(x: Any, args: tuple[Any, ...]) -> Any:
     """What makes a result beside `x`, or None if the call is not a plain one."""
-    if type(x) is not _TENSOR or profiler._is_profiler_enabled or is_autocasting() or not is_plain(args):
-        return None
-    if x.is_cuda:
-        return _empty_on_current_device if x.get_device() == _current_device() else None
-    return _empty_on_cpu if x.is_cpu else None
+    return quick_allocator(x) if not is_autocasting() and is_plain(args) else None
 
 
 @cache

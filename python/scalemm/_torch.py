@@ -11,9 +11,9 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
-from scalemm._arrays import OUTPUT_DTYPES, DType, Framework, New, Tensor, dtype_name
+from scalemm._arrays import OUTPUT_DTYPES, ROW_PITCH, DType, Framework, New, Tensor, dtype_name
 from scalemm._library import Form
 
 # Older releases cannot lend their allocator, and tvm_ffi would compile a stand-in for it.
@@ -21,6 +21,7 @@ if torch.__version__ < "2.10.0a0":
     raise ImportError(f"PyTorch is version {torch.__version__} but scalemm needs 2.10 or later")
 
 _DTYPES = {name: getattr(torch, name) for name in (*OUTPUT_DTYPES, "float8_e8m0fnu", "uint8", "int8", "int32")}
+_TENSOR = torch.Tensor
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Every tracer but torch.jit.trace is a dispatch mode: those of torch.compile and torch.export, make_fx, fake tensors.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -29,6 +30,10 @@ _is_transformed = torch._C._are_functorch_transforms_active
 is_autocasting = torch._C._is_any_autocast_enabled
 _grad_enabled = torch.is_grad_enabled
 _increment_versions = torch._C._increment_version
+# These are how torch.compile's own code allocates. They bypass the dispatcher, which halves their time.
+_empty_on_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 _TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
@@ -77,6 +82,26 @@ def is_plain(args: Sequence[Any]) -> bool:
         elif type(arg) is not New and isinstance(arg, torch.Tensor):
             return False
     return True
+
+
+def quick_allocator(like: Tensor) -> Any:
+    """What makes a tensor beside a real one from a shape, strides and dtype. None where only `new_empty` will do."""
+    # A subclass gives results of its own class, and a profile is to show the allocation.
+    if type(like) is not _TENSOR or profiler._is_profiler_enabled:
+        return None
+    if like.is_cuda:
+        return _empty_on_current_device if like.get_device() == _current_device() else None
+    return _empty_on_cpu if like.is_cpu else None
+
+
+def allocate_real(like: Tensor, shape: Sequence[int], dtype: DType, pitched: bool, zeroed: bool) -> Tensor:
+    """`allocate`, beside a tensor that holds its own memory, while nothing is being traced."""
+    if len(shape) == 2 and not zeroed:
+        rows, columns = shape
+        is_dense = type(rows) is type(columns) is int and columns and not (pitched and columns % ROW_PITCH)
+        if is_dense and (allocate := quick_allocator(like)):
+            return allocate((rows, columns), (columns, 1), _DTYPES.get(dtype, dtype))
+    return TORCH.allocate(like, New(shape, dtype, pitched, zeroed))
 
 
 class Torch(Framework):
@@ -145,7 +170,7 @@ class Torch(Framework):
     def call(self, form: Form, like: Tensor, args: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
         if written or not is_plain(args):
             return self._call_by_the_rules(form, like, list(args), written)
-        filled = [self.allocate(like, arg) if type(arg) is New else arg for arg in args]
+        filled = [allocate_real(like, *arg) if type(arg) is New else arg for arg in args]
         form.function(None, *filled)
         return filled
 
@@ -153,7 +178,7 @@ class Torch(Framework):
         if out is None:
             if not is_plain(args):
                 return self._call_by_the_rules(form, args[0], [True, New(shape, dtype), *args], ())[1]
-            out = self.empty(args[0], shape, dtype)
+            out = allocate_real(args[0], shape, dtype, False, False)
             form.function(None, True, out, *args)
         elif type(out) in _plain_types and is_plain((out, *args)):
             form.function(None, False, out, *args)

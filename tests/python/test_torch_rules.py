@@ -112,6 +112,15 @@ def test_numbers_may_be_those_of_numpy(device):
     assert scalemm.pad_tensor_for_matmul(x, np.int64(0)).shape == (16, K)
 
 
+def test_a_subclass_gives_results_of_its_own_class(device):
+    class Tagged(torch.Tensor):
+        pass
+
+    x = normal(device, M, K).as_subclass(Tagged)
+    for _ in range(2):  # The second call knows that the class holds its own memory.
+        assert type(scalemm.linear(x, x)) is type(scalemm.quantize(x, "fp8_1x128").data) is Tagged
+
+
 def test_a_tensor_that_dispatches_for_itself(device):
     class Wrapper(torch.Tensor):
         @staticmethod
