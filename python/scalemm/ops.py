@@ -19,7 +19,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from functools import cache, partial
-from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -31,7 +30,7 @@ from torch.utils.flop_counter import flop_registry
 from scalemm._arrays import ROW_PITCH, New, Tensor, dtype_name
 from scalemm._flops import gemm_flops, moe_flops
 from scalemm._library import Form, bind
-from scalemm._torch import TORCH, refuse_gradient, refuse_tangent
+from scalemm._torch import TORCH, allocate_real, refuse_gradient, refuse_tangent
 from scalemm._tracing import BODIES, COMPOSITES, Composite
 
 __all__: list[str] = []
@@ -129,45 +128,75 @@ def dispatch(form: Form, args: Sequence[Any], written: Sequence[int]) -> list[An
     return [_view(next(results), getattr(torch, dtype_name(a.dtype))) if isinstance(a, New) else a for a in args]
 
 
-class _Slot(NamedTuple):
-    role: str
-    dtype: Any = None
-    rank: int = 0
-    pitched: bool = False
-    zeroed: bool = False
+class _Result(NamedTuple):
+    place: int
+    sizes: slice
+    """Among the numbers."""
+    carrier: torch.dtype
+    dtype: torch.dtype
+    pitched: bool
+    zeroed: bool
 
 
-def _parse_slot(role: str, dtype: str = "", rank: str = "0", pitched: str = "0", zeroed: str = "0") -> _Slot:
-    return _Slot(role, getattr(torch, dtype) if dtype else None, int(rank), pitched == "1", zeroed == "1")
+class _Places(NamedTuple):
+    """Where an operator's arguments go among those of the entry point."""
+
+    count_of_all: int
+    inputs: list[tuple[int, torch.dtype | None]]
+    """With the dtype that each is to be viewed as, if it comes as bytes."""
+    numbers: list[tuple[int, int]]
+    outs: list[int]
+    results: list[_Result]
 
 
 @cache
-def _parse(slots: str) -> list[_Slot]:
-    return [_parse_slot(*word.split(":")) for word in slots.split()]
-
-
-def _run(
-    entry: str | None, form: str, slots: str, tensors: list[Tensor], numbers: list[int], *outs: Tensor
-) -> list[Tensor] | None:
-    """Every operator. Without an `entry` it only allocates, and so is every fake implementation too."""
-    args: list[Any] = []
-    results: list[Tensor] = []
-    next_tensors, next_numbers, next_outs = iter(tensors), iter(numbers), iter(outs)
-    for role, dtype, rank, pitched, zeroed in _parse(slots):
+def _places(slots: str) -> _Places:
+    places, taken = _Places(len(slots.split()), [], [], [], []), 0
+    for place, word in enumerate(slots.split()):
+        role, *details = word.split(":")
+        dtype: Any = getattr(torch, details[0]) if details else None
         if role == "in":
-            args.append(_view(next(next_tensors), dtype))
+            places.inputs.append((place, None if _carrier(dtype) == dtype else dtype))
         elif role == "number":
-            args.append(next(next_numbers))
+            places.numbers.append((place, taken))
+            taken += 1
+        elif role == "out":
+            places.outs.append(place)
         elif role == "new":
-            shape = tuple(islice(next_numbers, rank))
-            results.append(TORCH.allocate(tensors[0], New(shape, _carrier(dtype), pitched, zeroed)))
-            args.append(_view(results[-1], dtype))
-        else:
-            args.append(next(next_outs) if role == "out" else None)
-    if entry is not None:
+            sizes = slice(taken, taken + int(details[1]))
+            places.results.append(
+                _Result(place, sizes, _carrier(dtype), dtype, details[2] == "1", details[3:] == ["1"])
+            )
+            taken = sizes.stop
+    return places
+
+
+def _run(entry: str, form: str, slots: str, tensors: list[Tensor], numbers: list[int], *outs: Tensor) -> Any:
+    """Every operator. A compiled model pays for this at each call, so its slots are parsed only once."""
+    count, inputs, number_places, out_places, news = _places(slots)
+    args: list[Any] = [None] * count
+    for (place, dtype), tensor in zip(inputs, tensors, strict=True):
+        args[place] = tensor if dtype is None else tensor.view(dtype)
+    for place, index in number_places:
+        args[place] = numbers[index]
+    results = []
+    for place, sizes, carrier, dtype, pitched, zeroed in news:
+        result = allocate_real(tensors[0], numbers[sizes], carrier, pitched, zeroed)
+        args[place] = result if dtype is carrier else result.view(dtype)
+        results.append(result)
+    if not outs:
         bind(entry, form)(None, *args)
-        torch._C._increment_version(outs)
-    return None if outs else results
+        return results
+    for place, out in zip(out_places, outs, strict=True):
+        args[place] = out
+    bind(entry, form)(None, *args)
+    torch._C._increment_version(outs)
+    return None
+
+
+def _fake(form: str, slots: str, tensors: list[Tensor], numbers: list[int], *outs: Tensor) -> list[Tensor] | None:
+    news = (New(numbers[new.sizes], new.carrier, new.pitched, new.zeroed) for new in _places(slots).results)
+    return None if outs else [TORCH.allocate(tensors[0], new) for new in news]
 
 
 def _refuse_derivatives(operator: Any, keys: torch.DispatchKeySet, *args: Any) -> Any:
@@ -186,7 +215,7 @@ def _register() -> torch.library.Library:
         operator = getattr(torch.ops.scalemm, name).default
         library.impl(name, partial(_run, entry), "CompositeExplicitAutograd")
         library.impl(name, partial(_refuse_derivatives, operator), "Autograd", with_keyset=True)
-        torch.library.register_fake(operator, partial(_run, None), lib=library)
+        torch.library.register_fake(operator, _fake, lib=library)
     return library
 
 
