@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from scalemm._arrays import DType, Tensor, as_tensor, dtype_name, framework_of, is_contiguous, strides_of
+from scalemm._arrays import (
+    DType,
+    Tensor,
+    as_tensor,
+    dtype_name,
+    framework_of,
+    is_contiguous,
+    known_framework,
+    strides_of,
+)
 from scalemm._checks import choose
 from scalemm._formats import FORMATS, cast_operand, check_given_scale
 from scalemm._forms import (
@@ -24,7 +33,7 @@ from scalemm._library import Form, Question, bind
 from scalemm._prepacked import Prepacked
 from scalemm._product import result_dtype, stored_operand
 from scalemm._quantized import Kind, Quantized, operand_of
-from scalemm._tracing import traceable
+from scalemm._tracing import is_compiling, traceable
 
 _WIDE = (Type.F32, Type.F16, Type.BF16)
 
@@ -150,7 +159,6 @@ def _as_rows(x: Tensor) -> Tensor:
     return x if is_contiguous(x) or (x.ndim == 2 and strides_of(x)[-1] == 1) else _contiguous(x)
 
 
-@traceable
 def moe(
     x: Tensor | Quantized,
     gate_up: Tensor | Quantized | Prepacked,
@@ -191,13 +199,37 @@ def moe(
         out_dtype: By default the dtype of `x`.
         workspace: Scratch memory of `moe_workspace_bytes`. By default each call takes what it needs from the framework.
     """
+    biases, routing = (gate_up_bias, up_bias, down_bias), (indices, weights, expert_map, workspace)
+    settings: tuple[Any, Any, Any, Any] = activation, input_format, input_scales, weights_on_input
+    if out is None and out_dtype is None and not is_compiling() and (framework := known_framework(type(x))):
+        operands = operand_of(gate_up), operand_of(up), operand_of(down)
+        if (result := framework.layer_shortcut(x, operands, biases, routing, settings)) is not None:
+            return result
+    return _moe(x, gate_up, up, down, *biases, *routing, *settings, out, out_dtype)
+
+
+@traceable
+def _moe(
+    x: Any,
+    gate_up: Any,
+    up: Any,
+    down: Any,
+    gate_up_bias: Any,
+    up_bias: Any,
+    down_bias: Any,
+    indices: Any,
+    weights: Any,
+    expert_map: Any,
+    workspace: Any,
+    activation: str | None,
+    input_format: Any,
+    input_scales: Any,
+    weights_on_input: bool,
+    out: Any,
+    out_dtype: DType | None,
+) -> Tensor:
     elements, x_scales, x_global = _parts(x)
     framework = framework_of(elements, "x")
-    if out is out_dtype is input_scales is None and not weights_on_input:
-        operands, biases = (operand_of(gate_up), operand_of(up), operand_of(down)), (gate_up_bias, up_bias, down_bias)
-        routing = indices, weights, expert_map, workspace
-        if (result := framework.layer_shortcut(x, operands, biases, routing, activation, input_format)) is not None:
-            return result
     if isinstance(x, Quantized) and (x.zero_points is not None or x.k_order is not None):
         raise ValueError("x is quantised, so it must have no zero points and no k_order")
     if out is None and (dtype := framework.autocast_dtype(elements)):

@@ -6,6 +6,7 @@ They decide nothing of their own. Whatever needs more than an allocation and a l
 from __future__ import annotations
 
 from functools import cache
+from types import NoneType
 from typing import Any
 
 import torch
@@ -91,37 +92,64 @@ def shortcut(
 
 @cache
 def _bound_layer(
-    dtype: torch.dtype, input_format: Any, kinds: tuple[Kind | None, ...], has_up: bool, activation: str | None
-) -> Any:
+    dtype: torch.dtype,
+    input_format: Any,
+    scale_types: tuple[type, type],
+    kinds: tuple[Kind | None, ...],
+    has_up: bool,
+    activation: str | None,
+    weights_on_input: bool,
+) -> tuple[Any, ...] | None:
+    """The form, any packed N of the result, and whether each input's scale is a global one."""
     formats = input_format if isinstance(input_format, tuple) else (input_format, input_format)
-    if dtype not in _HALVES or len(formats) != 2:
+    if dtype not in _HALVES or len(formats) != 2 or not set(scale_types) <= {_TENSOR, NoneType}:
         return None
-    return moe_form(None, False, dtype_name(dtype), formats, (False, False), kinds, has_up, activation, False).function
+    has_scales = tuple(each is _TENSOR for each in scale_types)
+    are_global = [
+        has_scale and check_given_scale("input_scales", None, format).has_global_scale
+        for has_scale, format in zip(has_scales, formats, strict=True)
+    ]
+    form = moe_form(None, False, dtype_name(dtype), formats, has_scales, kinds, has_up, activation, weights_on_input)
+    return form, form.down.packing.rows, *are_global
 
 
 def layer_shortcut(
     x: Tensor,
-    weights: tuple[Any, Any, Any],
+    operands: tuple[Any, Any, Any],
     biases: tuple[Any, Any, Any],
     routing: tuple[Any, Any, Any, Any],
-    activation: str | None,
-    input_format: Any,
+    settings: tuple[Any, Any, Any, Any],
 ) -> Tensor | None:
-    """The same for `moe`, with a result like `x`. `routing` is the indices, their weights, a map and a workspace."""
-    (kind, b, scales, factor, zeros, k_order), up, down = weights
-    args = (
-        *(x, None, None, None, None, *routing, b, scales, factor, biases[0], zeros),
-        *(up[1], up[2], up[3], biases[1], up[4], down[1], down[2], down[3], biases[2], down[4]),
-    )
-    if not (k_order is up[5] is down[5] is None and (allocate := _allocator(x, args)) and x.is_contiguous()):
+    """The same for `moe`, with a result like `x`. The tuples hold that function's arguments, as it groups them."""
+    (kind, b, scales, factor, zeros, k_order), up, down = operands
+    indices, weights, expert_map, workspace = routing
+    activation, input_format, input_scales, weights_on_input = settings
+    if not (k_order is up[5] is down[5] is None and (input_scales is None or type(input_scales) is tuple)):
         return None
     try:
-        function = _bound_layer(x.dtype, input_format, (kind, up[0], down[0]), up[1] is not None, activation)
-        n = down[0][2][1] if down[0] and down[0][2] else down[1].shape[1]
-        if function is None or n != x.shape[-1] or not (routing[0].is_contiguous() and routing[1].is_contiguous()):
+        x_scale, hidden_scale = (None, None) if input_scales is None else input_scales
+        scale_types: tuple[type, type] = type(x_scale), type(hidden_scale)
+        kinds, has_up = (kind, up[0], down[0]), up[1] is not None
+        bound = _bound_layer(x.dtype, input_format, scale_types, kinds, has_up, activation, bool(weights_on_input))
+        if bound is None:
             return None
-        out = allocate(tuple(x.shape), x.stride(), x.dtype)
-        function(None, True, out, *args)
+        form, n, x_is_global, hidden_is_global = bound
+        x_scale, x_global = (None, x_scale) if x_is_global else (x_scale, None)
+        hidden_scale, hidden_global = (None, hidden_scale) if hidden_is_global else (hidden_scale, None)
+        args = (
+            x, x_scale, x_global, hidden_scale, hidden_global, indices, weights, expert_map, workspace,
+            b, scales, factor, biases[0], zeros,
+            up[1], up[2], up[3], biases[1], up[4],
+            down[1], down[2], down[3], biases[2], down[4],
+        )  # fmt: skip
+        if not (allocate := _allocator(x, args)):
+            return None
+        shape = tuple(x.shape)
+        is_dense = x.is_contiguous() and indices.is_contiguous() and weights.is_contiguous()
+        if not is_dense or (n or down[1].shape[1]) != shape[-1]:
+            return None
+        out = allocate(shape, x.stride(), x.dtype)
+        form.function(None, True, out, *args)
     except (ValueError, AttributeError, IndexError, TypeError):
         return None
     return out

@@ -248,6 +248,20 @@ def test_a_route_to_no_expert_adds_nothing(device, input_format, weights_on_inpu
     assert torch.equal(out.any(-1), is_routed.any(-1))
 
 
+@pytest.mark.parametrize("formats", [("fp8", "fp8"), ("nvfp4", "fp8"), ("fp8", "nvfp4")])
+@pytest.mark.parametrize("given", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize("weights_on_input", [False, True])
+def test_scales_in_tensors_act_as_numbers_do(device, formats, given, weights_on_input):
+    """They are small enough to clip. Only tensors take the shortcut."""
+    layer = Layer.random(device, "fp8_row", input_format=formats, weights_on_input=weights_on_input)
+    args = normal(device, 9, 256), *routing(device, 9, 2, 5)
+    numbers = tuple(2.0 ** (-10 - which) if which in given else None for which in range(2))
+    tensors = tuple(number and torch.tensor(number, device=device) for number in numbers)
+    expected = layer(*args, input_scales=numbers)
+    assert not torch.equal(layer(*args), expected)
+    assert_same_bits(layer(*args, input_scales=tensors), expected)
+
+
 def test_a_token_of_nan_spoils_only_itself(device):
     layer, x = Layer.random(device, "fp8_row", input_format="fp8_row"), normal(device, 8, 256)
     clean = layer(x, *routing(device, 8, 2, 5))

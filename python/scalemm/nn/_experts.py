@@ -162,8 +162,8 @@ class Experts(torch.nn.Module):
         if not all(operands) or gate._applied_scale() is not None or down._applied_scale() is not None:
             return None
         biases, formats = (gate._bias(), up and up._bias(), down._bias()), (gate.input_format, down.input_format)
-        routing = indices, weights, None, None
-        result: Tensor | None = layer_shortcut(x, operands, biases, routing, self._activation_name(), formats)
+        routing, settings = (indices, weights, None, None), (self._activation_name(), formats, None, False)
+        result: Tensor | None = layer_shortcut(x, operands, biases, routing, settings)
         return result
 
     def _parts(self) -> tuple[Any, Any, Any]:
