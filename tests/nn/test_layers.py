@@ -274,6 +274,19 @@ def test_a_calibrated_input_scale_is_applied(device):
         assert_near(out[rows], rounded @ values(dense).T, 2**-8)
 
 
+@pytest.mark.parametrize(("format", "count"), [("fp8", 1), ("nvfp4", 4)])
+def test_experts_apply_calibrated_input_scales(device, format, count):
+    stacks = normal(device, 4, 64, 128), normal(device, 4, 128, 32)
+    layer = nn.Experts.from_float(*stacks, format, input_format=format)
+    args = normal(device, 2, 128), torch.tensor([[0, 3], [2, 1]], device=device), normal(device, 2, 2)
+    uncalibrated, steps = layer(*args), torch.arange(1, count + 1, device=device) / count
+    layer.gate.input_scale, layer.down.input_scale = steps * 2.0**-10, steps * 2.0**-6
+    weights = layer.gate._for_product(), layer.down._for_product()
+    expected = scalemm.moe(args[0], *weights, *args[1:], input_format=format, input_scales=(2.0**-10, 2.0**-6))
+    assert not torch.equal(uncalibrated, expected)
+    assert torch.equal(layer(*args), expected)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("format", "inner"), [("nvfp4", 128), ("fp8_128x128", 96)])
 def test_gradients(device, format, inner, compiled):

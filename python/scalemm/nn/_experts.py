@@ -21,6 +21,7 @@ from scalemm._shortcut import layer_shortcut
 from scalemm.nn._layers import FLOATS, GroupedLinear
 
 _Activation = str | Callable[[Tensor], Tensor]
+_NO_OPERAND = operand_of(None)
 
 
 class Experts(torch.nn.Module):
@@ -131,13 +132,14 @@ class Experts(torch.nn.Module):
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """`x` is (..., H); `indices` and `weights` are (..., top_k). An index that names no expert adds nothing."""
-        indices = checked_indices(x, indices, weights)
         gate, up, down = self._parts()
-        if not self._is_one_call(x, weights):
-            return self._in_steps(x, indices.long(), weights).to(out_dtype or x.dtype)
-        is_usual = out_dtype is None and weights.dtype in FLOATS
-        if is_usual and not is_dynamo_compiling() and (quick := self._shortcut(x, indices, weights)) is not None:
+        is_fused = self._is_fused(gate, up, down)
+        is_usual = is_fused and out_dtype is None and not is_dynamo_compiling()
+        if is_usual and (quick := self._shortcut(x, indices, weights, gate, up, down)) is not None:
             return quick
+        indices = checked_indices(x, indices, weights)
+        if not (is_fused and self._is_one_call(x, weights)):
+            return self._in_steps(x, indices.long(), weights).to(out_dtype or x.dtype)
         dtype = out_dtype or x.dtype
         result: Tensor = scalemm.moe(
             gate._checked_input(x),
@@ -156,33 +158,37 @@ class Experts(torch.nn.Module):
         )
         return result if dtype in FLOATS else result.to(dtype)
 
-    def _shortcut(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor | None:
-        gate, up, down = self._parts()
-        operands = gate._operand(), operand_of(None) if up is None else up._operand(), down._operand()
-        if not all(operands) or gate._applied_scale() is not None or down._applied_scale() is not None:
+    def _shortcut(self, x: Tensor, indices: Tensor, weights: Tensor, gate: Any, up: Any, down: Any) -> Tensor | None:
+        """It declines all that `checked_indices` and `_is_one_call` would, so those can wait."""
+        operands = gate._operand(), _NO_OPERAND if up is None else up._operand(), down._operand()
+        if None in operands:
             return None
-        biases, formats = (gate._bias(), up and up._bias(), down._bias()), (gate.input_format, down.input_format)
-        routing, settings = (indices, weights, None, None), (self._activation_name(), formats, None, False)
-        result: Tensor | None = layer_shortcut(x, operands, biases, routing, settings)
+        biases = gate._bias(), None if up is None else up._bias(), down._bias()
+        formats, scales = (gate.input_format, down.input_format), (_one_scale(gate), _one_scale(down))
+        settings = self._activation_name(), formats, scales, False
+        result: Tensor | None = layer_shortcut(x, operands, biases, (indices, weights, None, None), settings)
         return result
 
     def _parts(self) -> tuple[Any, Any, Any]:
         """A Module is slow to find its children by name."""
         return self._modules["gate"], self._modules.get("up"), self._modules["down"]
 
-    def _is_one_call(self, x: Tensor, weights: Tensor) -> bool:
-        gate, up, down = self._parts()
-        parts = (gate, down) if up is None else (gate, up, down)
-        if self.norm is not None or callable(self.activation) or not all(map(_can_be_fused, parts)):
+    def _is_fused(self, gate: Any, up: Any, down: Any) -> bool:
+        """Whether `scalemm.moe` has all of this layer's steps."""
+        if self.norm is not None or callable(self.activation) or not (_can_be_fused(gate) and _can_be_fused(down)):
             return False
+        return up is None or (
+            _can_be_fused(up)
+            and up.input_format == gate.input_format
+            and up._applied_scale() is gate._applied_scale() is None
+        )
+
+    def _is_one_call(self, x: Tensor, weights: Tensor) -> bool:
+        """Whether `scalemm.moe` takes these arguments."""
         if torch.is_grad_enabled():
-            for each in (x, weights, *[part._bias() for part in parts]):
+            for each in (x, weights, *[part._bias() for part in self._parts() if part is not None]):
                 if each is not None and each.requires_grad:
                     return False
-        if up is not None and (
-            up.input_format != gate.input_format or not (up._applied_scale() is gate._applied_scale() is None)
-        ):
-            return False
         return takes_counts(prod(x.shape[:-1]), weights.shape[-1], self.num_experts)
 
     def _in_steps(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
