@@ -11,7 +11,7 @@ typedef struct format {
     int block_k;
 } format;
 
-enum { BF16, F16, FP8, TENSOR, ROW, FP8_1X128, FP8_128X128, MXFP8, MXFP4, NVFP4, INT8, INT4 };
+enum { BF16, F16, FP8, TENSOR, ROW, FP8_1X128, FP8_128X128, MXFP8, MXFP4, NVFP4, INT8, INT4, INT4_G32 };
 
 static const format formats[] = {
     [BF16] = {SMM_TYPE_BF16, SMM_TYPE_NONE, 0, 0},
@@ -26,6 +26,7 @@ static const format formats[] = {
     [NVFP4] = {SMM_TYPE_E2M1, SMM_TYPE_E4M3, 1, 16},
     [INT8] = {SMM_TYPE_I8, SMM_TYPE_F32, 1, 0},
     [INT4] = {SMM_TYPE_I4, SMM_TYPE_BF16, 1, 128},
+    [INT4_G32] = {SMM_TYPE_I4, SMM_TYPE_F16, 1, 32},
 };
 
 // SplitMix64.
@@ -121,11 +122,13 @@ static smm_operand draw_operand(uint64_t *state, format kind, int64_t rows, int6
 }
 
 static void draw_operands(uint64_t *state, smm_gemm_desc *desc) {
-    static const int pairs[][2] = {{BF16, BF16},   {F16, F16},     {FP8, FP8},     {TENSOR, TENSOR},
-                                   {ROW, ROW},     {MXFP8, MXFP8}, {MXFP4, MXFP4}, {NVFP4, NVFP4},
-                                   {MXFP8, MXFP4}, {BF16, NVFP4},  {BF16, MXFP4},  {FP8_1X128, FP8_128X128},
-                                   {F16, NVFP4},   {BF16, MXFP8},  {BF16, ROW},    {BF16, FP8_128X128},
-                                   {INT8, INT8},   {BF16, INT4},   {F16, INT8}};
+    static const int pairs[][2] = {{BF16, BF16},     {F16, F16},      {FP8, FP8},         {TENSOR, TENSOR},
+                                   {ROW, ROW},       {MXFP8, MXFP8},  {MXFP4, MXFP4},     {NVFP4, NVFP4},
+                                   {MXFP8, MXFP4},   {BF16, NVFP4},   {BF16, MXFP4},      {FP8_1X128, FP8_128X128},
+                                   {F16, NVFP4},     {BF16, MXFP8},   {BF16, ROW},        {BF16, FP8_128X128},
+                                   {INT8, INT8},     {BF16, INT4},    {F16, INT8},        {F16, INT4},
+                                   {BF16, INT4_G32}, {F16, INT4_G32}, {F16, MXFP4},       {F16, MXFP8},
+                                   {ROW, MXFP4},     {ROW, NVFP4},    {FP8_1X128, MXFP4}, {FP8_1X128, MXFP8}};
     const int *pair = pairs[draw_below(state, COUNT(pairs))];
     const int64_t a = one_in(state, 6) ? draw_below(state, COUNT(formats)) : pair[0];
     const int64_t b = one_in(state, 6) ? draw_below(state, COUNT(formats)) : pair[1];
@@ -156,6 +159,14 @@ static smm_broadcast draw_broadcast(uint64_t *state) {
     return values;
 }
 
+static void draw_quantized_result(uint64_t *state, smm_gemm_desc *desc) {
+    desc->d.type = SMM_TYPE_E4M3;
+    desc->d_scales = (smm_scales){SMM_TYPE_F32, .block_rows = 1, .block_k = 128};
+    desc->d_rule = ONE_OF(state, SMM_SCALE_AMAX, SMM_SCALE_POW2);
+    // As a layer of experts has it.
+    desc->activation = desc->n % 2 == 0 && one_in(state, 2) ? SMM_ACTIVATION_SWIGLU : desc->activation;
+}
+
 static void draw_epilogue(uint64_t *state, smm_gemm_desc *desc) {
     desc->alpha = one_in(state, 6) ? draw_broadcast(state) : desc->alpha;
     desc->bias = one_in(state, 5) ? draw_broadcast(state) : desc->bias;
@@ -163,6 +174,9 @@ static void draw_epilogue(uint64_t *state, smm_gemm_desc *desc) {
     desc->d.type = one_in(state, 5) ? ONE_OF(state, SMM_TYPE_F32, SMM_TYPE_F16, SMM_TYPE_E4M3) : SMM_TYPE_BF16;
     desc->activation = desc->n % 2 == 0 && one_in(state, 4) ? draw_below(state, SMM_ACTIVATION_SWIGLU_OSS + 1) : 0;
     desc->has_output_scale = one_in(state, 10);
+    if (one_in(state, 8)) {
+        draw_quantized_result(state, desc);
+    }
     draw_strides(state, desc->m, desc->n, &desc->d.row_stride, &desc->d.column_stride, &desc->d.group_stride);
 }
 
