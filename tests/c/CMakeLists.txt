@@ -1,6 +1,9 @@
 add_custom_target(c_tests DEPENDS example-gemm example-moe)
 
 file(GLOB sources CONFIGURE_DEPENDS test_*.c)
+if(NOT SCALEMM_CUDA)
+    list(FILTER sources EXCLUDE REGEX "test_launches\\.c$")
+endif()
 foreach(source IN LISTS sources)
     cmake_path(GET source STEM name)
     add_executable(${name} ${source})
@@ -12,3 +15,9 @@ foreach(source IN LISTS sources)
     # Some tests start more threads than there are cores.
     set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive TIMEOUT 600)
 endforeach()
+
+if(SCALEMM_CUDA)
+    target_sources(test_launches PRIVATE ${PROJECT_SOURCE_DIR}/tools/plans/descriptors.c)
+    target_include_directories(test_launches PRIVATE ${PROJECT_SOURCE_DIR}/tools/plans)
+    target_include_directories(test_launches SYSTEM PRIVATE ${SCALEMM_CUDA_INCLUDE})
+endif()
