@@ -13,12 +13,14 @@ typedef enum smm_conversion_kind {
     SMM_CONVERSION_COPY,        ///< Elements if `to` has a type, and scales if it has a scale type.
     SMM_CONVERSION_EXPAND,      ///< SMM_PREPASS_EXPAND, on a GPU alone.
     SMM_CONVERSION_FOLD,        ///< SMM_PREPASS_FOLD, likewise.
+    SMM_CONVERSION_WIDEN,       ///< SMM_PREPASS_WIDEN, likewise.
 } smm_conversion_kind;
 
 enum {
     SMM_EXPAND_RUN = 64,
     SMM_FOLD_RUN = 128,   ///< A folded row has whole runs of elements.
     SMM_FOLD_CHUNK = 16,  ///< The elements that have one code byte, after those runs.
+    SMM_WIDEN_RUN = 32,   ///< A widened row is padded with zeros to a multiple of this.
 };
 
 /// An operand with its defaults spelled out as in a plan, and its buffers. Real values are an operand without scales.

@@ -21,6 +21,7 @@ extern smm_cuda_image smm_image_convert_mx_f16;
 extern smm_cuda_image smm_image_convert_nvfp4_bf16;
 extern smm_cuda_image smm_image_convert_nvfp4_f16;
 extern smm_cuda_image smm_image_convert_quantize_any;
+extern smm_cuda_image smm_image_convert_widen;
 
 enum {
     RESIDENT_THREADS = 768,  // On an SM, at the registers that the amax pass uses.
@@ -97,7 +98,8 @@ static smm_cuda_image *image_of(const smm_convert_job *job) {
         case SMM_ROUTINE_EXPAND:
             return &smm_image_convert_expand;
         case SMM_ROUTINE_DEQUANTIZE:
-            return &smm_image_convert_dequantize;
+            return job->conversion.kind == SMM_CONVERSION_WIDEN ? &smm_image_convert_widen
+                                                                : &smm_image_convert_dequantize;
         case SMM_ROUTINE_QUANTIZE:
         case SMM_ROUTINE_AMAX:
             return quantizing_image(job);
@@ -220,7 +222,8 @@ static smm_status convert_elements(job_queue *queue, const smm_conversion *conve
     static const smm_routine routines[] = {[SMM_CONVERSION_QUANTIZE] = SMM_ROUTINE_QUANTIZE,
                                            [SMM_CONVERSION_DEQUANTIZE] = SMM_ROUTINE_DEQUANTIZE,
                                            [SMM_CONVERSION_COPY] = SMM_ROUTINE_COPY,
-                                           [SMM_CONVERSION_EXPAND] = SMM_ROUTINE_EXPAND};
+                                           [SMM_CONVERSION_EXPAND] = SMM_ROUTINE_EXPAND,
+                                           [SMM_CONVERSION_WIDEN] = SMM_ROUTINE_DEQUANTIZE};
     if (conversion->kind == SMM_CONVERSION_FOLD) {
         return conversion->groups == 0 || conversion->rows == 0 ? SMM_OK : refuse_size(conversion);
     }

@@ -111,8 +111,8 @@ static bool has_common_layout(const smm_conversion *conversion) {
     if (conversion->kind == SMM_CONVERSION_QUANTIZE) {
         return smm_sweep_finds_row_scales(conversion) ? stores_vectors(conversion) : can_cast(conversion);
     }
-    return can_decode(conversion) && smm_type_is_in(conversion->to.layout.type, SMM_TYPES_16_BIT) &&
-           stores_vectors(conversion);
+    return can_decode(conversion) && stores_vectors(conversion) &&
+           (conversion->kind == SMM_CONVERSION_WIDEN || smm_type_is_in(conversion->to.layout.type, SMM_TYPES_16_BIT));
 }
 
 static bool has_fitting_size(const smm_conversion *conversion) {

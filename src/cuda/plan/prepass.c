@@ -28,6 +28,7 @@ static const struct {
     [SMM_PREPASS_REORDER_INTERLEAVED] = {"reorder", SMM_CONVERSION_EXPAND, true},
     [SMM_PREPASS_FOLD] = {"fold", SMM_CONVERSION_FOLD, false},
     [SMM_PREPASS_FOLD_INTERLEAVED] = {"fold", SMM_CONVERSION_FOLD, true},
+    [SMM_PREPASS_WIDEN] = {"widen", SMM_CONVERSION_WIDEN, false},
 };
 
 const char *smm_prepass_name(smm_prepass_kind kind) {
@@ -47,14 +48,15 @@ static smm_type dequantized_type(const smm_gemm_desc *desc) {
 }
 
 // Its result lies as a copy of an A of that type would.
-static void describe_dequantizing(const smm_gemm_desc *desc, smm_rewrite *rewrite) {
+static void describe_dequantizing(const smm_gemm_desc *desc, smm_conversion_kind kind, smm_rewrite *rewrite) {
+    const bool widens = kind == SMM_CONVERSION_WIDEN;
     const smm_scales none = {.block_rows = SMM_WHOLE_AXIS, .block_k = SMM_WHOLE_AXIS};
     smm_gemm_desc widened = *desc;
-    widened.a.type = dequantized_type(desc);
+    widened.a.type = widens ? SMM_TYPE_F32 : dequantized_type(desc);
     smm_rewrite_describe(&widened, &widened.a, SMM_CONVERSION_COPY, rewrite);
     smm_conversion *elements = &rewrite->elements;
-    elements->kind = SMM_CONVERSION_DEQUANTIZE;
-    elements->owns_padding = false;
+    elements->kind = kind;
+    elements->owns_padding = widens;
     elements->from.layout.type = desc->a.type;
     elements->from.layout.global_scale = SMM_GLOBAL_SCALE_NONE;
     if (smm_type_is_in(desc->a.scales.type, SMM_TYPES_BYTE_SCALES)) {
@@ -68,8 +70,8 @@ static smm_rewrite *add_rewrite(const smm_gemm_desc *desc, int operand, smm_prep
     smm_rewrite *rewrite = &all->of[operand];
     if (kind == SMM_PREPASS_REORDER || kind == SMM_PREPASS_REORDER_INTERLEAVED) {
         describe_reordering(desc, rewrite);
-    } else if (kind == SMM_PREPASS_DEQUANTIZE) {
-        describe_dequantizing(desc, rewrite);
+    } else if (kind == SMM_PREPASS_DEQUANTIZE || kind == SMM_PREPASS_WIDEN) {
+        describe_dequantizing(desc, kinds[kind].conversion, rewrite);
     } else {
         smm_rewrite_describe(desc, operand == 0 ? &desc->a : &desc->b, kinds[kind].conversion, rewrite);
     }

@@ -42,6 +42,10 @@ typedef enum smm_prepass_kind {
     /// The same, but within each 32 along K, element 8q + 4h + i (q, i < 4; h < 2) moves to 16h + 4q + i. Code bytes
     /// do not move: they count elements in the source's order.
     SMM_PREPASS_FOLD_INTERLEAVED,
+    /// For the main loop that widens B to tf32, on Hopper alone; an A with one-byte scales or none. Writes f32 values
+    /// that tf32 holds: each element times its scale. The global scale stays. Rows are padded with zeros, and within
+    /// each 8 along K, element 2q + h (q < 4; h < 2) moves to 4h + q.
+    SMM_PREPASS_WIDEN,
 } smm_prepass_kind;
 
 typedef struct smm_prepass {
