@@ -72,8 +72,9 @@ static smm_status check_packing(const smm_gemm_desc *desc) {
 // Scales of A that change along K need a kernel that applies them in its loop. MXFP4 by MXFP4 is faster folded.
 static bool suits_input(smm_packing_kind kind, const smm_operand *a) {
     const smm_type type = a->cast_type != SMM_TYPE_NONE ? a->cast_type : a->type;
-    if (kind == SMM_PACKING_MXFP4_FOR_FP8) {
-        return type == SMM_TYPE_E4M3 && !smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES);
+    const bool is_plain_fp8 = type == SMM_TYPE_E4M3 && !smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES);
+    if (kind == SMM_PACKING_MXFP4_FOR_FP8 || (smm_packing_is_int4(kind) && is_plain_fp8)) {
+        return is_plain_fp8;
     }
     return smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES)
                ? !(kind == SMM_PACKING_MXFP4 && type == SMM_TYPE_E2M1 && a->scales.type == SMM_TYPE_E8M0)

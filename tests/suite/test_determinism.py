@@ -13,7 +13,8 @@ from support.families import case_of
 from support.kernels import KERNELS
 from support.problem import Problem, check
 
-each_family = pytest.mark.parametrize("family", ["groupwise", "fp8_row", "bf16", "nvfp4", "mxfp8", "bf16_by_mxfp4"])
+FAMILIES = ["groupwise", "fp8_row", "bf16", "nvfp4", "mxfp8", "bf16_by_mxfp4"]
+each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 @each_family
@@ -27,7 +28,7 @@ def test_repeated_calls(device, family, m):
         assert torch.equal(problem.run().d.codes, first), str(problem)
 
 
-@each_family
+@pytest.mark.parametrize("family", [*FAMILIES, "f16_by_bf16", "fp8_1x128_by_bf16", "fp8_1x128_by_int4_awq"])
 def test_batch_invariance(device, family):
     n, k = (520, 2048) if device == "cuda" else (24, 384)
     case = case_of(family, 1, n, k, batch_invariant=True)

@@ -76,6 +76,16 @@ def test_every_finite_code_is_decoded(device, type_, partner, m):
 
 
 @ROWS
+@pytest.mark.parametrize("family", ["f16_by_bf16", "bf16_by_f16"])
+def test_neither_16_bit_type_is_rounded_to_the_other(device, family, m):
+    """bf16 lacks the last bits of the one, and f16 the range of the other."""
+    values = {Type.F16: 1 + 2**-10, Type.BF16: 2**40 + 2**33}
+    case = case_of(family, m, 72, 8, d_type=Type.F32)
+    problem = problem_with(case, device, values[case.a.type], values[case.b.type]).run()
+    assert (problem.output == 8 * values[Type.F16] * values[Type.BF16]).all()
+
+
+@ROWS
 @pytest.mark.parametrize("family", ["nvfp4", "bf16_by_nvfp4", "f16_by_nvfp4"])
 def test_every_finite_e4m3_scale_is_decoded(device, family, m):
     problem = Problem(case_of(family, m, 256, 64), device)

@@ -110,6 +110,7 @@ def test_products(device, family):
     [
         ("bf16_by_packed_mxfp4", {"a": FP8_1X128}),
         ("bf16_by_packed_int4", {"a": FP8_ROW}),
+        ("bf16_by_packed_nvfp4", {"a": FP8_ROW}),
         ("fp8_row_by_packed_mxfp4", {"a": BF16}),
         ("bf16_by_packed_nvfp4", {"activation": Activation.SWIGLU}),
         ("f16_by_packed_int4_awq", {"a": F16.but(layout="odd")}),

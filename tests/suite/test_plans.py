@@ -172,13 +172,29 @@ def fits_16_bit_weights(a, b):
     return a in (b, "fp8", "fp8_row", "nvfp4") or (b == "bf16" and a.startswith("mx"))
 
 
-@pytest.mark.parametrize(
-    ("a", "b"), [(a, b) for a in FORMATS for b in FORMATS if b in QUANTIZED or fits_16_bit_weights(a, b)]
-)
-def test_no_pair_of_formats_takes_a_portable_tiled_kernel_on_hopper(h200, a, b):
-    for m in ROWS:
-        plan = Case(m, 2880, 4096, FORMATS[a], FORMATS[b], d_type=Type.BF16).plan(h200)
-        assert plan.kernel.startswith(("hopper", "portable_stream")), str(plan)
+INPUTS = {**FORMATS, "int8": families.INT8_ROW.but(block_rows=0), "int8_row": families.INT8_ROW}
+WEIGHTS = {
+    **INPUTS,
+    "int4_row": families.INT4_1X128.but(block_k=0),
+    **{
+        f"{name}_1x{group}": families.INT4_1X128.but(type=type_, block_k=group)
+        for name, type_ in [("int4", Type.I4), ("int8", Type.I8)]
+        for group in (16, 32, 64, 128, 256, 512, 1024)
+    },
+}
+SHORTEST_GROUPS = ("int4_1x16", "int8_1x16", "int8_1x32", "int8_1x64")
+
+
+@pytest.mark.parametrize("b", WEIGHTS)
+@pytest.mark.parametrize("a", INPUTS)
+def test_every_pair_of_named_formats_has_a_tuned_kernel_on_hopper(h200, a, b):
+    tuned = ("hopper", "portable_stream", *["portable_wi"] * (b in SHORTEST_GROUPS))
+    for m, batch_invariant in itertools.product(ROWS, (False, True)):
+        dense = Case(m, 2880, 4096, INPUTS[a], WEIGHTS[b], d_type=Type.BF16, batch_invariant=batch_invariant)
+        for case in (dense, dense.but(n=28672), grouped(dense, Grouping.OFFSETS, [m, 3])):
+            plan = case.plan(h200)
+            assert plan.kernel.startswith(tuned), str(plan)
+            assert " b\n" not in str(plan), "no step may copy the weights"
 
 
 @pytest.mark.parametrize("name", ["H200", "A100"])
@@ -186,8 +202,10 @@ def test_no_pair_of_formats_takes_a_portable_tiled_kernel_on_hopper(h200, a, b):
 def test_inputs_are_dequantized_only_where_that_is_exact(name, b):
     for a in QUANTIZED:
         plan = Case(200, 2880, 4096, FORMATS[a], FORMATS[b]).plan(card(name, *CARDS[name]))
-        assert str(plan).startswith("dequantise a\n") == fits_16_bit_weights(a, b), str(plan)
-        assert ("_16bit_" in plan.kernel) == fits_16_bit_weights(a, b), str(plan)
+        fits = fits_16_bit_weights(a, b) or (name == "H200" and a in ("fp8_1x128", "fp8_128x128"))
+        assert str(plan).startswith("dequantise a\n") == fits, str(plan)
+        assert ("_16bit_" in plan.kernel) == fits, str(plan)
+        assert ("_a128_" in plan.kernel) == (fits and not fits_16_bit_weights(a, b)), str(plan)
 
 
 @pytest.mark.parametrize("a", ["fp8", "fp8_row"])
@@ -220,8 +238,14 @@ def test_hopper_has_its_own_kernels_for_integers(h200, family, kernel):
         assert re.match(kernel, case_of(family, m, 2880, 4096).plan(h200).kernel)
 
 
-@pytest.mark.parametrize("name", ["H200", "A100"])
-@pytest.mark.parametrize("family", [family for family in FAMILIES if "int" in family])
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        (name, family)
+        for name, family in itertools.product(["H200", "A100"], FAMILIES)
+        if "int" in family and (name == "H200" or family not in families.FP8_BLOCKS_BY_INTEGERS)
+    ],
+)
 def test_no_integer_format_takes_the_general_kernel(name, family):
     for m in ROWS:
         plan = as_held_by(name, case_of(family, m, 2880, 4096)).plan(card(name, *CARDS[name]))

@@ -57,6 +57,14 @@ FAMILIES = {
     "bf16": (BF16, BF16),
     "f16": (F16, F16),
     "f16_by_bf16": (F16, BF16),
+    "bf16_by_f16": (BF16, F16),
+    "odd_f16_by_transposed_bf16": (F16.but(layout="odd"), BF16.but(layout="transposed_padded")),
+    "mxfp8_by_f16": (MXFP8, F16),
+    "mxfp4_by_transposed_f16": (MXFP4.but(scale_layout="packed"), F16.but(layout="transposed_padded")),
+    "fp8_1x128_by_bf16": (FP8_1X128, BF16),
+    "fp8_128x128_by_transposed_bf16": (FP8_128X128, BF16.but(layout="transposed_padded")),
+    "fp8_1x128_by_f16": (FP8_1X128.but(scale_layout="transposed"), F16),
+    "fp8_128x128_by_f16": (FP8_128X128, F16),
     "f16_by_transposed": (F16, F16.but(layout="transposed_padded")),
     "bf16_by_transposed": (BF16, BF16.but(layout="transposed_padded")),
     "bf16_both_transposed": (BF16.but(layout="transposed_padded"),) * 2,
@@ -122,6 +130,21 @@ FAMILIES = {
     "bf16_by_packed_int4_1x32": (BF16, prepacked(INT4_1X128, block_k=32)),
     "f16_by_packed_int4_1x32_awq": (F16, prepacked(INT4_AWQ, block_k=32, zero_points="odd")),
 }
+
+# No portable kernel but the general one applies a scale of A for each 128 of K to integer weights.
+FP8_BLOCKS_BY_INTEGERS = {
+    "fp8_1x128_by_int4_awq": (FP8_1X128, INT4_AWQ),
+    "fp8_128x128_by_int4_1x64": (FP8_128X128, INT4_1X128.but(block_k=64)),
+    "fp8_1x128_by_int4_1x32_awq": (FP8_1X128.but(scale_layout="transposed"), INT4_AWQ.but(block_k=32)),
+    "fp8_1x128_by_int4_1x16_awq": (FP8_1X128, INT4_AWQ.but(block_k=16)),
+    "fp8_1x128_by_int8_row": (FP8_1X128, INT8_ROW),
+    "fp8_128x128_by_int8_1x128": (FP8_128X128, INT4_1X128.but(type=Type.I8)),
+    "fp8_1x128_by_int8_1x32_awq": (FP8_1X128, INT4_AWQ.but(type=Type.I8, block_k=32)),
+    "fp8_1x128_by_int8_1x16": (FP8_1X128, INT4_1X128.but(type=Type.I8, block_k=16)),
+    "fp8_1x128_by_packed_int4_awq": (FP8_1X128, prepacked(INT4_AWQ)),
+    "fp8_1x128_by_packed_int4_1x32": (FP8_1X128, prepacked(INT4_1X128, block_k=32)),
+}
+FAMILIES |= FP8_BLOCKS_BY_INTEGERS
 
 BIAS = Spread(Type.BF16, "n")
 EPILOGUES = {

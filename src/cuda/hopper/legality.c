@@ -107,8 +107,9 @@ static bool takes_groups(const smm_hopper_kernel *kernel, const smm_gemm_desc *d
     const int64_t block_k = scales->block_k >= desc->k ? 0 : scales->block_k;
     const double zero_points_span = (double)desc->n * (double)zero_points->row_stride +
                                     (double)smm_ceil_div(desc->k, scales->block_k) * (double)zero_points->column_stride;
-    return block_k % 32 == 0 && (block_k % 128 == 0) == (kernel->loop == SMM_LOOP_GROUPS) &&
-           desc->k <= LONGEST_K_IN_GROUPS && zero_points_span < (double)INT32_MAX &&
+    const int64_t unit_k = block_k % 128 == 0 ? 128 : block_k % 32 == 0 ? 32 : block_k;
+    return unit_k == smm_hopper_traits_of(kernel->loop).unit_k && desc->k <= LONGEST_K_IN_GROUPS &&
+           zero_points_span < (double)INT32_MAX &&
            (scales->block_rows == SMM_WHOLE_AXIS || 128 % scales->block_rows == 0);
 }
 
@@ -164,6 +165,9 @@ static bool takes_packed(const smm_hopper_kernel *kernel, const smm_product *giv
 
 static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *given) {
     const smm_gemm_desc *desc = &given->desc;
+    if (kernel->a_scale_type == SMM_TYPE_F32 && !has_float_scales(&desc->a, &given->a)) {
+        return false;
+    }
     switch (kernel->loop) {
         case SMM_LOOP_FP8:
         case SMM_LOOP_FP8_SWAPPED:
@@ -173,12 +177,17 @@ static bool takes_formats(const smm_hopper_kernel *kernel, const smm_product *gi
                    is_plain_fp8(&desc->b, &given->b);
         case SMM_LOOP_16BIT:
             return desc->a.type == desc->b.type || smm_prepass_can_dequantize(desc);
+        case SMM_LOOP_16BIT_A128:
+            return smm_prepass_can_dequantize(desc);
+        case SMM_LOOP_TF32:  // It has half the rate, so it takes only what B's own type cannot hold.
+            return given->a.expands_exactly && desc->a.type != desc->b.type && !smm_prepass_can_dequantize(desc);
         case SMM_LOOP_DECODE:
             return can_decode(kernel, given);
         case SMM_LOOP_FOLD:
             return can_fold(kernel, desc);
         case SMM_LOOP_GROUPS:
         case SMM_LOOP_SHORT_GROUPS:
+        case SMM_LOOP_GROUPS_OF_16:
             return takes_groups(kernel, desc) && can_expand(kernel, given);
         case SMM_LOOP_I8:
             return desc->a.type == SMM_TYPE_I8 && desc->k <= LONGEST_I8_K;
@@ -200,8 +209,11 @@ static smm_prepass_kind prepass_of_a(const smm_hopper_kernel *kernel, const smm_
     if (kernel->loop == SMM_LOOP_FOLD) {
         return desc->b.type == SMM_TYPE_E2M1 ? SMM_PREPASS_FOLD_INTERLEAVED : SMM_PREPASS_FOLD;
     }
+    if (traits.converts_b && smm_hopper_has_16_bit_b(kernel->loop)) {
+        return kernel->loop == SMM_LOOP_TF32 ? SMM_PREPASS_WIDEN : SMM_PREPASS_DEQUANTIZE;
+    }
     if (traits.converts_b && traits.packing == SMM_PACKING_NONE) {
-        if (kernel->b_type == SMM_TYPE_I4) {
+        if (smm_hopper_is_in_groups(kernel->loop) && smm_hopper_takes_eights(kernel->loop, kernel->b_type)) {
             return desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER_INTERLEAVED : SMM_PREPASS_EXPAND_INTERLEAVED;
         }
         return desc->a.type == SMM_TYPE_F16 ? SMM_PREPASS_REORDER : SMM_PREPASS_EXPAND;

@@ -49,6 +49,14 @@ static __device__ __forceinline__ void smm_ldmatrix_x4(uint32_t address, uint32_
                  : "memory");
 }
 
+/// The same, but lane l receives element l / 4 of row 2 * (l % 4) and of the next.
+static __device__ __forceinline__ void smm_ldmatrix_x4_transposed(uint32_t address, uint32_t (&words)[4]) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+}
+
 /// Stores four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
 static __device__ __forceinline__ void smm_stmatrix_x4_if(bool wanted, uint32_t address, const uint32_t (&pairs)[4]) {

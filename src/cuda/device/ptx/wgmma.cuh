@@ -27,6 +27,7 @@ SMM_WGMMA_FORM(F16, F16, false, "k16.f32.f16.f16", ", 0, 0", ", 0")
 SMM_WGMMA_FORM(F16, F16, true, "k16.f32.f16.f16", ", 0, 1", ", 1")
 SMM_WGMMA_FORM(BF16, BF16, false, "k16.f32.bf16.bf16", ", 0, 0", ", 0")
 SMM_WGMMA_FORM(BF16, BF16, true, "k16.f32.bf16.bf16", ", 0, 1", ", 1")
+SMM_WGMMA_FORM(F32, F32, false, "k8.f32.tf32.tf32", "", "")
 SMM_WGMMA_FORM(I8, I8, false, "k32.s32.s8.s8", "", "")
 #undef SMM_WGMMA_FORM
 
@@ -72,6 +73,15 @@ static __device__ __forceinline__ void smm_pin_registers(int32_t *values) {
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
         asm volatile("" : "+r"(values[i]) : : "memory");
+    }
+}
+
+/// Keeps the compiler from finishing these left operands between their wgmmas, which would stall those.
+template <int kCount>
+static __device__ __forceinline__ void smm_pin_fragments(uint32_t (&fragments)[kCount][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; i++) {
+        asm volatile("" : "+r"(fragments[i / 4][i % 4]) : : "memory");
     }
 }
 

@@ -20,14 +20,14 @@ struct alignas(8 * Decoder::kWordsForEight) PackedRun {
 constexpr int kRuns = kTileK / kRunK;
 
 /// Where in a stage a thread finds each run of its first row, and its scale. The second row lies 8 further on.
-struct WeightPlaces {
+struct CodePlaces {
     int row;
     int scale_entries[2];  ///< Of f32 scales.
     int packed[kRuns];
     int scales[kRuns];
     int next_scale;  ///< With blocks of 32 two runs share a word of scales, and with short steps they take it in turns.
 
-    __device__ __forceinline__ WeightPlaces(const smm_hopper_params &params, const Consumer &consumer, int column)
+    __device__ __forceinline__ CodePlaces(const smm_hopper_params &params, const Consumer &consumer, int column)
         : row(consumer.index * 64 + consumer.slab_row) {
         const int k_shift = kBScaleType == SMM_TYPE_E4M3 ? 0 : params.b_scales.k_shift;
         const int word = smm_unit_offset(kTileN == 128 ? row : column + row);
@@ -46,16 +46,13 @@ struct WeightPlaces {
     }
 };
 
-/// The left operands of half a step.
-using Fragments = uint32_t[kTileK / 32][4];
-
 /// A thread's weights and their scales in one step.
-class StepWeights {
+class StepCodes {
   public:
     /// What the sums of each of its rows are still to be multiplied by.
     float row_scales[2] = {1.0F, 1.0F};
 
-    __device__ __forceinline__ void load(const WeightPlaces &places, const Consumer &consumer, uint32_t step) {
+    __device__ __forceinline__ void load(const CodePlaces &places, const Consumer &consumer, uint32_t step) {
         const unsigned char *packed = smm_shared().stages + consumer.stage_start();
         const unsigned char *scales =
             smm_shared().b_scales[kByteScales ? consumer.slot() : 0] + step % 2 * places.next_scale;
@@ -116,11 +113,7 @@ class StepWeights {
                 fragments[i / 4][i % 4] = smm_mul_bf16x2(fragments[i / 4][i % 4], rest);
             }
         }
-        // Without this the compiler may finish the decoding between the wgmmas, which stalls them.
-#pragma unroll
-        for (int i = 0; i < 4 * kCount; i++) {
-            asm volatile("" : "+r"(fragments[i / 4][i % 4]) : : "memory");
-        }
+        smm_pin_fragments(fragments);
     }
 
   private:

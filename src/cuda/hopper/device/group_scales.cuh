@@ -7,6 +7,7 @@
 #include "cuda/device/decode/integer.cuh"
 #include "cuda/device/epilogue.cuh"
 #include "cuda/hopper/device/consumer.cuh"
+#include "cuda/hopper/device/load_stage_scales.cuh"
 
 constexpr int kUnitK = kInGroups ? smm_hopper_traits_of(kLoop).unit_k : kTileK;
 constexpr int kStepUnits = kTileK / kUnitK;
@@ -108,7 +109,8 @@ class GroupScales {
     UnitScales own_ = {};
 };
 
-/// What the scale warp does for one tile. It goes round the stage ring only to keep pace with the weights.
+/// What the scale warp does for one tile. It goes round the stage ring to keep pace with the weights, and to
+/// copy any scales of A.
 class GroupPrefetcher {
   public:
     __device__ __forceinline__ GroupPrefetcher(const smm_hopper_params &params, const Work &work)
@@ -126,6 +128,10 @@ class GroupPrefetcher {
 #pragma unroll 1
         for (int step = 0; step < work_.steps; step++, stages.advance()) {
             stages.wait_empty();
+            if constexpr (kScalesInStages) {
+                smm_copy_a_scales(params_, work_, step, stages.slot);
+                smm_cp_async_hold_mbarrier(stages.full());
+            }
             smm_arrive_for_warp(stages.full());
             if (step % (kSectorUnits / kStepUnits) == 0) {
                 prefetch_unit(step * kStepUnits + kLeadUnits);

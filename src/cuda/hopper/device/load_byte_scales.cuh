@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/ptx/tma.cuh"
-#include "cuda/hopper/device/scale_ring.cuh"
+#include "cuda/hopper/device/load_stage_scales.cuh"
 
 /// One tile's one-byte scales, which arrive as 128x4 units whatever their layout.
 class ByteScales {
@@ -31,7 +31,7 @@ class ByteScales {
         for (; step < bulk_steps; step++, stages.advance()) {
             stages.wait_empty();
             if constexpr (kAScaleType == SMM_TYPE_F32) {
-                copy_a(step, stages.slot);
+                smm_copy_a_scales(params_, work_, step, stages.slot);
                 smm_cp_async_hold_mbarrier(stages.full());
                 __syncwarp();
             }
@@ -52,7 +52,7 @@ class ByteScales {
         for (; step < work_.steps; step++, stages.advance()) {
             stages.wait_empty();
             if constexpr (kAScaleType == SMM_TYPE_F32) {
-                copy_a(step, stages.slot);
+                smm_copy_a_scales(params_, work_, step, stages.slot);
             }
             copy_words(smm_shared_address(smm_shared().b_scales[stages.slot]), row_starts, first_word(step), words);
             smm_cp_async_hold_mbarrier(stages.full());
@@ -63,19 +63,6 @@ class ByteScales {
   private:
     __device__ __forceinline__ int first_word(int step) const {
         return (work_.k + step * kTileK) >> (6 + source_.k_shift);
-    }
-
-    /// A's f32 scales, where it has them too.
-    __device__ __forceinline__ void copy_a(int step, uint32_t slot) const {
-        const smm_scale_words &a = params_.a_scales;
-        const uint32_t word = static_cast<uint32_t>(work_.k) / SMM_HOPPER_SCALE_K + step;
-        const unsigned char *start = a.data + work_.group * a.group_stride + word * a.word_stride;
-#pragma unroll
-        for (int first = 0; first < kTileM; first += 32) {
-            const int row = first + smm_lane();
-            smm_cp_async_word_if(row < work_.rows, smm_shared_address(smm_shared().a_scales[slot]) + 4 * row,
-                                 start + ((work_.row + row) >> a.row_shift) * a.row_stride);
-        }
     }
 
     /// A block that multicasts may have no columns of its own.

@@ -11,7 +11,7 @@ enum BPath { kPlainB, kReorderedB, kNMajorB, kPackedB };
 template <typename Function>
 static __device__ __forceinline__ void smm_with_b_path(const smm_hopper_params &params, Function function) {
     const int path = params.b_n_major ? kNMajorB : params.b_reorder_shift != 0 ? kReorderedB : kPlainB;
-    constexpr int kLast = kIsPacked ? kPackedB : kLoop == SMM_LOOP_16BIT ? kNMajorB : kReorderedB;
+    constexpr int kLast = kIsPacked ? kPackedB : kBBits == 16 ? kNMajorB : kReorderedB;
     smm_with_constant<kIsPacked ? kPackedB : kPlainB, kLast>(path, function);
 }
 
@@ -79,7 +79,7 @@ static __device__ __forceinline__ void smm_prefetch_b(const smm_hopper_params &p
     if constexpr (kIsPacked) {
         smm_for_b_boxes<kPackedB>(params, work, k,
                                   [&](int, int x, int y, int z) { smm_tma_prefetch_4d(&params.b, x, y, z); });
-    } else if (kLoop == SMM_LOOP_16BIT && params.b_n_major) {
+    } else if (kBBits == 16 && params.b_n_major) {
         smm_for_b_boxes<kNMajorB>(params, work, k, prefetch_b);
     } else if (params.b_reorder_shift != 0) {
         smm_for_b_boxes<kReorderedB>(params, work, k,

@@ -24,8 +24,9 @@ static __device__ __forceinline__ void smm_fill_unit_scales(const smm_hopper_par
     }
 }
 
-using TileScales =
-    std::conditional_t<kInGroups, GroupPrefetcher, std::conditional_t<kByteScales, ByteScales, FloatScales>>;
+using TileScales = std::conditional_t<
+    kInGroups, GroupPrefetcher,
+    std::conditional_t<kByteScales, ByteScales, std::conditional_t<kScalesInStages, ScalesOfA, FloatScales>>>;
 
 static __device__ __forceinline__ void smm_load_scales(const smm_hopper_params &params) {
     StageRing stages;

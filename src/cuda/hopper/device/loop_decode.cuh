@@ -1,12 +1,19 @@
-// The main loops for quantised B and 16-bit A. B takes the 64-row side of wgmma, which may come from registers, and is
-// decoded on its way there, so that no expanded copy ever exists. Half a step is decoded while the half before it is
-// multiplied.
+// The main loops for quantised B and 16-bit A, and for 16-bit B and an A of another format. B takes the 64-row side of
+// wgmma, which may come from registers, and is decoded on its way there, so that no expanded copy ever exists. Half a
+// step is decoded while the half before it is multiplied.
 //
 // Tensor cores keep the total, unless a step has scales that cannot go into the weights. Then each step starts from
 // zero and joins an f32 total, as for FP8.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/hopper/device/decode_step.cuh"
+#include "cuda/hopper/device/sixteen_bit_step.cuh"
+
+using WeightPlaces = std::conditional_t<kBBits == 16, SixteenBitPlaces, CodePlaces>;
+using StepWeights = std::conditional_t<kBBits == 16, SixteenBitStep, StepCodes>;
+constexpr smm_type kMultipliedType = kLoop == SMM_LOOP_TF32 ? SMM_TYPE_F32 : kDecodedType;
 
 /// Starts the wgmmas of a step from number `first` on.
 template <int kActiveParts, int kCount>
@@ -16,19 +23,20 @@ static __device__ __forceinline__ void smm_multiply_decoded(const Consumer &cons
 #pragma unroll
     for (int i = first; i < first + kCount; i++) {
         const int a = kBStageBytes + i / 4 * smm_a_box_pitch(kActiveParts) + i % 4 * kWgmmaBytes;
-        Wgmma<kActiveParts * kPartRows>::template from_registers<WgmmaForm<kDecodedType, kDecodedType>>(
+        Wgmma<kActiveParts * kPartRows>::template from_registers<WgmmaForm<kMultipliedType, kMultipliedType>>(
             sums, fragments[i - first], consumer.descriptor(a), !kPromotes || i > 0);
     }
     smm_wgmma_commit();
 }
 
-constexpr int kHalfStep = kTileK / 32;  ///< In wgmmas.
+constexpr int kHalfStep = kTileK * kABytesPerK / kWgmmaBytes / 2;  ///< In wgmmas.
+using Fragments = uint32_t[kHalfStep][4];                          ///< The left operands of those.
 
 template <int kActiveParts>
 static __device__ __forceinline__ void smm_main_loop_decode(Consumer &consumer, const WeightPlaces &places, int steps,
                                                             Sums &sums) {
     constexpr int kCount = kActiveParts * kPartRows / 2;
-    static_assert(kTeams == 1 || kRuns > 1);
+    static_assert(kTeams == 1 || kRuns > 1 || !kByteScales);
     Fragments fragments[2];
     uint32_t running_slot = 0;
     smm_pin_registers<kCount>(sums[0]);

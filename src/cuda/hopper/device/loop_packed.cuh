@@ -81,7 +81,8 @@ class PackedLoop {
             if constexpr (kAScaleEntries > 0) {
                 const float2 of_a =
                     reinterpret_cast<const float2 *>(a_scales)[piece * kPieceRows / 2 + i / 4 * 4 + smm_lane() % 4];
-                sums[i] = fmaf(i % 2 == 0 ? of_a.x : of_a.y, piece_sums[i], sums[i]);
+                const float sum = kPackedToFp8 ? piece_sums[i] : (i / 2 % 2 == 0 ? of_b.x : of_b.y) * piece_sums[i];
+                sums[i] = fmaf(i % 2 == 0 ? of_a.x : of_a.y, sum, sums[i]);
             } else {
                 sums[i] = kPackedToFp8 ? sums[i] + piece_sums[i]
                                        : fmaf(i / 2 % 2 == 0 ? of_b.x : of_b.y, piece_sums[i], sums[i]);

@@ -91,11 +91,7 @@ class PackedStep {
                 decode_e2m1(first + i, fragments[i]);
             }
         }
-        // Without this the compiler may finish the decoding between the wgmmas, which stalls them.
-#pragma unroll
-        for (int i = 0; i < 4 * kCount; i++) {
-            asm volatile("" : "+r"(fragments[i / 4][i % 4]) : : "memory");
-        }
+        smm_pin_fragments(fragments);
     }
 
   private:

@@ -16,8 +16,11 @@ typedef enum smm_hopper_loop {
     SMM_LOOP_DECODE,        ///< Swapped, with B decoded to bf16 in registers.
     SMM_LOOP_FOLD,          ///< Swapped, with B's e8m0 scales folded into e4m3 values in registers.
     SMM_LOOP_GROUPS,        ///< Swapped, with integer B decoded in registers, and a scale for each 128 of K or more.
-    SMM_LOOP_SHORT_GROUPS,  ///< The same for each 32.
+    SMM_LOOP_SHORT_GROUPS,  ///< The same for each 32,
+    SMM_LOOP_GROUPS_OF_16,  ///< and for each 16.
     SMM_LOOP_I8,            ///< i8, summed as i32.
+    SMM_LOOP_16BIT_A128,    ///< Swapped f16 or bf16, with a scale of A for each 128 of K.
+    SMM_LOOP_TF32,          ///< Swapped, with an f32 A, and 16-bit B widened in registers.
     // Swapped, with a packed B decoded in registers. There is one for each layout.
     SMM_LOOP_PACKED_NVFP4,
     SMM_LOOP_PACKED_MXFP4,
@@ -67,7 +70,10 @@ SMM_VARIANT_FACT smm_hopper_traits smm_hopper_traits_of(smm_hopper_loop loop) {
         {true, true, SMM_FOLD_RUN, true, 0, SMM_PACKING_NONE},       // SMM_LOOP_FOLD
         {true, true, SMM_EXPAND_RUN, false, 128, SMM_PACKING_NONE},  // SMM_LOOP_GROUPS
         {true, true, SMM_EXPAND_RUN, false, 32, SMM_PACKING_NONE},   // SMM_LOOP_SHORT_GROUPS
+        {true, true, SMM_EXPAND_RUN, false, 16, SMM_PACKING_NONE},   // SMM_LOOP_GROUPS_OF_16
         {false, false, 1, false, 0, SMM_PACKING_NONE},               // SMM_LOOP_I8
+        {true, true, 1, false, 0, SMM_PACKING_NONE},                 // SMM_LOOP_16BIT_A128
+        {true, true, SMM_WIDEN_RUN, false, 0, SMM_PACKING_NONE},     // SMM_LOOP_TF32
         {true, true, 1, false, 0, SMM_PACKING_NVFP4},                // SMM_LOOP_PACKED_NVFP4
         {true, true, 1, false, 0, SMM_PACKING_MXFP4},                // SMM_LOOP_PACKED_MXFP4
         {true, true, 1, true, 128, SMM_PACKING_MXFP4_FOR_FP8},       // SMM_LOOP_PACKED_FP8
@@ -86,7 +92,16 @@ SMM_VARIANT_FACT bool smm_hopper_converts_b(smm_hopper_loop loop) {
 }
 
 SMM_VARIANT_FACT bool smm_hopper_is_in_groups(smm_hopper_loop loop) {
-    return loop == SMM_LOOP_GROUPS || loop == SMM_LOOP_SHORT_GROUPS;
+    return loop == SMM_LOOP_GROUPS || loop == SMM_LOOP_SHORT_GROUPS || loop == SMM_LOOP_GROUPS_OF_16;
+}
+
+/// Whether a thread of a loop over groups takes 8 codes of each 32, so that a unit may be that short, or 16 of each 64.
+SMM_VARIANT_FACT bool smm_hopper_takes_eights(smm_hopper_loop loop, smm_type b) {
+    return b == SMM_TYPE_I4 || loop != SMM_LOOP_GROUPS;
+}
+
+SMM_VARIANT_FACT bool smm_hopper_has_16_bit_b(smm_hopper_loop loop) {
+    return loop == SMM_LOOP_16BIT || loop == SMM_LOOP_16BIT_A128 || loop == SMM_LOOP_TF32;
 }
 
 SMM_VARIANT_FACT bool smm_hopper_is_swapped(smm_hopper_loop loop) {
@@ -158,7 +173,7 @@ SMM_VARIANT_FACT bool smm_hopper_promotes(smm_hopper_loop loop, smm_type a, smm_
     }
     return loop == SMM_LOOP_DECODE ? a_scales == SMM_TYPE_F32 || b_scales == SMM_TYPE_F32 ||
                                          (a == SMM_TYPE_F16 && b_scales == SMM_TYPE_E8M0)
-                                   : loop != SMM_LOOP_16BIT && loop != SMM_LOOP_I8;
+                                   : loop != SMM_LOOP_16BIT && loop != SMM_LOOP_I8 && loop != SMM_LOOP_TF32;
 }
 
 /// Whether a loop with f32 scales of B can give SwiGLU's gates, which alternate with their partners, scales of their

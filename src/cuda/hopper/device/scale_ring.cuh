@@ -57,6 +57,12 @@ class ScaleRing {
     uint32_t shift_ = 0;
 };
 
+/// With kScalesInStages, the scale of the row of A that a swapped consumer's sum number `i` belongs to.
+static __device__ __forceinline__ float smm_a_scale_of_sum(uint32_t slot, int i) {
+    const float2 pair = reinterpret_cast<const float2 *>(smm_shared().a_scales[slot])[i / 4 * 4 + smm_lane() % 4];
+    return i % 2 == 0 ? pair.x : pair.y;
+}
+
 /// The stored row of B that a column of the tile grid comes from.
 static __device__ __forceinline__ uint32_t smm_b_scale_row(const smm_hopper_params &params, int column) {
     return smm_stored_row(params.b_scales.row_order, smm_true_column(params.epilogue.half_n, column));

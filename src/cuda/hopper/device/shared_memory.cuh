@@ -89,10 +89,10 @@ struct SharedLayout {
     static constexpr int kTurns = kCastsA ? kCastWarps : kTeams;
     static constexpr int kStages = smm_least(kStageBytes / smm_stage_bytes(1), kStagesVary ? 12 : 16) / kTurns * kTurns;
     /// f32 scales arrive up to two chunks before their stage, so they have a longer ring, which shares its barriers.
-    static constexpr int kScaleSlots = !(kHasScales || kCastsA) || kInGroups ? 1
-                                       : kByteScales                         ? kStages
-                                       : kStages + 2 * kChunkSteps - 1 <= 16 ? 16
-                                                                             : 32;
+    static constexpr int kScaleSlots = kScalesInStages                         ? kStages
+                                       : !(kHasScales || kCastsA) || kInGroups ? 1
+                                       : kStages + 2 * kChunkSteps - 1 <= 16   ? 16
+                                                                               : 32;
 
     unsigned char stages[kStageBytes];  // Each holds B's boxes, then A's.
     unsigned char staging[kStagingBytes];

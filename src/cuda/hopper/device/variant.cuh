@@ -65,9 +65,11 @@ constexpr int kPairSwap = kPromotes;
 // ---- A stage: kTileK of both operands, as boxes of rows of up to 128 bytes ----
 
 constexpr int kBoxBytes = SMM_HOPPER_BOX_BYTES;
-constexpr int kABytesPerK = smm_hopper_traits_of(kLoop).sums_in_fp8 || kLoop == SMM_LOOP_I8 ? 1 : 2;
+constexpr int kABytesPerK = smm_hopper_traits_of(kLoop).sums_in_fp8 || kLoop == SMM_LOOP_I8 ? 1
+                            : kLoop == SMM_LOOP_TF32                                        ? 4
+                                                                                            : 2;
 constexpr int kABoxes = kTileK * kABytesPerK / kBoxBytes;
-constexpr int kBBits = kLoop == SMM_LOOP_16BIT ? 16 : kBType == SMM_TYPE_E2M1 || kBType == SMM_TYPE_I4 ? 4 : 8;
+constexpr int kBBits = smm_hopper_has_16_bit_b(kLoop) ? 16 : kBType == SMM_TYPE_E2M1 || kBType == SMM_TYPE_I4 ? 4 : 8;
 constexpr int kBRowBytes = kTileK * kBBits / 8;
 constexpr int kStepSlabs = kTileK / smm_slab_k(kPacking);  ///< Of a packed B, in each of the tile's bands.
 constexpr int kMostSlabBytes = smm_slab_bytes(kPacking, smm_packing_is_int4(kPacking));
@@ -107,16 +109,19 @@ static_assert(kBRowBytes <= kBoxBytes && kPartRows % 8 == 0 && kParts <= SMM_HOP
 // ---- A step's scales: an f32 for each of A's entries and then B's, or for B, 128x4 units of bytes ----
 
 constexpr bool kHasScales = kBScaleType != SMM_TYPE_NONE || kAScaleType != SMM_TYPE_NONE;
-constexpr bool kInGroups = smm_hopper_is_in_groups(kLoop);  ///< Then they do not pass through shared memory.
+constexpr bool kInGroups = smm_hopper_is_in_groups(kLoop);  ///< Then B's do not pass through shared memory.
 constexpr bool kByteScales = kBScaleType == SMM_TYPE_E4M3 || kBScaleType == SMM_TYPE_E8M0;
 constexpr int kAScaleEntries = kAScaleType == SMM_TYPE_F32 || kCastsA || kLoop == SMM_LOOP_FOLD ? kTileM : 0;
+/// Whether a step's scales have the slot of its stage, and not one in a longer ring.
+constexpr bool kScalesInStages = kByteScales || (kAScaleType == SMM_TYPE_F32 && (kInGroups || kBBits == 16));
 constexpr int kColumnsPerBScale = kSwapped ? 1 : smm_hopper_scale_columns(kTileN);
 constexpr int kBScaleEntries = kBScaleType != SMM_TYPE_NONE && !kInGroups ? kTileN / kColumnsPerBScale : 0;
 /// Whether an entry of B's can be a pair: the scale of the gates among its columns, and that of their partners.
 constexpr bool kCanPairScales = kBScaleType == SMM_TYPE_F32 && smm_hopper_can_pair_scales(kLoop, kTileN);
 constexpr int kMostBScales = kBScaleEntries << (kCanPairScales && !kSwapped);
 constexpr int kScaleUnitBytes = 512;
-static_assert(!kPromotes || kInGroups || smm_packing_is_int4(kPacking) || kTileK == SMM_HOPPER_SCALE_K);
+static_assert(!kPromotes || kInGroups || smm_packing_is_int4(kPacking) || kBBits == 16 || kTileK == SMM_HOPPER_SCALE_K);
+static_assert(kAScaleType != SMM_TYPE_F32 || kTileK <= SMM_HOPPER_SCALE_K);
 static_assert(!kByteScales || 128 % kTileN == 0);
 
 template <int kValue>
