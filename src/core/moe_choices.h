@@ -4,7 +4,7 @@
 #ifndef SMM_CORE_MOE_CHOICES_H
 #define SMM_CORE_MOE_CHOICES_H
 
-#include "scalemm.h"
+#include "core/formats.h"
 
 /// Where a route's result lies, and what it is multiplied by.
 typedef struct smm_moe_route {
@@ -31,10 +31,14 @@ enum { SMM_MOST_ROUTED_TOKENS = 16 };
 /// expert then has one row for each token that chose it, however often. Rows are sorted by expert, and then by token.
 typedef enum smm_routing {
     SMM_ROUTING_NONE,
-    /// A is the tokens, and D the rows. An expert multiplies all the tokens, which costs no more than one would, and
-    /// keeps its own. This product also writes `routes`.
+    /// A is the tokens, and D the rows. An expert fetches its own tokens, or multiplies them all and keeps its own.
+    /// This product also writes `routes`.
     SMM_ROUTING_FROM_TOKENS,
     SMM_ROUTING_OF_ROWS,  ///< Both are the rows. It directly follows such a product.
 } smm_routing;
+
+SMM_INLINE bool smm_reads_choices(smm_routing routing) {
+    return routing == SMM_ROUTING_FROM_TOKENS || routing == SMM_ROUTING_OF_ROWS;
+}
 
 #endif

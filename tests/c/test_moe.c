@@ -17,6 +17,21 @@ static const smm_operand cast_1x128 = {.type = SMM_TYPE_BF16,
                                        .cast_type = SMM_TYPE_E4M3,
                                        .cast_rule = SMM_SCALE_AMAX};
 
+static const smm_operand f16 = {.type = SMM_TYPE_F16};
+static const smm_operand fp8_rows = {.type = SMM_TYPE_E4M3, .scales = {SMM_TYPE_F32, .block_rows = 1}};
+static const smm_operand mxfp8 = {.type = SMM_TYPE_E4M3,
+                                  .scales = {SMM_TYPE_E8M0, SMM_SCALES_TILED_128X4, .block_rows = 1, .block_k = 32}};
+static const smm_operand nvfp4 = {.type = SMM_TYPE_E2M1,
+                                  .scales = {SMM_TYPE_E4M3, SMM_SCALES_TILED_128X4, .block_rows = 1, .block_k = 16},
+                                  .global_scale = SMM_GLOBAL_SCALE_MULTIPLIES};
+static const smm_operand int8_rows = {.type = SMM_TYPE_I8, .scales = {SMM_TYPE_F32, .block_rows = 1}};
+static const smm_operand int8_1x128 = {.type = SMM_TYPE_I8, .scales = {SMM_TYPE_F16, .block_rows = 1, .block_k = 128}};
+static const smm_operand int4_1x128 = {.type = SMM_TYPE_I4, .scales = {SMM_TYPE_BF16, .block_rows = 1, .block_k = 128}};
+static const smm_operand int4_1x32 = {.type = SMM_TYPE_I4, .scales = {SMM_TYPE_BF16, .block_rows = 1, .block_k = 32}};
+
+static const smm_operand *const plain_weights[] = {&fp8_blocks, &fp8_rows,   &mxfp8,      &mxfp4,    &nvfp4,
+                                                   &int8_rows,  &int8_1x128, &int4_1x128, &int4_1x32};
+
 enum { EXPERTS = 128, TOP_K = 8, HIDDEN = 2048, WIDTH = 768 };
 
 static smm_gemm_desc first, up, down;
@@ -43,6 +58,11 @@ static smm_plan_info planned(const smm_device *device) {
     smm_plan_info info;
     assert_ok(query(device, &info));
     return info;
+}
+
+// The hidden values and the second product's rows, and a tenth more.
+static size_t allowed_bytes(void) {
+    return (size_t)(down.m * layer.top_k * (down.n + down.k) * 2 * 11 / 10);
 }
 
 // In a build for the CPU alone, there is no GPU to plan for.
@@ -153,11 +173,10 @@ TEST(slices_of_one_token_are_gathered_unless_each_starts_on_16_bytes) {
 TEST(the_workspace_is_little_more_than_the_hidden_values_and_the_rows) {
     const smm_device *device = if_built(&h200);
     for (int64_t tokens = 1; tokens < 20000; tokens += tokens / 3 + 1) {
-        const size_t allowed = (size_t)(tokens * TOP_K * (HIDDEN + WIDTH) * 2 * 11 / 10);
         describe(tokens, cast_1x128, fp8_blocks);
-        require(planned(device).workspace_bytes <= allowed, "FP8, %d tokens", (int)tokens);
+        require(planned(device).workspace_bytes <= allowed_bytes(), "FP8, %d tokens", (int)tokens);
         describe(tokens, bf16, bf16);
-        require(planned(device).workspace_bytes <= allowed, "bf16, %d tokens", (int)tokens);
+        require(planned(device).workspace_bytes <= allowed_bytes(), "bf16, %d tokens", (int)tokens);
     }
     describe(SMM_MOE_MAX_TOKENS, bf16, bf16);
     assert_true(planned(device).workspace_bytes < (size_t)1100 << 20);
@@ -168,5 +187,51 @@ TEST(an_fp8_layer_takes_at_most_five_launches) {
     for (int64_t tokens = 1; tokens <= 8192; tokens *= 2) {
         describe(tokens, cast_1x128, fp8_blocks);
         assert_true(planned(device).launches <= (device ? 5 : 0));
+    }
+}
+
+static void require_three_launches(const smm_device *device, const smm_operand *a, const smm_operand *b) {
+    const int64_t shapes[][3] = {{EXPERTS, HIDDEN, WIDTH}, {1, 7168, 2048}, {SMM_MOE_MAX_EXPERTS, 160, 96}};
+    for (size_t i = 0; i < LENGTH(shapes); i++) {
+        for (int64_t tokens = 1; tokens <= 16; tokens++) {
+            describe(tokens, *a, *b);
+            first.groups = down.groups = shapes[i][0];
+            first.k = down.n = shapes[i][1];
+            down.k = shapes[i][2];
+            first.n = 2 * down.k;
+            const smm_plan_info info = planned(device);
+            require(info.launches == (device ? 3 : 0), "%d launches for %d tokens, with %s", info.launches, (int)tokens,
+                    info.kernel);
+            require(!device || i > 0 || info.workspace_bytes <= allowed_bytes(), "%d tokens, with %s", (int)tokens,
+                    info.kernel);
+        }
+    }
+}
+
+TEST(a_few_tokens_take_three_launches_with_plain_weights) {
+    smm_device ada = h200;
+    ada.capability = 89;
+    ada.shared_memory_bytes = 99 << 10;
+    const smm_device *devices[] = {if_built(&h200), if_built(&ada)};
+    const smm_operand *for_fp8_inputs[] = {&mxfp8, &mxfp4, &nvfp4, &int4_1x128, &int4_1x32};
+    for (size_t i = 0; i < LENGTH(devices); i++) {
+        require_three_launches(devices[i], &bf16, &bf16);
+        require_three_launches(devices[i], &f16, &f16);
+        for (size_t b = 0; b < LENGTH(plain_weights); b++) {
+            require_three_launches(devices[i], &bf16, plain_weights[b]);
+            require_three_launches(devices[i], &f16, plain_weights[b]);
+        }
+        for (size_t b = 0; b < LENGTH(for_fp8_inputs); b++) {
+            require_three_launches(devices[i], &cast_1x128, for_fp8_inputs[b]);
+        }
+    }
+}
+
+TEST(batch_invariant_mode_streams_no_layer) {
+    const smm_device *device = if_built(&h200);
+    for (size_t b = 0; b < LENGTH(plain_weights); b++) {
+        describe(1, bf16, *plain_weights[b]);
+        first.batch_invariant = true;
+        require(!device || strstr(planned(device).kernel, "hopper"), "%s", planned(device).kernel);
     }
 }

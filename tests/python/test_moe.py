@@ -204,6 +204,67 @@ def test_few_tokens_with_packed_weights(device, format_, input_format, experts, 
         assert plans[0].launches == 3
 
 
+PLAIN_WEIGHTS = ["fp8_128x128", "fp8_row", "mxfp8", "mxfp4", "nvfp4", "int8_row", "int4_1x128", "int4_1x32"]
+
+
+@pytest.mark.parametrize(
+    ("format_", "input_format", "dtype"),
+    [(format_, None, dtype) for format_ in (None, *PLAIN_WEIGHTS) for dtype in (BF16, F16)]
+    + [(format_, "fp8_1x128", BF16) for format_ in ("mxfp8", "mxfp4", "nvfp4", "int4_1x128", "int4_1x32")]
+    + [("nvfp4", "fp8", F16)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("experts", "top_k", "tokens", "h", "i"),
+    [(4, 1, 1, 2304, 640), (3, 5, 16, 640, 384), (70, 8, 9, 416, 160), (1024, 32, 16, 160, 96)],
+)
+def test_few_tokens_with_plain_weights(device, format_, input_format, dtype, experts, top_k, tokens, h, i):
+    """The second shape gives an expert more tokens than one tile holds."""
+    draw = random.Random(f"{format_} {input_format} {dtype} {experts}")
+    experts = min(experts, 12) if device == "cpu" else experts
+    settings = {"input_format": input_format, "activation": draw.choice(["swiglu", "swiglu_oss", "relu2"])}
+    if input_format == "fp8":
+        settings["input_scales"] = 0.02, 0.1
+    if experts > 4 and draw.random() < 0.5:
+        settings["expert_map"] = routing(device, 1, experts, experts + 1, least=-1)[0][0]
+    layer = Layer.random(device, format_, experts, h, i, dtype, draw.random() < 0.5, **settings)
+    x, spare = normal(device, tokens, h + 8, dtype=dtype)[:, :h], int(tokens > 1)
+    routes = routing(device, tokens, top_k, experts + spare, draw.choice([torch.int32, torch.int64]), least=-spare)
+    with scalemm.options(sm_count=draw.choice([None, None, 3])), scalemm.explain() as plans:
+        out = layer.check(x, *routes)
+        x[tokens // 2] = NAN
+        others = torch.arange(tokens, device=device) != tokens // 2
+        assert_same_bits(layer(x, *routes)[others], out[others])
+    assert device == "cpu" or plans[0].launches == 3
+
+
+@pytest.mark.parametrize("tokens", [5, 40])
+@pytest.mark.parametrize("formats", [("mxfp4", None), (None, "mxfp4"), ("int4_1x128", "nvfp4")], ids=str)
+@pytest.mark.parametrize("packs", [False, True])
+def test_products_of_different_kinds(device, tokens, formats, packs):
+    gate_up, down = Layer.random(device, formats[0]).gate_up, Layer.random(device, formats[1]).down
+    if packs and formats[0]:
+        gate_up = scalemm.prepack(gate_up, activation="swiglu")
+    elif packs:
+        down = scalemm.prepack(down)
+    Layer(gate_up, down).check(normal(device, tokens, 256), *routing(device, tokens, 3, 6, least=-1))
+
+
+@pytest.mark.gpu
+def test_layers_follow_each_other_with_new_ids():
+    """A second product reads the ids before it waits, and in a graph the kernel that writes them comes just before."""
+    layer = Layer.random("cuda", "mxfp4", experts=16)
+    x, (indices, weights) = normal("cuda", 7, 256), routing("cuda", 7, 4, 16)
+    choices = [(indices + step) % 17 for step in range(50)]
+    expected = torch.stack([layer(x, each, weights) for each in choices])
+    found = torch.zeros_like(expected)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for each, out in zip(choices, found, strict=True):
+            layer(x, torch.add(each, 0, out=indices), weights, out=out)
+    graph.replay()
+    assert_same_bits(found, expected)
+
+
 @pytest.mark.parametrize(("experts", "top_k", "tokens"), [(1024, 32, 70), (130, 7, 1), (2, 31, 5000), (256, 8, 3000)])
 @pytest.mark.parametrize("input_format", [None, "fp8_row"])
 def test_many_routes(device, experts, top_k, tokens, input_format):

@@ -85,6 +85,8 @@ def of_experts(device):
     cases = [
         LayerCase(2, block=(1, 128)),
         LayerCase(16, top_k=9, experts=70, block=(1, 0), has_map=True, sm_limit=2),
+        LayerCase(16, top_k=9, experts=3, has_map=True, sm_limit=2),
+        LayerCase(3, top_k=32, experts=70, type=Type.F16),
         LayerCase(17, block=(1, 128)),
         LayerCase(40, block=(1, 0), has_map=True, weights_on_input=True),
         LayerCase(9, hidden=131, width=75, has_up=True),

@@ -99,6 +99,14 @@ def test_a_few_rows_are_streamed_in_one_launch(name, family):
         assert not case.but(batch_invariant=True).plan(device).kernel.startswith("portable_stream")
 
 
+@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("kernel", [None, "portable"])
+def test_routed_kernels_take_no_product_unless_it_names_them(name, kernel):
+    for family in ("bf16", "bf16_by_int4", "bf16_by_nvfp4", "f16_by_mxfp4"):
+        plan = case_of(family, 1, 4096, 4096, kernel=kernel).plan(card(name, *CARDS[name]))
+        assert "routed" not in plan.kernel, str(plan)
+
+
 def test_grouped_workspace_does_not_grow_with_the_weights(h200):
     cases = [grouped(case_of("groupwise", 0, n, 7168), Grouping.OFFSETS, [100] * 64) for n in (256, 16384)]
     small, large = (case.plan(h200).info.workspace_bytes for case in cases)

@@ -105,6 +105,8 @@ FAMILIES = {
     "int8_tensor": (INT8_ROW.but(block_rows=0),) * 2,
     "cast_int8_row": (cast_to(INT8_ROW), INT8_ROW),
     "cast_int8_row_by_int4": (cast_to(INT8_ROW, source=Type.F16), INT4_1X128),
+    "cast_given_by_int4": (cast_to(FP8_ROW, ScaleRule.GIVEN), INT4_AWQ),
+    "cast_given_by_int4_1x32": (cast_to(FP8_TENSOR, ScaleRule.GIVEN, Type.F16), INT4_1X128.but(block_k=32)),
     "fp8_row_by_int4": (FP8_ROW, INT4_1X128),
     "bf16_by_packed_nvfp4": (BF16, prepacked(NVFP4)),
     "f16_by_packed_nvfp4": (F16, prepacked(NVFP4, scale_layout="packed")),

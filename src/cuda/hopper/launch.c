@@ -224,13 +224,6 @@ static smm_integer_groups integer_groups(const smm_hopper_kernel *kernel, const 
     };
 }
 
-static smm_routed_rows routed_rows(const smm_call *call) {
-    const smm_moe_choices *choices = call->choices;
-    return (smm_routed_rows){.choices = *choices,
-                             .top_k_reciprocal = (uint32_t)smm_ceil_div(1 << 16, choices->top_k),
-                             .lane_words = (uint32_t)smm_ceil_div(choices->experts, 64)};
-}
-
 // Chooses how the unswapped FP8 loop gets A's scales, if they are one for each row.
 static smm_status route_a_scales(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
                                  smm_hopper_params *params) {
@@ -412,7 +405,7 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
     }
     smm_gemm_desc of_a = *desc;
     if (call->product->routing != SMM_ROUTING_NONE) {
-        params.routed = routed_rows(call);
+        params.routed = smm_routed_rows_of(call->choices);
     }
     if (call->product->routing == SMM_ROUTING_FROM_TOKENS) {
         of_a.m = params.schedule.m = call->choices->route_count / call->choices->top_k;

@@ -150,6 +150,9 @@ static void consider_offer(const smm_family *family, const smm_offer *offer, con
     smm_routed routed = {.route.rank = INT32_MIN};
     for (int32_t i = 0; i < family->kernel_count; i++) {
         const smm_kernel_row row = family->row(i);
+        if (row.is_for_routing && !smm_reads_choices(offer->product.routing) && i != named) {
+            continue;
+        }
         smm_route route = {0};
         if ((offer->features & ~row.features) != 0 || (offer->product.routing != SMM_ROUTING_NONE && !row.can_route) ||
             (named >= 0 && i != named) || !smm_forcing_allows_kernel(forcing, row.name) ||
@@ -208,7 +211,9 @@ static smm_features search(const smm_gemm_desc *desc, smm_routing routing, const
     choice->family = NULL;
     for (int i = 0; i < FAMILY_COUNT && choice->family == NULL; i++) {
         for (int offer = 0; offer < count; offer++) {
-            if (families[i] != &smm_stream_family || streams_first(&offers[offer].product.desc, device, forcing)) {
+            const smm_product *product = &offers[offer].product;
+            if (families[i] != &smm_stream_family || smm_reads_choices(product->routing) ||
+                streams_first(&product->desc, device, forcing)) {
                 consider_offer(families[i], &offers[offer], forcing, choice);
             }
         }

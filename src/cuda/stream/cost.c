@@ -25,8 +25,8 @@ double smm_stream_clocks(const smm_stream_kernel *kernel, const smm_product *pro
     const double b_clocks = (decode_clocks + mma_clocks * fragments_m) * kernel->tile_n;
     const double step = (a_clocks + b_clocks) * kernel->step_k / 256 + turn_clocks;
     const int64_t k_tiles = smm_ceil_div(desc->k, kernel->step_k);
-    const double tiles = (double)desc->groups *
-                         (double)smm_ceil_div(smm_max(smm_likely_rows(desc), 1), kernel->tile_m) *
+    const int64_t groups = smm_reads_choices(product->routing) ? smm_min(desc->groups, desc->m) : desc->groups;
+    const double tiles = (double)groups * (double)smm_ceil_div(smm_max(smm_likely_rows(desc), 1), kernel->tile_m) *
                          (double)smm_stream_column_tiles(kernel, desc);
     const int32_t processors = product->sms;
     // Some schedulers get fewer warps than others if a block has an SM to itself, or if blocks have an odd number.

@@ -19,12 +19,16 @@ static smm_kernel_row row(int32_t index) {
                                  SMM_B_TYPES(SMM_TYPE_BIT(b.element)) | SMM_B_SCALE_TYPES(SMM_TYPE_BIT(b.scale));
     const smm_features cast = SMM_A_TYPES(SMM_TYPES_16_BIT) | SMM_A_CAST_TYPES(SMM_TYPE_BIT(SMM_TYPE_E4M3)) |
                               SMM_A_CAST_RULE(SMM_SCALE_AMAX) | SMM_A_CAST_RULE(SMM_SCALE_POW2);
+    const smm_features integers = SMM_B_SCALE_TYPES(SMM_TYPES_16_BIT) | SMM_FEATURE_B_ZERO_POINTS;
     return (smm_kernel_row){.name = kernel->image->name,
                             .tile_m = kernel->tile_m,
                             .tile_n = kernel->tile_n,
                             .tile_k = kernel->step_k,
                             .features = SMM_FEATURES_OF_SHARED_CODE | SMM_FEATURES_OF_TILED_SCALES | formats |
-                                        (kernel->a == SMM_STREAM_CAST ? cast : 0)};
+                                        (kernel->a == SMM_STREAM_CAST ? cast : 0) |
+                                        (smm_stream_is_integer(kernel->b) ? integers : 0),
+                            .can_route = kernel->is_routed,
+                            .is_for_routing = kernel->is_routed};
 }
 
 static bool route(int32_t index, const smm_product *given, smm_route *route) {

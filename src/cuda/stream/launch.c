@@ -15,7 +15,11 @@ static int64_t stage_bytes(const smm_stream_kernel *kernel, const smm_gemm_desc 
 }
 
 int32_t smm_stream_slots(const smm_stream_kernel *kernel, const smm_product *product, int32_t warps) {
-    const int64_t block_bytes = smm_stream_stages(kernel->tile_n) * stage_bytes(kernel, &product->desc) * warps;
+    const int64_t mask_bytes = smm_reads_choices(product->routing)
+                                   ? (int64_t)sizeof(uint32_t) * 32 * smm_routed_lane_words(product->desc.groups)
+                                   : 0;
+    const int64_t block_bytes =
+        smm_stream_stages(kernel->tile_n) * stage_bytes(kernel, &product->desc) * warps + mask_bytes;
     return (int32_t)smm_min(smm_stream_warps_on_sm(kernel->a, kernel->tile_m) / warps,
                             smm_blocks_that_fit(product->device, block_bytes));
 }
@@ -32,13 +36,13 @@ static smm_stream_scales scales_params(const smm_scales *scales, const void *dat
     if (scales->type == SMM_TYPE_NONE) {
         return (smm_stream_scales){0};
     }
-    if (scales->type == SMM_TYPE_F32) {
+    if (smm_type_is_in(scales->type, SMM_TYPES_WIDE)) {
         return (smm_stream_scales){
             .data = data,
-            .group_stride = 4 * scales->group_stride,
+            .group_stride = smm_type_bytes(scales->type, scales->group_stride),
             .band_shift = scales->block_rows >= rows ? 0 : (uint32_t)__builtin_ctzll((uint64_t)scales->block_rows),
-            .band_stride = (uint32_t)(4 * scales->row_stride),
-            .word_stride = (uint32_t)(4 * scales->k_stride)};
+            .band_stride = (uint32_t)smm_type_bytes(scales->type, scales->row_stride),
+            .word_stride = (uint32_t)smm_type_bytes(scales->type, scales->k_stride)};
     }
     const int64_t k_blocks = smm_ceil_div(k, scales->block_k);
     const uint32_t band_shift = scales->layout == SMM_SCALES_STRIDED     ? 0
@@ -64,6 +68,17 @@ static smm_stream_operand operand_params(const smm_operand *operand, const smm_o
                                 .scales = scales_params(&operand->scales, args->scales, rows, k)};
 }
 
+static smm_stream_integers integers_params(const smm_gemm_desc *desc, const void *zero_points) {
+    const smm_matrix *layout = &desc->b_zero_points;
+    const int64_t block_k = desc->b.scales.block_k;
+    return (smm_stream_integers){.zero_points = layout->type == SMM_TYPE_NONE ? NULL : zero_points,
+                                 .group_stride = layout->group_stride,
+                                 .row_stride = (uint32_t)layout->row_stride,
+                                 .block_stride = (uint32_t)layout->column_stride,
+                                 .block_shift = block_k >= desc->k ? 31 : (uint32_t)__builtin_ctzll((uint64_t)block_k),
+                                 .scale_type = desc->b.scales.type};
+}
+
 smm_status smm_stream_run(const smm_stream_kernel *kernel, const smm_call *call) {
     const smm_gemm_desc *desc = &call->product->desc;
     const int32_t warps = call->launch->settings.warps;
@@ -82,7 +97,16 @@ smm_status smm_stream_run(const smm_stream_kernel *kernel, const smm_call *call)
         .cast_scales = smm_stream_cast_scales_of(desc),
         .schedule = call->schedule,
         .epilogue = call->epilogue,
+        .routing = call->product->routing,
     };
+    if (smm_stream_is_integer(kernel->b)) {
+        params.integers = integers_params(desc, call->args.b_zero_points);
+    }
+    if (smm_reads_choices(call->product->routing)) {
+        params.routed = smm_routed_rows_of(call->choices);
+        // An expert has no more rows than there are tokens.
+        params.stage_rows = (uint32_t)smm_min(params.stage_rows, call->choices->route_count / call->choices->top_k);
+    }
     params.schedule.column_tiles = (int32_t)smm_stream_column_tiles(kernel, desc);
     // The row tiles of a column run together, so that B is read from memory once.
     params.schedule.band = (int32_t)smm_max(smm_min(smm_ceil_div(desc->m, kernel->tile_m), 8), 1);

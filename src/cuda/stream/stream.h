@@ -13,6 +13,7 @@ typedef struct smm_stream_kernel {
     int32_t tile_m;
     int32_t tile_n;
     int32_t step_k;
+    bool is_routed;
 } smm_stream_kernel;
 
 static inline int32_t smm_stream_spread_shift(const smm_stream_kernel *kernel, const smm_gemm_desc *desc) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/convert/device/tiles.cuh"
+#include "cuda/device/decode/f16.cuh"
 
 /// Word i of thread q becomes word q of thread i, within each four threads that lie `spacing` apart.
 SMM_DEVICE void smm_transpose_quad(uint32_t (&words)[4], int spacing) {
@@ -18,11 +19,4 @@ SMM_DEVICE void smm_transpose_quad(uint32_t (&words)[4], int spacing) {
             }
         }
     }
-}
-
-/// Cuts a value from f16 to bf16, and leaves what was cut off in `value`.
-SMM_DEVICE float smm_cut_off(float &value) {
-    const float cut = __uint_as_float(__float_as_uint(value) & 0xFFFF0000U);
-    value = fabsf(cut) <= FLT_MAX ? value - cut : 0.0F;
-    return cut;
 }

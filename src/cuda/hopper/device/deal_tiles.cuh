@@ -3,9 +3,9 @@
 
 #include "cuda/device/epilogue.cuh"
 #include "cuda/device/ptx/grid.cuh"
+#include "cuda/device/routed_scheduler.cuh"
 #include "cuda/device/scheduler.cuh"
 #include "cuda/hopper/device/load_operands.cuh"
-#include "cuda/hopper/device/routed_scheduler.cuh"
 
 static __device__ __forceinline__ void smm_post_work(WorkRing &ring, const Work &work) {
     ring.wait_empty();
@@ -45,7 +45,7 @@ static __device__ __forceinline__ void smm_with_works(const smm_hopper_params &p
 /// The first product of a layer lets the second start only once the ids are final, so that one need not wait for them.
 static __device__ __forceinline__ void smm_deal_routed_tiles(const smm_hopper_params &params) {
     const bool is_first = params.routing == SMM_ROUTING_FROM_TOKENS;
-    RoutedScheduler scheduler(params);
+    RoutedScheduler<SMM_MOST_ROUTED_TOKENS> scheduler(params.routed, params.schedule, smm_shared().token_masks);
     WorkRing ring;
     // The first passes through the code once beforehand, which brings that and any ids into the caches.
 #pragma unroll 1

@@ -8,6 +8,7 @@
 #include "core/moe_choices.h"
 #include "core/packing.h"
 #include "cuda/device/problem.h"
+#include "cuda/device/routed_rows.h"
 
 typedef enum smm_hopper_loop {
     SMM_LOOP_FP8,           ///< FP8, with A on the 64-row side of wgmma.
@@ -233,12 +234,6 @@ typedef struct smm_cast_source {
     smm_scale_rule rule;
     bool scans_rows;  ///< A scale that it finds covers all of K, and not a step.
 } smm_cast_source;
-
-typedef struct smm_routed_rows {
-    smm_moe_choices choices;
-    uint32_t top_k_reciprocal;  ///< 2^16 over that, rounded up.
-    uint32_t lane_words;        ///< See RoutedScheduler.
-} smm_routed_rows;
 
 /// What integer weights have besides `b_scales`. Strides are in bytes.
 typedef struct smm_integer_groups {

@@ -18,15 +18,21 @@ static __device__ __forceinline__ uint32_t smm_kept(uint32_t value) {
 template <smm_stream_format kFormat, int kStepK>
 struct StagedRows {
     static constexpr smm_stream_traits kTraits = smm_stream_traits_of(kFormat);
+    static constexpr bool kIsInteger = smm_stream_is_integer(kFormat);
     static constexpr int kRowBytes = kStepK * kTraits.bits / 8;
     static constexpr int kScaleBytes = kStepK / SMM_STREAM_SPAN * kTraits.span_scale_bytes;
     /// Chunks trade places so that the two rows read together use all banks. This is what an odd row flips in an
     /// offset.
     static constexpr uint32_t kOddRowFlip = kTraits.bits == 16 ? 32 : kTraits.bits == 8 ? 16 : kRowBytes > 64 ? 64 : 0;
 
+    static_assert(kFormat != SMM_STREAM_INT4_G32 || kRowBytes == 64, "its flips must repeat with each pass of copies");
+
     /// The offset of a row's 16-byte chunk.
     static __device__ __forceinline__ uint32_t chunk_at(uint32_t row, uint32_t chunk) {
-        const uint32_t line_flip = kTraits.bits == 16 ? chunk / 8 % 2 * 16 : 0;
+        // Of INT4_G32, the same chunk of eight rows is read together.
+        const uint32_t line_flip = kTraits.bits == 16               ? chunk / 8 % 2 * 16
+                                   : kFormat == SMM_STREAM_INT4_G32 ? row / 2 % 4 * 16
+                                                                    : 0;
         return (row * kRowBytes + chunk * 16) ^ (row % 2 * kOddRowFlip) ^ line_flip;
     }
 };
@@ -38,7 +44,8 @@ class StepCopier {
     static constexpr int kChunks = Rows::kRowBytes / 16;
     static constexpr int kWords = Rows::kScaleBytes == 0 ? 1 : Rows::kScaleBytes / 4;
     static constexpr int kScalePassRows = 32 / kWords;
-    static constexpr int kScalePasses = Rows::kScaleBytes == 0 ? 0 : (kRows + kScalePassRows - 1) / kScalePassRows;
+    static constexpr int kScalePasses =
+        Rows::kScaleBytes == 0 || Rows::kIsInteger ? 0 : (kRows + kScalePassRows - 1) / kScalePassRows;
 
   public:
     static constexpr int kPassRows = 32 / kChunks;

@@ -13,6 +13,7 @@
 #include "cuda/stream/device/finish.cuh"
 #include "cuda/stream/device/loader.cuh"
 #include "cuda/stream/device/multiply.cuh"
+#include "cuda/stream/device/routed_tiles.cuh"
 
 /// The tiles whose copies have begun but whose sums are not yet stored. Four lanes keep each, a field to a lane.
 class TileQueue {
@@ -45,6 +46,12 @@ class TileQueue {
     uint32_t popped_ = 0;
 };
 
+#if SMM_ROUTED
+static __device__ __forceinline__ bool find_tile(const smm_schedule &, const RoutedTiles &scheduler, uint32_t index,
+                                                 Tile &tile) {
+    return scheduler.find(index, tile);
+}
+#else
 /// One tile's worth of rows, the usual case, needs none of the scheduler's arithmetic.
 static __device__ __forceinline__ bool find_tile(const smm_schedule &schedule, TileScheduler<kTileM> &scheduler,
                                                  uint32_t index, smm_tile &tile) {
@@ -54,17 +61,22 @@ static __device__ __forceinline__ bool find_tile(const smm_schedule &schedule, T
     tile = {.rows = schedule.m, .column_tile = static_cast<int32_t>(index)};
     return index < schedule.column_tiles;
 }
+#endif
 
 extern "C" __global__ void __launch_bounds__(32 * kWarpsOnSm, 1)
     SMM_KERNEL_NAME(const __grid_constant__ smm_stream_params params) {
     constexpr uint32_t kNoStep = UINT32_MAX;
-    if (!smm_grouping_is_static(params.schedule.grouping)) {
+    if (!kIsRouted && !smm_grouping_is_static(params.schedule.grouping)) {
         smm_grid_dependency_wait();
     }
     const uint32_t warp = smm_uniform(threadIdx.x / 32);
     const uint32_t warps = blockDim.x / 32;
     const uint32_t ring = smm_kept(smm_shared_address(smm_shared) + warp * kStages * params.stage_bytes);
+#if SMM_ROUTED
+    const RoutedTiles scheduler(params);
+#else
     TileScheduler<kTileM> scheduler(params.schedule);
+#endif
     TileLoader loader(params);
     const LanePlaces places(params.stage_rows);
     Caster caster(params);
@@ -78,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsOnSm, 1)
 #pragma unroll 1
     for (uint32_t turn = 0;; turn++) {
         if (__builtin_expect(copied_step == params.end_step, false)) {
-            smm_tile tile;
+            Tile tile;
             copied_step = kNoStep;
             if (find_tile(params.schedule, scheduler, queue.pushed() * gridDim.x + blockIdx.x, tile)) {
                 loader.aim(tile, warp);
@@ -98,6 +110,9 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsOnSm, 1)
             loader.advance(warps);
         }
         smm_cp_async_commit_group();
+        if constexpr (kHasIntegers) {
+            loader.load_units(ring + (turn + kStages - 1) % kStages * params.stage_bytes, copied_step < steps, warps);
+        }
         copied_step += copied_step == kNoStep ? 0 : warps;
         if (turn < kStages - 1) {
             continue;
@@ -126,9 +141,13 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsOnSm, 1)
         }
     }
     smm_grid_dependency_wait();
+#if SMM_ROUTED
+    scheduler.write_routes(warp, warps);
+#else
     if (__builtin_expect(params.epilogue.zero_unused_rows, false)) {
         scheduler.for_each_unused_range([&](uint32_t begin, uint32_t end) {
             smm_zero_rows(params.epilogue, begin, end, blockIdx.x * warps + warp, gridDim.x * warps);
         });
     }
+#endif
 }

@@ -1,8 +1,10 @@
 // One warp's product of one stage.
 //
-// Numerics: tensor cores truncate, so each step starts from zero and joins the total in ordinary registers.
+// Numerics: tensor cores truncate, so each step, or unit of integers, starts from zero and joins the total in ordinary
+// registers.
 #pragma once
 
+#include "cuda/device/decode/f16.cuh"
 #include "cuda/stream/device/cast.cuh"
 
 constexpr bool kAHasStepScales = kA == SMM_STREAM_FP8 || kA == SMM_STREAM_CAST;
@@ -20,12 +22,12 @@ struct LanePlaces {
     }
 };
 
-/// Adds `partial` to the sums of a fragment of B, times what the decoders left out.
-static __device__ __forceinline__ void smm_promote(uint32_t stage, int n, float factor,
+/// Adds `partial` to the sums of a fragment of B, times what the decoders left out of its upper and lower rows.
+static __device__ __forceinline__ void smm_promote(uint32_t stage, int n, float upper_factor, float lower_factor,
                                                    const float (&partial)[kFragmentsM][4], Sums &sums) {
 #pragma unroll
     for (int i = 0; i < 4 * kFragmentsM; i++) {
-        float scale = factor;
+        float scale = i / 2 % 2 == 0 ? upper_factor : lower_factor;
         if constexpr (kB == SMM_STREAM_FP8) {
             scale *= smm_at_shared<float>(stage + kStage.b_scales + (16 * n + i / 2 % 2 * 8 + smm_lane() / 4) * 4);
         }
@@ -45,6 +47,7 @@ static __device__ __forceinline__ void smm_multiply_pieces(uint32_t stage, const
 #pragma unroll
     for (int span = 0; span < kSpans; span++) {
         uint32_t a[kFragmentsM][4][4];
+        uint32_t a_rests[kFragmentsM][4][4];
 #pragma unroll
         for (int m = 0; m < kFragmentsM; m++) {
             PieceOfA piece(stage, places.a[m], 0, span);
@@ -54,6 +57,12 @@ static __device__ __forceinline__ void smm_multiply_pieces(uint32_t stage, const
 #pragma unroll
             for (int eight = 0; eight < 4; eight++) {
                 piece.decode(eight, a[m][eight]);
+                if constexpr (kSplitsA) {
+#pragma unroll
+                    for (int pair = 0; pair < 4; pair++) {
+                        a_rests[m][eight][pair] = smm_cut_off_pair(a[m][eight][pair]);
+                    }
+                }
             }
         }
 #pragma unroll
@@ -70,12 +79,24 @@ static __device__ __forceinline__ void smm_multiply_pieces(uint32_t stage, const
                 for (int i = 0; i < 2 * kFragmentsM; i++) {
                     const int m = i % kFragmentsM;
                     const int pair = i / kFragmentsM * 2;
-                    smm_mma<kMultiplied>(partial[n][m], {upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]},
-                                         {a[m][eight][pair], a[m][eight][pair + 1]});
+                    const uint32_t b[4] = {upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]};
+                    smm_mma<kMultiplied>(partial[n][m], b, {a[m][eight][pair], a[m][eight][pair + 1]});
+                    if constexpr (kSplitsA) {
+                        smm_mma<kMultiplied>(partial[n][m], b, {a_rests[m][eight][pair], a_rests[m][eight][pair + 1]});
+                    }
+                }
+                if (kHasIntegers && (kLanesTakeTurns || eight == 3)) {
+                    smm_promote(stage, n, upper_piece.unit_scale(eight), lower_piece.unit_scale(eight), partial[n],
+                                sums);
+#pragma unroll
+                    for (int i = 0; i < 4 * kFragmentsM; i++) {
+                        partial[n][i / 4][i % 4] = 0.0F;
+                    }
                 }
             }
-            if (span == kSpans - 1) {
-                smm_promote(stage, n, PieceOfA::kFactor * PieceOfB::kFactor, partial[n], sums);
+            if (!kHasIntegers && span == kSpans - 1) {
+                constexpr float kFactor = PieceOfA::kFactor * PieceOfB::kFactor;
+                smm_promote(stage, n, kFactor, kFactor, partial[n], sums);
             }
         }
     }

@@ -2,17 +2,21 @@
 #ifndef SMM_CUDA_STREAM_DEVICE_PARAMS_H
 #define SMM_CUDA_STREAM_DEVICE_PARAMS_H
 
+#include "cuda/device/routed_rows.h"
 #include "cuda/portable/device/params.h"
 
 /// An operand's elements and scales.
 typedef enum smm_stream_format {
     SMM_STREAM_BF16,
     SMM_STREAM_F16,
-    SMM_STREAM_FP8,    ///< e4m3, with an f32 scale for each span, or fewer.
-    SMM_STREAM_MXFP8,  ///< e4m3, with an e8m0 scale for each 32.
-    SMM_STREAM_NVFP4,  ///< e2m1, with an e4m3 scale for each 16.
-    SMM_STREAM_MXFP4,  ///< e2m1, with an e8m0 scale for each 32.
-    SMM_STREAM_CAST,   ///< For A: f16 or bf16, which the kernel rounds to SMM_STREAM_FP8 as it reads it.
+    SMM_STREAM_FP8,       ///< e4m3, with an f32 scale for each span, or fewer.
+    SMM_STREAM_MXFP8,     ///< e4m3, with an e8m0 scale for each 32.
+    SMM_STREAM_NVFP4,     ///< e2m1, with an e4m3 scale for each 16.
+    SMM_STREAM_MXFP4,     ///< e2m1, with an e8m0 scale for each 32.
+    SMM_STREAM_CAST,      ///< For A: f16 or bf16, which the kernel rounds to SMM_STREAM_FP8 as it reads it.
+    SMM_STREAM_INT8,      ///< For B: i8, with a scale of any wide type and a zero point for each span, or fewer.
+    SMM_STREAM_INT4,      ///< The same for i4.
+    SMM_STREAM_INT4_G32,  ///< The same for each 32, or fewer.
 } smm_stream_format;
 
 /// Where the scales of such a cast come from.
@@ -23,7 +27,8 @@ typedef enum smm_stream_cast_scales {
 } smm_stream_cast_scales;
 
 enum {
-    SMM_STREAM_SPAN = 128,  ///< The part of K that four lanes decode between them.
+    SMM_STREAM_SPAN = 128,      ///< The part of K that four lanes decode between them.
+    SMM_STREAM_UNIT_BYTES = 8,  ///< What a stage holds for each unit of a row of integers; see UnitLoader.
     SMM_STREAM_MOST_WARPS = 8,
     SMM_STREAM_MOST_SCANNED_ROWS = 4,  ///< For SMM_CAST_BY_ROWS.
     SMM_STREAM_SUMS_PADDING = 4,  ///< Floats after each row of sums in shared memory, to spread them over all banks.
@@ -37,11 +42,26 @@ typedef struct smm_stream_traits {
 } smm_stream_traits;
 
 SMM_CONSTANT_FUNCTION smm_stream_traits smm_stream_traits_of(smm_stream_format format) {
-    const smm_stream_traits traits[] = {{SMM_TYPE_BF16, SMM_TYPE_NONE, 16, 0}, {SMM_TYPE_F16, SMM_TYPE_NONE, 16, 0},
-                                        {SMM_TYPE_E4M3, SMM_TYPE_F32, 8, 4},   {SMM_TYPE_E4M3, SMM_TYPE_E8M0, 8, 4},
-                                        {SMM_TYPE_E2M1, SMM_TYPE_E4M3, 4, 8},  {SMM_TYPE_E2M1, SMM_TYPE_E8M0, 4, 4},
-                                        {SMM_TYPE_BF16, SMM_TYPE_F32, 16, 4}};
+    const smm_stream_traits traits[] = {{SMM_TYPE_BF16, SMM_TYPE_NONE, 16, 0},
+                                        {SMM_TYPE_F16, SMM_TYPE_NONE, 16, 0},
+                                        {SMM_TYPE_E4M3, SMM_TYPE_F32, 8, 4},
+                                        {SMM_TYPE_E4M3, SMM_TYPE_E8M0, 8, 4},
+                                        {SMM_TYPE_E2M1, SMM_TYPE_E4M3, 4, 8},
+                                        {SMM_TYPE_E2M1, SMM_TYPE_E8M0, 4, 4},
+                                        {SMM_TYPE_BF16, SMM_TYPE_F32, 16, 4},
+                                        {SMM_TYPE_I8, SMM_TYPE_F32, 8, SMM_STREAM_UNIT_BYTES},
+                                        {SMM_TYPE_I4, SMM_TYPE_F32, 4, SMM_STREAM_UNIT_BYTES},
+                                        {SMM_TYPE_I4, SMM_TYPE_F32, 4, 4 * SMM_STREAM_UNIT_BYTES}};
     return traits[format];
+}
+
+SMM_CONSTANT_FUNCTION bool smm_stream_is_integer(smm_stream_format format) {
+    return format == SMM_STREAM_INT8 || format == SMM_STREAM_INT4 || format == SMM_STREAM_INT4_G32;
+}
+
+/// Integers are summed a unit of K at a time. A block of their scales is one unit or more.
+SMM_CONSTANT_FUNCTION int32_t smm_stream_unit_k(smm_stream_format format) {
+    return format == SMM_STREAM_INT4_G32 ? 32 : SMM_STREAM_SPAN;
 }
 
 /// Whether a kernel that casts can find scales too. With more rows, a launch of its own does that sooner.
@@ -105,6 +125,16 @@ typedef struct smm_stream_operand {
     smm_stream_scales scales;
 } smm_stream_operand;
 
+/// What integer weights have besides their operand, whose scales count a block as a word. Strides are in bytes.
+typedef struct smm_stream_integers {
+    const int8_t *zero_points;  ///< NULL for all zeros.
+    int64_t group_stride;
+    uint32_t row_stride;
+    uint32_t block_stride;
+    uint32_t block_shift;  ///< From a place along K to its block.
+    smm_type scale_type;
+} smm_stream_integers;
+
 typedef struct smm_stream_params {
     smm_stream_operand a;
     smm_stream_operand b;
@@ -119,6 +149,9 @@ typedef struct smm_stream_params {
     smm_stream_cast_scales cast_scales;
     smm_schedule schedule;
     smm_epilogue epilogue;
+    smm_stream_integers integers;
+    smm_routing routing;
+    smm_routed_rows routed;
 } smm_stream_params;
 
 #endif
