@@ -7,6 +7,7 @@ target_sources(scalemm_objects PRIVATE
     footprint.c
     moe.c
     moe_descriptor.c
+    moe_expansion.c
     moe_plan.c
     operand.c
     pack.c

@@ -4,6 +4,7 @@
 
 #include <stdalign.h>
 
+#include "core/expansion.h"
 #include "core/features.h"
 #include "core/moe_choices.h"
 
@@ -48,6 +49,8 @@ struct smm_backend {
     // NULL in a back end that makes no plans with a routing.
     smm_status (*routed_gemm)(const smm_plan *plan, const smm_gemm_args *args, const smm_moe_choices *choices,
                               void *stream);
+    // NULL in a back end that expands no operand.
+    smm_expansion (*hand_over_expansion)(smm_plan *plan);
     // Quantising, dequantising and repacking (core/conversion.h). The first needs no buffers; the second gets checked
     // ones, even if there are no elements.
     size_t (*convert_workspace)(const struct smm_conversion *conversion);
@@ -59,6 +62,10 @@ struct smm_backend {
 /// smm_plan_create() for a product that is grouped by offsets. Its `m` is the most rows that the routes can give.
 smm_status smm_plan_create_routed(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
                                   smm_plan **plan);
+
+/// If a plan's only pre-pass expands an A that is 16-bit or FP8, this drops it and says what it did. The caller must
+/// then pass A in that form.
+smm_expansion smm_plan_hand_over_expansion(smm_plan *plan);
 
 extern const smm_backend smm_cpu_backend;
 extern const smm_backend smm_cuda_backend;  // Linked only where SMM_WITH_CUDA is defined.

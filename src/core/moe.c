@@ -91,12 +91,12 @@ static smm_status check_args(const call *c) {
 }
 
 static smm_moe_rows rows_of(const call *c, const smm_moe_buffer *buffer) {
-    return (smm_moe_rows){c->workspace + buffer->offset, buffer->row_bytes, buffer->type};
+    return (smm_moe_rows){c->workspace + buffer->offset, buffer->row_bytes, buffer->type, buffer->expansion};
 }
 
 static smm_moe_rows rows_from(const void *data, smm_type type, int64_t row_stride, int64_t first_row) {
     const int64_t row_bytes = smm_type_bytes(type, row_stride);
-    return (smm_moe_rows){data ? (char *)data + first_row * row_bytes : NULL, row_bytes, type};
+    return (smm_moe_rows){data ? (char *)data + first_row * row_bytes : NULL, row_bytes, type, SMM_EXPANSION_NONE};
 }
 
 static int32_t *offsets_of(const call *c) {

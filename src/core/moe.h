@@ -35,6 +35,7 @@ typedef struct smm_moe_buffer {
     size_t offset;
     int64_t row_bytes;  ///< 0 if there is none.
     smm_type type;
+    smm_expansion expansion;  ///< That the step which writes it makes.
 } smm_moe_buffer;
 
 /// The rows that a product reads as its A.
@@ -50,7 +51,7 @@ typedef struct smm_moe_schedule {
     smm_plan *plans[SMM_MOE_PARTS];
     int32_t rows;
     bool is_routed;         ///< The products read the choices themselves, so nothing is gathered.
-    bool quantizes_hidden;  ///< In a step of its own.
+    bool quantizes_hidden;  ///< In a step of its own, which also runs just to expand them.
     smm_moe_input tokens;
     smm_moe_input hidden;
     smm_moe_buffer activated;  ///< The first product's D. It is `hidden.data` unless a step quantises it.
@@ -62,6 +63,9 @@ typedef struct smm_moe_schedule {
     size_t scratch[SMM_MOE_PARTS];  ///< The products' own workspaces.
     size_t workspace_bytes;
 } smm_moe_schedule;
+
+/// Has the steps write the products' inputs as their kernels read them, where that saves a pre-pass and its copy.
+void smm_moe_take_over_expansions(const smm_moe_layer *layer, smm_moe_schedule *schedule);
 
 /// The workspace is used from its first address that is a multiple of this.
 enum { SMM_MOE_ALIGNMENT = 128 };

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/checks.h"
+#include "core/conversion.h"
 #include "core/device.h"
 #include "core/moe.h"
 
@@ -14,8 +15,11 @@ enum { FEW_ROUTES = 32 };
 
 // ---- The inputs of the products ----
 
+// A 16-bit row has room to be expanded in place.
 static smm_moe_buffer buffer_of(smm_type type, int64_t columns) {
-    return (smm_moe_buffer){0, smm_round_up(smm_max(smm_type_bytes(type, columns), 1), SMM_MOE_ROW_PITCH), type};
+    const int64_t pitch =
+        smm_type_is_in(type, SMM_TYPES_16_BIT) ? smm_type_bytes(type, SMM_EXPAND_RUN) : SMM_MOE_ROW_PITCH;
+    return (smm_moe_buffer){.row_bytes = smm_round_up(smm_max(smm_type_bytes(type, columns), 1), pitch), .type = type};
 }
 
 static int64_t row_stride(const smm_moe_buffer *buffer) {
@@ -40,7 +44,7 @@ static smm_moe_input input_of(const smm_gemm_desc *desc, bool is_cast) {
     if ((is_cast || !has_cast) && !is_shared) {
         input.scale_count = (int32_t)smm_ceil_div(desc->k, a->scales.block_k);
         const int64_t bytes = smm_type_bytes(a->scales.type, input.scale_count);
-        input.scales = (smm_moe_buffer){0, smm_round_up(bytes, sizeof(float)), a->scales.type};
+        input.scales = (smm_moe_buffer){.row_bytes = smm_round_up(bytes, sizeof(float)), .type = a->scales.type};
     }
     // A cast may find one scale for several rows, and a kernel that folds one-byte scales decides for a whole tile.
     input.needs_zeros = has_cast ? !steps_can_cast(desc) : smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES);
@@ -229,7 +233,9 @@ static void lay_out_workspace(const smm_moe_layer *layer, smm_moe_schedule *sche
     place(&first_end, rows, &schedule->tokens.data);
     place(&first_end, rows, &schedule->tokens.scales);
     place(&first_end, rows, &schedule->partners);
-    if (schedule->quantizes_hidden) {
+    if (schedule->hidden.data.expansion != SMM_EXPANSION_NONE) {
+        schedule->activated.offset = schedule->hidden.data.offset;
+    } else if (schedule->quantizes_hidden) {
         place(&first_end, rows, &schedule->activated);
     } else {
         schedule->activated = schedule->hidden.data;
@@ -261,6 +267,7 @@ static smm_status make_schedule(const smm_moe_layer *layer, const smm_device *de
         release_schedule(schedule);
         return status;
     }
+    smm_moe_take_over_expansions(layer, schedule);
     lay_out_workspace(layer, schedule);
     return SMM_OK;
 }
@@ -343,7 +350,8 @@ static size_t describe(const smm_plan *plan, char *chars, size_t capacity) {
         add_line(&text, "apply the gate");
     }
     if (schedule->quantizes_hidden) {
-        add_line(&text, "quantise hidden values");
+        add_line(&text, schedule->hidden.data.type == schedule->activated.type ? "reorder hidden values"
+                                                                               : "quantise hidden values");
     }
     add_product(&text, schedule->plans[SMM_MOE_DOWN]);
     add_line(&text, "sum each token's rows");

@@ -6,6 +6,7 @@
 #ifndef SMM_CORE_MOE_STEPS_H
 #define SMM_CORE_MOE_STEPS_H
 
+#include "core/expansion.h"
 #include "core/moe_choices.h"
 #include "core/scaling.h"
 
@@ -17,6 +18,7 @@ typedef struct smm_moe_rows {
     char *data;
     int64_t row_bytes;
     smm_type type;
+    smm_expansion expansion;  ///< Only for the target of a move on a GPU, whose source is 16-bit.
 } smm_moe_rows;
 
 /// How rows of `k` elements reach a product. They are copied with their scales or, where the types differ, quantised.

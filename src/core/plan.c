@@ -15,6 +15,11 @@ typedef struct checked_plan {
     smm_footprint workspace;
 } checked_plan;
 
+static void note_workspace(checked_plan *checked) {
+    checked->workspace = smm_footprint_of_array((int64_t)checked->plan.info.workspace_bytes, 1);
+    checked->workspace.alignment = WORKSPACE_ALIGNMENT;
+}
+
 static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device, checked_plan *checked) {
     smm_plan *plan = &checked->plan;
     const smm_gemm_footprints *footprints = &checked->footprints;
@@ -38,8 +43,7 @@ static smm_status fill_plan(const smm_gemm_desc *desc, const smm_device *device,
                                  .b_zero_points_bytes = footprints->b.zero_points.bytes};
     SMM_TRY(plan->backend->plan(plan));
     plan->desc.kernel = NULL;
-    checked->workspace = smm_footprint_of_array((int64_t)plan->info.workspace_bytes, 1);
-    checked->workspace.alignment = WORKSPACE_ALIGNMENT;
+    note_workspace(checked);
     return SMM_OK;
 }
 
@@ -65,6 +69,15 @@ smm_status smm_plan_create_routed(const smm_gemm_desc *desc, smm_routing routing
 
 smm_status smm_plan_create(const smm_gemm_desc *desc, const smm_device *device, smm_plan **plan) {
     return smm_plan_create_routed(desc, SMM_ROUTING_NONE, device, plan);
+}
+
+smm_expansion smm_plan_hand_over_expansion(smm_plan *plan) {
+    if (!plan->backend->hand_over_expansion) {
+        return SMM_EXPANSION_NONE;
+    }
+    const smm_expansion expansion = plan->backend->hand_over_expansion(plan);
+    note_workspace((checked_plan *)plan);
+    return expansion;
 }
 
 void smm_plan_destroy(smm_plan *plan) {

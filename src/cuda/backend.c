@@ -25,16 +25,27 @@ static void kernel_query(int32_t index, smm_kernel_info *info) {
     info->sums_in_fp8_tensor_cores = row.sums_in_fp8;
 }
 
+static void report_needs(const smm_choice *choice, smm_plan_info *info) {
+    if (info->d_bytes > 0) {
+        info->workspace_bytes = choice->workspace_bytes;
+        info->launches = choice->launches;
+    }
+}
+
 static smm_status plan_gemm(smm_plan *plan) {
     smm_choice *choice = (smm_choice *)plan->state;
     SMM_TRY(smm_cuda_check_capability(&plan->device));
     SMM_TRY(smm_planner_choose(&plan->desc, plan->routing, &plan->device, choice));
     plan->info.kernel = choice->family->row(choice->kernel).name;
-    if (plan->info.d_bytes > 0) {
-        plan->info.workspace_bytes = choice->workspace_bytes;
-        plan->info.launches = choice->launches;
-    }
+    report_needs(choice, &plan->info);
     return SMM_OK;
+}
+
+static smm_expansion hand_over_expansion(smm_plan *plan) {
+    smm_choice *choice = (smm_choice *)plan->state;
+    const smm_expansion expansion = smm_planner_drop_expansion(&plan->desc, choice);
+    report_needs(choice, &plan->info);
+    return expansion;
 }
 
 enum { STEPS_TEXT_BYTES = 128 };
@@ -136,6 +147,7 @@ const smm_backend smm_cuda_backend = {
     .describe = describe,
     .gemm = gemm,
     .routed_gemm = routed_gemm,
+    .hand_over_expansion = hand_over_expansion,
     .convert_workspace = smm_cuda_convert_workspace,
     .convert = smm_cuda_convert,
     .pack = pack,

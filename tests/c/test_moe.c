@@ -235,3 +235,38 @@ TEST(batch_invariant_mode_streams_no_layer) {
         require(!device || strstr(planned(device).kernel, "hopper"), "%s", planned(device).kernel);
     }
 }
+
+static void require_five_launches(const smm_device *device, const smm_operand *a, const smm_operand *b) {
+    const int64_t shapes[][2] = {{HIDDEN, WIDTH}, {2880, 2880}, {4096, 14336}, {2048, 352}};
+    for (size_t i = 0; i < LENGTH(shapes) * 2; i++) {
+        for (int64_t tokens = 17; tokens < 3000; tokens = 2 * tokens + 1) {
+            describe(tokens, *a, *b);
+            first.k = down.n = shapes[i / 2][0];
+            down.k = shapes[i / 2][1];
+            first.n = 2 * down.k;
+            first.batch_invariant = i % 2;
+            const smm_plan_info info = planned(device);
+            require(info.launches <= 5, "%d launches for %d tokens, with %s", info.launches, (int)tokens, info.kernel);
+            require(!device || info.workspace_bytes <= allowed_bytes(), "%d tokens, with %s", (int)tokens, info.kernel);
+        }
+    }
+}
+
+TEST(plain_weights_take_five_launches_and_no_copy_of_their_inputs) {
+    const smm_device *device = if_built(&h200);
+    smm_operand cast_rows = cast_1x128;
+    cast_rows.type = SMM_TYPE_F16;
+    cast_rows.scales.block_k = 0;
+    for (size_t i = 0; i < LENGTH(plain_weights); i++) {
+        const smm_operand *b = plain_weights[i];
+        const bool has_byte_scales = b->scales.type == SMM_TYPE_E8M0 || b->scales.type == SMM_TYPE_E4M3;
+        require_five_launches(device, &bf16, b);
+        require_five_launches(device, &f16, b);
+        if (b->type != SMM_TYPE_E4M3 || has_byte_scales) {
+            require_five_launches(device, &cast_rows, b);
+        }
+        if (has_byte_scales) {
+            require_five_launches(device, &cast_1x128, b);
+        }
+    }
+}

@@ -238,6 +238,20 @@ def test_few_tokens_with_plain_weights(device, format_, input_format, dtype, exp
     assert device == "cpu" or plans[0].launches == 3
 
 
+@pytest.mark.parametrize(
+    ("format_", "input_format"),
+    [*((format_, None) for format_ in PLAIN_WEIGHTS), ("mxfp4", "fp8_1x128"), ("int4_1x128", "fp8_row")],
+)
+def test_many_tokens_with_plain_weights(device, format_, input_format):
+    tokens = 40 if device == "cpu" else 1500
+    layer = Layer.random(device, format_, 8, h=416, i=608, input_format=input_format)
+    size = scalemm.moe_workspace_bytes(tokens, 4, layer.gate_up, layer.down, input_format=input_format)
+    workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
+    with scalemm.explain() as plans:
+        layer.check(normal(device, tokens, 416), *routing(device, tokens, 4, 9, least=-1), workspace=workspace)
+    assert plans[0].launches <= 5
+
+
 @pytest.mark.parametrize("tokens", [5, 40])
 @pytest.mark.parametrize("formats", [("mxfp4", None), (None, "mxfp4"), ("int4_1x128", "nvfp4")], ids=str)
 @pytest.mark.parametrize("packs", [False, True])
@@ -273,10 +287,22 @@ def test_many_routes(device, experts, top_k, tokens, input_format):
     layer.check(normal(device, tokens, 144), *routing(device, tokens, top_k, experts + 1, least=-1))
 
 
-@pytest.mark.parametrize("input_format", [None, "fp8_row", "fp8_1x128_pow2"])
-def test_it_has_the_bits_of_its_parts(device, input_format):
-    layer = Layer.random(device, "fp8_128x128", h=400, i=256, input_format=input_format)
-    x, (indices, weights) = normal(device, 37, 400), routing(device, 37, 3, 5)
+@pytest.mark.parametrize(
+    ("format_", "input_format", "dtype", "h", "i"),
+    [
+        *(("fp8_128x128", input_format, BF16, 400, 256) for input_format in (None, "fp8_row", "fp8_1x128_pow2")),
+        # On Hopper, the layer's steps expand what the products alone would expand in a pre-pass.
+        *((format_, None, dtype, 416, 160) for format_ in PLAIN_WEIGHTS for dtype in (BF16, F16)),
+        ("mxfp4", "fp8_1x128", BF16, 416, 160),
+        ("nvfp4", "fp8_row", F16, 640, 2304),
+        ("int4_1x128", "fp8_row", BF16, 2304, 384),
+        ("int8_row", None, BF16, 144, 80),
+    ],
+    ids=str,
+)
+def test_it_has_the_bits_of_its_parts(device, format_, input_format, dtype, h, i):
+    layer = Layer.random(device, format_, h=h, i=i, dtype=dtype, input_format=input_format)
+    x, (indices, weights) = normal(device, 37, h, dtype=dtype), routing(device, 37, 3, 5)
     chosen, order = indices.flatten().sort(stable=True)
     offsets = torch.searchsorted(chosen, torch.arange(6, dtype=torch.int32, device=device), out_int32=True)
     with scalemm.options(batch_invariant=True):

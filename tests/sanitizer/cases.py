@@ -88,6 +88,8 @@ def of_experts(device):
         LayerCase(16, top_k=9, experts=3, has_map=True, sm_limit=2),
         LayerCase(3, top_k=32, experts=70, type=Type.F16),
         LayerCase(17, block=(1, 128)),
+        LayerCase(40, has_fp8_weights=True, has_map=True),
+        LayerCase(21, type=Type.F16, has_fp8_weights=True, sm_limit=1),
         LayerCase(40, block=(1, 0), has_map=True, weights_on_input=True),
         LayerCase(9, hidden=131, width=75, has_up=True),
         LayerCase(70, top_k=31, experts=40, hidden=144, width=32, block=(1, 0), sm_limit=1),

@@ -14,6 +14,7 @@ from support.layers import Layer, LayerCase, contents_of
     [
         LayerCase(50),
         LayerCase(50, block=(1, 128), has_map=True),
+        LayerCase(50, has_fp8_weights=True),
         LayerCase(23, type=Type.F32, block=(1, 0), has_up=True, weights_on_input=True),
     ],
 )

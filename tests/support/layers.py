@@ -21,6 +21,8 @@ class LayerCase:
     type: Type = Type.BF16
     block: tuple[int, int] | None = None
     """The rows and K of a scale, where the layer casts its inputs to FP8."""
+    has_fp8_weights: bool = False
+    """Even where the layer does not cast its inputs."""
     has_up: bool = False
     has_map: bool = False
     weights_on_input: bool = False
@@ -29,7 +31,7 @@ class LayerCase:
 
 
 class Layer:
-    """Its weights are FP8 where its inputs are cast, and otherwise 16-bit."""
+    """Its weights are FP8 where its inputs are cast, and otherwise 16-bit by default."""
 
     def __init__(self, case, device):
         self.case, self.inputs, self._device = case, [], device
@@ -72,7 +74,8 @@ class Layer:
 
     def _product(self, n, k):
         case, values = self.case, self._normal(self.case.experts, n, k) * k**-0.5
-        b, dtype = (Type.E4M3, torch.float8_e4m3fn) if case.block else (case.type, _DTYPES[case.type])
+        is_fp8 = case.block or case.has_fp8_weights
+        b, dtype = (Type.E4M3, torch.float8_e4m3fn) if is_fp8 else (case.type, _DTYPES[case.type])
         desc = binding.GemmDesc(m=case.tokens, n=n, k=k, groups=case.experts, sm_limit=case.sm_limit)
         desc.b.type = b
         return desc, binding.GemmArgs(b=binding.OperandArgs(data=self._hold(values.to(dtype))))

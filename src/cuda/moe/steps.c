@@ -17,6 +17,17 @@ IMAGES_OF(quantize)
 IMAGES_OF(sum)
 extern smm_cuda_image smm_image_moe_gather_bytes;
 
+// The same for a step that makes a move, and so may expand its target.
+#define MOVING_IMAGES_OF(step)                                                                         \
+    extern smm_cuda_image smm_image_moe_##step##_expanding_f16, smm_image_moe_##step##_expanding_bf16; \
+    static smm_cuda_image *step##_image_for(const smm_moe_move *move) {                                \
+        return move->target.expansion == SMM_EXPANSION_NONE ? step##_image(move->source.type)          \
+               : move->source.type == SMM_TYPE_F16          ? &smm_image_moe_##step##_expanding_f16    \
+                                                            : &smm_image_moe_##step##_expanding_bf16;           \
+    }
+MOVING_IMAGES_OF(gather)
+MOVING_IMAGES_OF(quantize)
+
 enum { WARP = 32, FEWEST_THREADS = 128, BLOCKS_ON_SM = 24, MOST_TURNS = 4 };
 
 static int64_t sms_of(const smm_moe_place *place) {
@@ -53,7 +64,7 @@ static smm_status run_on_vectors(const smm_moe_place *place, smm_cuda_image *ima
 // Every block reads all the ids, so there is at most one to an SM. Few tokens are shared among several blocks each.
 static smm_status gather_tokens(const smm_moe_gather *gather, const smm_moe_place *place) {
     const smm_moe_move *move = &gather->move;
-    const bool copies = move->source.type == move->target.type;
+    const bool copies = smm_moe_copies(move);
     const int64_t share = smm_ceil_div(gather->choices.route_count, sms_of(place));
     const int64_t routes = share > gather->choices.top_k / 2 ? smm_round_up(share, gather->choices.top_k) : share;
     const smm_moe_gather_params params = {
@@ -64,7 +75,7 @@ static smm_status gather_tokens(const smm_moe_gather *gather, const smm_moe_plac
     const int64_t vectors = smm_ceil_div(routes, gather->choices.top_k) * params.row_vectors;
     const int64_t wanted =
         smm_max(smm_max(vectors, gather->choices.route_count / 4), smm_max(gather->choices.experts, FEWEST_THREADS));
-    return run(place, copies ? &smm_image_moe_gather_bytes : gather_image(move->source.type),
+    return run(place, copies ? &smm_image_moe_gather_bytes : gather_image_for(move),
                (uint32_t)smm_ceil_div(gather->choices.route_count, routes),
                smm_min(smm_round_up(wanted, WARP), SMM_MOE_GATHER_THREADS), &params);
 }
@@ -82,8 +93,8 @@ static smm_status quantize_hidden(const smm_moe_quantize *quantize, const smm_mo
     const int64_t rows = smm_min(smm_max(turns * SMM_MOE_THREADS / row_vectors, 1), SMM_MOE_THREADS);
     const smm_moe_quantize_params params = {*quantize, (uint32_t)row_vectors, (uint32_t)rows,
                                             should_rehearse(place, quantize->most_rows * row_vectors)};
-    return run(place, quantize_image(quantize->move.source.type),
-               blocks_for(place, smm_ceil_div(quantize->most_rows, rows)), SMM_MOE_THREADS, &params);
+    return run(place, quantize_image_for(&quantize->move), blocks_for(place, smm_ceil_div(quantize->most_rows, rows)),
+               SMM_MOE_THREADS, &params);
 }
 
 static smm_status sum_results(const smm_moe_sum *sum, const smm_moe_place *place) {

@@ -49,4 +49,7 @@ smm_kernel_row smm_planner_kernel(int32_t index);
 smm_status smm_planner_choose(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
                               smm_choice *choice);
 
+/// See smm_plan_hand_over_expansion().
+smm_expansion smm_planner_drop_expansion(const smm_gemm_desc *desc, smm_choice *choice);
+
 #endif

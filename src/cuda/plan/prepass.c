@@ -34,6 +34,16 @@ const char *smm_prepass_name(smm_prepass_kind kind) {
     return kinds[kind].name;
 }
 
+smm_expansion smm_prepass_expansion(const smm_operand *a, smm_prepass_kind kind) {
+    const bool reorders = kind == SMM_PREPASS_REORDER || kind == SMM_PREPASS_REORDER_INTERLEAVED;
+    const bool keeps_values = (reorders || a->type == SMM_TYPE_BF16 || smm_type_is_fp8(a->type)) &&
+                              !smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES);
+    if (kind == SMM_PREPASS_NONE || kinds[kind].conversion != SMM_CONVERSION_EXPAND || !keeps_values) {
+        return SMM_EXPANSION_NONE;
+    }
+    return kinds[kind].interleaves ? SMM_EXPANSION_INTERLEAVED : SMM_EXPANSION_IN_RUNS;
+}
+
 // Expanding bf16 only moves its bits, but for those of a NaN, which are a NaN in f16 too.
 static void describe_reordering(const smm_gemm_desc *desc, smm_rewrite *rewrite) {
     smm_gemm_desc as_bf16 = *desc;

@@ -4,6 +4,7 @@
 #ifndef SMM_CUDA_PLAN_PREPASS_H
 #define SMM_CUDA_PLAN_PREPASS_H
 
+#include "core/expansion.h"
 #include "scalemm.h"
 
 /// Each result is K-major with its rows in order, starts on 128 bytes and has a row stride of a multiple of 128 bytes.
@@ -63,6 +64,9 @@ bool smm_prepass_can_dequantize(const smm_gemm_desc *desc);
 /// Whether either fold can run: A is e2m1 or e4m3 with e8m0 scales in blocks of 16 or 32, has no groups along K, and is
 /// neither empty nor too large for a sweep.
 bool smm_prepass_can_fold(const smm_gemm_desc *desc);
+
+/// What a pre-pass does to `a`, if that is no more than an smm_expansion.
+smm_expansion smm_prepass_expansion(const smm_operand *a, smm_prepass_kind kind);
 
 /// As in a plan's description.
 const char *smm_prepass_name(smm_prepass_kind kind);

@@ -3,6 +3,7 @@
 
 #include "cuda/convert/device/codec.cuh"
 #include "cuda/device/warp.cuh"
+#include "cuda/moe/device/expanded.cuh"
 #include "cuda/moe/device/params.h"
 
 /// SMM_TYPE_NONE stands for bytes that are only copied.
@@ -74,16 +75,23 @@ class RowMover {
             uint32_t scale_code = 0;
             if constexpr (kType == SMM_TYPE_NONE) {
                 memcpy(&result, &chunk, sizeof result);
-            } else {
+            } else if (!kExpands || move_.target.type != kType) {
                 scale_code = quantize<kType>(chunk, amaxes + min(at.row, rows_ - 1), result);
             }
             const bool exists = elements_at(at) > 0;
             const uint32_t block = at.column / SMM_D_SCALE_BLOCK;
             const bool has_scale =
                 !kCopies && exists && at.column % SMM_D_SCALE_BLOCK == 0 && block < move_.scale_count;
+            if constexpr (kExpands) {
+                const ExpandedVector expanded(move_.target, chunk, result);
+                const bool run_exists = elements_at({at.row, ExpandedVector::run_of(at.column)}) > 0;
+                for_each_target(at.row, [&](uint32_t row) { expanded.store_if(run_exists, row, at.column); });
+            }
             for_each_target(at.row, [&](uint32_t row) {
-                smm_store_global_if(exists, move_.target.data + row * move_.target.row_bytes + at.column,
-                                    {result.words[0], result.words[1], result.words[2], result.words[3]});
+                if constexpr (!kExpands) {
+                    smm_store_global_if(exists, move_.target.data + row * move_.target.row_bytes + at.column,
+                                        {result.words[0], result.words[1], result.words[2], result.words[3]});
+                }
                 if (has_scale) {
                     reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] = scale_code;
                 }
