@@ -35,6 +35,7 @@ typedef struct smm_moe_buffer {
     size_t offset;
     int64_t row_bytes;  ///< 0 if there is none.
     smm_type type;
+    smm_expansion expansion;  ///< That the step which writes it makes.
 } smm_moe_buffer;
 
 /// The rows that a product reads as its A.
@@ -53,7 +54,7 @@ typedef struct smm_moe_schedule {
     int32_t rows;
     bool may_read_tokens;   ///< The first product, where the caller has them.
     bool is_routed;         ///< The products read the choices themselves, so nothing is gathered.
-    bool quantizes_hidden;  ///< In a step of its own.
+    bool quantizes_hidden;  ///< In a step of its own, which also runs just to expand them.
     bool sum_scales_rows;   ///< The second product leaves the scales of its input to the sum.
     smm_moe_input tokens;
     smm_moe_input hidden;
@@ -67,6 +68,9 @@ typedef struct smm_moe_schedule {
     size_t scratch[SMM_MOE_PARTS];  ///< The products' own workspaces.
     size_t workspace_bytes;
 } smm_moe_schedule;
+
+/// Has the steps write the products' inputs as their kernels read them, where that saves a pre-pass and its copy.
+void smm_moe_take_over_expansions(const smm_moe_layer *layer, smm_moe_schedule *schedule);
 
 /// The workspace is used from its first address that is a multiple of this.
 enum { SMM_MOE_ALIGNMENT = 128 };

@@ -32,8 +32,8 @@ enum { SMM_MOST_ROUTED_TOKENS = 16 };
 /// expert then has one row for each token that chose it, however often. Rows are sorted by expert, and then by token.
 typedef enum smm_routing {
     SMM_ROUTING_NONE,
-    /// A is the tokens, and D the rows. An expert multiplies all the tokens, which costs no more than one would, and
-    /// keeps its own. This product also writes `routes`.
+    /// A is the tokens, and D the rows. An expert fetches its own tokens, or multiplies them all and keeps its own.
+    /// This product also writes `routes`.
     SMM_ROUTING_FROM_TOKENS,
     SMM_ROUTING_OF_ROWS,  ///< Both are the rows. It directly follows such a product.
     /// For any count of tokens, once they are sorted. A's elements are the tokens, found by `row_tokens`. Its scales

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/checks.h"
+#include "core/conversion.h"
 #include "core/device.h"
 #include "core/moe.h"
 #include "core/packing.h"
@@ -15,8 +16,11 @@ enum { FEW_ROUTES = 32 };
 
 // ---- The inputs of the products ----
 
+// A 16-bit row has room to be expanded in place.
 static smm_moe_buffer buffer_of(smm_type type, int64_t columns) {
-    return (smm_moe_buffer){0, smm_round_up(smm_max(smm_type_bytes(type, columns), 1), SMM_MOE_ROW_PITCH), type};
+    const int64_t pitch =
+        smm_type_is_in(type, SMM_TYPES_16_BIT) ? smm_type_bytes(type, SMM_EXPAND_RUN) : SMM_MOE_ROW_PITCH;
+    return (smm_moe_buffer){.row_bytes = smm_round_up(smm_max(smm_type_bytes(type, columns), 1), pitch), .type = type};
 }
 
 static int64_t row_stride(const smm_moe_buffer *buffer) {
@@ -42,7 +46,7 @@ static smm_moe_input input_of(const smm_gemm_desc *desc, bool is_cast) {
     if ((is_cast || !has_cast) && !is_shared) {
         input.scale_count = (int32_t)smm_ceil_div(desc->k, a->scales.block_k);
         const int64_t bytes = smm_type_bytes(a->scales.type, input.scale_count);
-        input.scales = (smm_moe_buffer){0, smm_round_up(bytes, sizeof(float)), a->scales.type};
+        input.scales = (smm_moe_buffer){.row_bytes = smm_round_up(bytes, sizeof(float)), .type = a->scales.type};
     }
     // A cast may find one scale for several rows, and a kernel that folds one-byte scales decides for a whole tile.
     input.needs_zeros = has_cast ? !steps_can_cast(desc) : smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES);
@@ -57,7 +61,7 @@ static bool can_narrow(const smm_gemm_desc *desc) {
 
 static smm_moe_input narrowed_input(const smm_gemm_desc *desc) {
     return (smm_moe_input){.data = buffer_of(SMM_TYPE_F16, desc->k),
-                           .scales = {0, sizeof(float), SMM_TYPE_F32},
+                           .scales = {.row_bytes = sizeof(float), .type = SMM_TYPE_F32},
                            .scale_count = 1,
                            .rule = SMM_SCALE_POW2};
 }
@@ -347,7 +351,8 @@ static void lay_out_workspace(const smm_moe_layer *layer, smm_moe_schedule *sche
     place(&first_end, token_rows(layer, schedule), &schedule->tokens.data);
     place(&first_end, rows, &schedule->tokens.scales);
     place(&first_end, rows, &schedule->partners);
-    if (schedule->quantizes_hidden && smm_type_is_fp8(schedule->hidden.data.type)) {
+    // A step that leaves 16 bits for each value works in place.
+    if (schedule->quantizes_hidden && smm_type_is_fp8(schedule->hidden.data.type) && schedule->hidden.data.expansion == SMM_EXPANSION_NONE) {
         place(&first_end, rows, &schedule->activated);
     } else {
         schedule->activated.offset = schedule->hidden.data.offset;
@@ -381,6 +386,7 @@ static smm_status make_schedule(const smm_moe_layer *layer, const smm_device *de
         release_schedule(schedule);
         return status;
     }
+    smm_moe_take_over_expansions(layer, schedule);
     lay_out_workspace(layer, schedule);
     return SMM_OK;
 }
@@ -466,7 +472,8 @@ static size_t describe(const smm_plan *plan, char *chars, size_t capacity) {
         add_line(&text, "apply the gate");
     }
     if (schedule->quantizes_hidden) {
-        add_line(&text, "quantise hidden values");
+        add_line(&text, schedule->hidden.data.type == schedule->activated.type ? "reorder hidden values"
+                                                                               : "quantise hidden values");
     }
     add_product(&text, schedule->plans[SMM_MOE_DOWN]);
     add_line(&text, "sum each token's rows");

@@ -45,6 +45,7 @@ typedef struct smm_kernel_row {
     smm_features features;
     bool sums_in_fp8;  ///< On the FP8 tensor cores.
     bool can_route;    ///< It takes products that read the router's choices.
+    bool is_for_routing;  ///< It is offered no other product, unless that forces it by its whole name.
     bool gathers;      ///< It takes those with SMM_ROUTING_GATHERED, and no others.
 } smm_kernel_row;
 

@@ -154,6 +154,9 @@ static void consider_offer(const smm_family *family, const smm_offer *offer, con
     smm_routed routed = {.route.rank = INT32_MIN};
     for (int32_t i = 0; i < family->kernel_count; i++) {
         const smm_kernel_row row = family->row(i);
+        if (row.is_for_routing && !smm_reads_choices(offer->product.routing) && i != named) {
+            continue;
+        }
         smm_route route = {0};
         if ((offer->features & ~row.features) != 0 || !takes_routing(&row, offer->product.routing) ||
             (named >= 0 && i != named) || !smm_forcing_allows_kernel(forcing, row.name) ||
@@ -212,7 +215,9 @@ static smm_features search(const smm_gemm_desc *desc, smm_routing routing, const
     choice->family = NULL;
     for (int i = 0; i < FAMILY_COUNT && choice->family == NULL; i++) {
         for (int offer = 0; offer < count; offer++) {
-            if (families[i] != &smm_stream_family || streams_first(&offers[offer].product.desc, device, forcing)) {
+            const smm_product *product = &offers[offer].product;
+            if (families[i] != &smm_stream_family || smm_reads_choices(product->routing) ||
+                streams_first(&product->desc, device, forcing)) {
                 consider_offer(families[i], &offers[offer], forcing, choice);
             }
         }
@@ -242,4 +247,15 @@ smm_status smm_planner_choose(const smm_gemm_desc *desc, smm_routing routing, co
     }
     lay_out_workspace(desc, choice);
     return SMM_OK;
+}
+
+smm_expansion smm_planner_drop_expansion(const smm_gemm_desc *desc, smm_choice *choice) {
+    smm_prepasses *prepasses = &choice->routed.prepasses;
+    const smm_expansion expansion = smm_prepass_expansion(&desc->a, prepasses->a.kind, choice->routed.product.desc.a.type);
+    if (expansion == SMM_EXPANSION_NONE || prepasses->b.kind != SMM_PREPASS_NONE || choice->offer.casts.launches > 0) {
+        return SMM_EXPANSION_NONE;
+    }
+    *prepasses = (smm_prepasses){0};
+    lay_out_workspace(desc, choice);
+    return expansion;
 }

@@ -1,8 +1,11 @@
 // Reading a row's vectors, and moving them to a product's input as they are or quantised.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/convert/device/codec.cuh"
 #include "cuda/device/warp.cuh"
+#include "cuda/moe/device/expanded.cuh"
 #include "cuda/moe/device/params.h"
 
 /// SMM_TYPE_NONE stands for bytes that are only copied.
@@ -25,6 +28,28 @@ SMM_DEVICE smm_chunk<kSourceBits, kElements> smm_read_vector(const char *address
     }
     return chunk;
 }
+
+/// A thread's part of a row that keeps its order. It stands where an ExpandedVector would.
+template <typename Chunk>
+struct PlainVector {
+    const smm_moe_rows &target;
+    const Chunk &chunk;
+
+    __device__ __forceinline__ PlainVector(const smm_moe_rows &rows, const Chunk &result) : target(rows), chunk(result) {}
+
+    static __device__ __forceinline__ uint32_t start_of(uint32_t column) {
+        return column;
+    }
+
+    __device__ __forceinline__ void store_if(bool wanted, uint32_t row, uint32_t column) const {
+        char *first = target.data + row * target.row_bytes + column * (Chunk::word_count / 4);
+#pragma unroll
+        for (int i = 0; i < Chunk::word_count; i += 4) {
+            const uint32_t *words = chunk.words + i;
+            smm_store_global_if(wanted, first + 4 * i, uint4{words[0], words[1], words[2], words[3]});
+        }
+    }
+};
 
 /// A block's passage over some consecutive rows of a move's source. Every thread of the block makes each call.
 class RowMover {
@@ -72,16 +97,10 @@ class RowMover {
     __device__ __forceinline__ void move(const uint32_t *amaxes, bool keeps_rows, ForTargets for_targets) const {
         for_each_vector([&](Place at, const Chunk &chunk) {
             const auto store = [&](const auto &result) {
-                const auto write = [&](uint32_t row) {
-                    char *target =
-                        move_.target.data + row * move_.target.row_bytes + at.column * (result.word_count / 4);
-#pragma unroll
-                    for (int i = 0; i < result.word_count; i += 4) {
-                        const uint32_t *words = result.words + i;
-                        smm_store_global_if(elements_at(at) > 0, target + 4 * i,
-                                            uint4{words[0], words[1], words[2], words[3]});
-                    }
-                };
+                using Plain = PlainVector<std::remove_cvref_t<decltype(result)>>;
+ const std::conditional_t<kExpands, ExpandedVector, Plain> vector(move_.target, result);
+                const bool exists = elements_at({at.row, vector.start_of(at.column)}) > 0;
+                const auto write = [&](uint32_t row) { vector.store_if(exists, row, at.column); };
                 if (keeps_rows) {
                     write(first_row_ + at.row);
                 } else {
@@ -90,13 +109,14 @@ class RowMover {
             };
             if constexpr (kType == SMM_TYPE_NONE) {
                 store(chunk);
+            } else if (kExpands && move_.target.type == kType) {
+                store(chunk);
             } else {
                 const uint32_t scale_code = quantize<kType>(chunk, amaxes + min(at.row, rows_ - 1), store);
                 const uint32_t block = at.column / SMM_D_SCALE_BLOCK;
                 if (block < move_.scale_count && elements_at({at.row, block * SMM_D_SCALE_BLOCK}) > 0) {
                     for_targets(at.row, threadIdx.x % kBlockLanes, kBlockLanes, [&](uint32_t row) {
-                        reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] =
-                            scale_code;
+                        reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] = scale_code;
                     });
                 }
             }
@@ -181,7 +201,7 @@ class RowMover {
         for (float &value : values) {
             value = __fmul_rn(value, scale.factor);
         }
-        if (kType == SMM_TYPE_BF16 && move_.target.type == SMM_TYPE_F16) {
+        if (!kExpands && kType == SMM_TYPE_BF16 && move_.target.type == SMM_TYPE_F16) {
             smm_chunk<16, SMM_MOE_MOVED_COLUMNS> result;
             smm_encode_chunk<SMM_TYPE_F16>(values, result);
             store(result);
