@@ -9,7 +9,7 @@ typedef enum smm_expansion {
     SMM_EXPANSION_NONE,
     SMM_EXPANSION_IN_RUNS,      ///< As by SMM_PREPASS_REORDER.
     SMM_EXPANSION_INTERLEAVED,  ///< As by SMM_PREPASS_REORDER_INTERLEAVED.
-    SMM_EXPANSION_IN_ORDER,  ///< As by SMM_PREPASS_DEQUANTIZE, of FP8 codes.
+    SMM_EXPANSION_IN_ORDER,     ///< As by SMM_PREPASS_DEQUANTIZE, of FP8 codes.
 } smm_expansion;
 
 #endif

@@ -352,7 +352,8 @@ static void lay_out_workspace(const smm_moe_layer *layer, smm_moe_schedule *sche
     place(&first_end, rows, &schedule->tokens.scales);
     place(&first_end, rows, &schedule->partners);
     // A step that leaves 16 bits for each value works in place.
-    if (schedule->quantizes_hidden && smm_type_is_fp8(schedule->hidden.data.type) && schedule->hidden.data.expansion == SMM_EXPANSION_NONE) {
+    if (schedule->quantizes_hidden && smm_type_is_fp8(schedule->hidden.data.type) &&
+        schedule->hidden.data.expansion == SMM_EXPANSION_NONE) {
         place(&first_end, rows, &schedule->activated);
     } else {
         schedule->activated.offset = schedule->hidden.data.offset;

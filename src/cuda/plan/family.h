@@ -43,10 +43,10 @@ typedef struct smm_kernel_row {
     /// All that it and its route support; it is asked about no other product. The planner makes any cast that is not
     /// listed here, and offers the result.
     smm_features features;
-    bool sums_in_fp8;  ///< On the FP8 tensor cores.
-    bool can_route;    ///< It takes products that read the router's choices.
+    bool sums_in_fp8;     ///< On the FP8 tensor cores.
+    bool can_route;       ///< It takes products that read the router's choices.
     bool is_for_routing;  ///< It is offered no other product, unless that forces it by its whole name.
-    bool gathers;      ///< It takes those with SMM_ROUTING_GATHERED, and no others.
+    bool gathers;         ///< It takes those with SMM_ROUTING_GATHERED, and no others.
 } smm_kernel_row;
 
 /// A product on a card: as it is offered to a kernel, or as a route leaves it.

@@ -251,7 +251,8 @@ smm_status smm_planner_choose(const smm_gemm_desc *desc, smm_routing routing, co
 
 smm_expansion smm_planner_drop_expansion(const smm_gemm_desc *desc, smm_choice *choice) {
     smm_prepasses *prepasses = &choice->routed.prepasses;
-    const smm_expansion expansion = smm_prepass_expansion(&desc->a, prepasses->a.kind, choice->routed.product.desc.a.type);
+    const smm_expansion expansion =
+        smm_prepass_expansion(&desc->a, prepasses->a.kind, choice->routed.product.desc.a.type);
     if (expansion == SMM_EXPANSION_NONE || prepasses->b.kind != SMM_PREPASS_NONE || choice->offer.casts.launches > 0) {
         return SMM_EXPANSION_NONE;
     }

@@ -37,7 +37,7 @@ const char *smm_prepass_name(smm_prepass_kind kind) {
 
 smm_expansion smm_prepass_expansion(const smm_operand *a, smm_prepass_kind kind, smm_type result) {
     if (kind == SMM_PREPASS_DEQUANTIZE && smm_type_is_fp8(a->type) && result == SMM_TYPE_BF16 &&
- !smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES)) {
+        !smm_type_is_in(a->scales.type, SMM_TYPES_BYTE_SCALES)) {
         return SMM_EXPANSION_IN_ORDER;
     }
     const bool reorders = kind == SMM_PREPASS_REORDER || kind == SMM_PREPASS_REORDER_INTERLEAVED;

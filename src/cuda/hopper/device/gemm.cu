@@ -9,6 +9,7 @@
 //   consumers:     wait full  -> wgmma -> release; at the end, epilogue -> staging    -> store warp
 //   store warp:    has TMA write the staged tile; fetches the epilogue's bias and scales, unless the scale warp is free
 //
+// Some kernels have more warpgroups, which cast A within the stages, or fetch its rows in place of TMA.
 // A cluster either shares a tile's rows of A by multicast, or splits the K of its one tile.
 // Assumes (checked by the plan): A is K-major, B is K-major or 16-bit, and the rows of both start on 16 bytes.
 #include "cuda/hopper/device/cast_rows.cuh"

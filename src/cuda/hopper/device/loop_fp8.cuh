@@ -91,6 +91,7 @@ class Fp8Loop {
     static constexpr int kActiveSlabs = kSwapped ? 1 : kActive;
     static constexpr int kColumns = kSwapped ? kActive * kPartRows : kWidth;
     static constexpr int kSpareRegisters = kSwapped ? kWidth / 4 + 24 : 32;
+    /// Two consumers of a narrow tile wait for shared memory more than for each other, and are quicker with one set.
     static constexpr bool kWantsTwoSets = kSlabs == 1 && kConsumers < (kSwapped || kWidth > 64 ? 3 : 2);
     static constexpr int kPieces = kWantsTwoSets && !kSwapped && kWidth > 128 ? 2 : 1;
     static constexpr int kPieceColumns = kColumns / kPieces;

@@ -160,7 +160,7 @@ SMM_VARIANT_FACT int smm_hopper_scale_columns(int tile_n) {
     return (tile_n | 128) & -(tile_n | 128);
 }
 
-/// Whether one more warpgroup quantises a 16-bit A on its way into the stages.
+/// Whether more warps quantise a 16-bit A on its way into the stages.
 SMM_VARIANT_FACT bool smm_hopper_casts_a(smm_hopper_loop loop, smm_type a) {
     return (loop == SMM_LOOP_FP8_SWAPPED || loop == SMM_LOOP_PACKED_FP8) && a == SMM_TYPE_BF16;
 }
@@ -174,7 +174,7 @@ SMM_VARIANT_FACT int smm_hopper_feeders(smm_hopper_loop loop, int tile_n, smm_ty
     return smm_hopper_casts_a(loop, a) || (extras & SMM_EXTRAS_GATHERS) != 0;
 }
 
-/// Whether it takes products with an smm_routing. One tile must hold all the tokens, as the caller has them.
+/// Whether it takes products that read the router's choices. One tile must hold all the tokens, as the caller has them.
 SMM_VARIANT_FACT bool smm_hopper_can_route(smm_hopper_loop loop, int tile_m, smm_type a) {
     return tile_m == SMM_MOST_ROUTED_TOKENS &&
            (smm_hopper_casts_a(loop, a) || (smm_hopper_is_packed(loop) && loop != SMM_LOOP_PACKED_FP8));

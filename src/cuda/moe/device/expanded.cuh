@@ -21,7 +21,8 @@ class ExpandedVector {
   public:
     /// From 16-bit values, or from codes of the target's type of FP8.
     template <int kBits>
-    __device__ __forceinline__ ExpandedVector(const smm_moe_rows &target, const smm_chunk<kBits, SMM_MOE_MOVED_COLUMNS> &chunk)
+    __device__ __forceinline__ ExpandedVector(const smm_moe_rows &target,
+                                              const smm_chunk<kBits, SMM_MOE_MOVED_COLUMNS> &chunk)
         : target_(target) {
         // Pair i of each eight holds its elements i and i + 4.
         uint32_t pairs[2][4];

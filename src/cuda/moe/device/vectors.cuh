@@ -35,7 +35,8 @@ struct PlainVector {
     const smm_moe_rows &target;
     const Chunk &chunk;
 
-    __device__ __forceinline__ PlainVector(const smm_moe_rows &rows, const Chunk &result) : target(rows), chunk(result) {}
+    __device__ __forceinline__ PlainVector(const smm_moe_rows &rows, const Chunk &result)
+        : target(rows), chunk(result) {}
 
     static __device__ __forceinline__ uint32_t start_of(uint32_t column) {
         return column;
@@ -98,7 +99,7 @@ class RowMover {
         for_each_vector([&](Place at, const Chunk &chunk) {
             const auto store = [&](const auto &result) {
                 using Plain = PlainVector<std::remove_cvref_t<decltype(result)>>;
- const std::conditional_t<kExpands, ExpandedVector, Plain> vector(move_.target, result);
+                const std::conditional_t<kExpands, ExpandedVector, Plain> vector(move_.target, result);
                 const bool exists = elements_at({at.row, vector.start_of(at.column)}) > 0;
                 const auto write = [&](uint32_t row) { vector.store_if(exists, row, at.column); };
                 if (keeps_rows) {
@@ -116,7 +117,8 @@ class RowMover {
                 const uint32_t block = at.column / SMM_D_SCALE_BLOCK;
                 if (block < move_.scale_count && elements_at({at.row, block * SMM_D_SCALE_BLOCK}) > 0) {
                     for_targets(at.row, threadIdx.x % kBlockLanes, kBlockLanes, [&](uint32_t row) {
-                        reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] = scale_code;
+                        reinterpret_cast<uint32_t *>(move_.scales.data + row * move_.scales.row_bytes)[block] =
+                            scale_code;
                     });
                 }
             }
