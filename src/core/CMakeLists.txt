@@ -9,6 +9,7 @@ target_sources(scalemm_objects PRIVATE
     moe_descriptor.c
     moe_expansion.c
     moe_plan.c
+    moe_products.c
     operand.c
     pack.c
     plan.c

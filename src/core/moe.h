@@ -58,7 +58,7 @@ typedef struct smm_moe_schedule {
     bool sum_scales_rows;   ///< The second product leaves the scales of its input to the sum.
     smm_moe_input tokens;
     smm_moe_input hidden;
-    smm_moe_buffer activated;  ///< The first product's D. It is `hidden.data` unless a step makes FP8 of it.
+    smm_moe_buffer activated;  ///< The first product's D. It lies on `hidden.data` if their rows are as long.
     smm_moe_buffer partners;
     smm_moe_buffer results;
     size_t offsets;
@@ -68,6 +68,16 @@ typedef struct smm_moe_schedule {
     size_t scratch[SMM_MOE_PARTS];  ///< The products' own workspaces.
     size_t workspace_bytes;
 } smm_moe_schedule;
+
+/// The rows of `tokens.data`.
+static inline int32_t smm_moe_token_rows(const smm_moe_layer *layer, const smm_moe_schedule *schedule) {
+    return schedule->tokens.is_gathered ? schedule->rows / layer->desc.top_k : schedule->rows;
+}
+
+/// Fills all of a schedule that has its `rows` and `may_read_tokens`, but for the places in the workspace.
+smm_status smm_moe_plan_products(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule);
+
+void smm_moe_release_schedule(smm_moe_schedule *schedule);
 
 /// Has the steps write the products' inputs as their kernels read them, where that saves a pre-pass and its copy.
 void smm_moe_take_over_expansions(const smm_moe_layer *layer, smm_moe_schedule *schedule);

@@ -262,11 +262,11 @@ TEST(plain_weights_take_five_launches_and_no_copy_of_their_inputs) {
         const bool has_byte_scales = b->scales.type == SMM_TYPE_E8M0 || b->scales.type == SMM_TYPE_E4M3;
         require_five_launches(device, &bf16, b);
         require_five_launches(device, &f16, b);
-        if (b->type != SMM_TYPE_E4M3 || has_byte_scales) {
-            require_five_launches(device, &cast_rows, b);
-        }
-        if (has_byte_scales) {
+        require_five_launches(device, &cast_rows, b);
+        if (has_byte_scales || b->type == SMM_TYPE_E4M3) {
             require_five_launches(device, &cast_1x128, b);
         }
     }
+    cast_rows.type = SMM_TYPE_BF16;
+    require_five_launches(device, &cast_rows, &bf16);
 }

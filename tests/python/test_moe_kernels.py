@@ -84,3 +84,14 @@ def test_tokens_of_any_magnitude_become_f16(h):
     with scalemm.options(kernel="hopper_gathering_rel"):
         assert_same_bits(layer(x * powers, *routes), layer.check(x, *routes) * powers)
         assert not layer(0 * x, *routes).any()
+
+
+@pytest.mark.parametrize("format_", [None, "nvfp4", "int4_1x128", "fp8_row"])
+@pytest.mark.parametrize(("h", "i"), [(384, 128), (128, 4224)])
+def test_fp8_rows_take_five_launches_with_any_weights(format_, h, i):
+    layer = Layer.random("cuda", format_, 3, h, i, input_format="fp8_row")
+    if format_ is not None:
+        layer = Layer(scalemm.prepack(layer.gate_up, activation="swiglu"), scalemm.prepack(layer.down), layer.settings)
+    with scalemm.explain() as plans:
+        layer.check(normal("cuda", 90, h), *routing("cuda", 90, 2, 4, least=-1))
+    assert plans[0].launches == 5

@@ -7,12 +7,13 @@ list starts with the calls that matter most.
 import dataclasses
 import random
 
+from support import binding
 from support.bad_counts import BAD_COUNTS, bad_case
 from support.binding import Grouping, ScaleRule, Type
 from support.case import K_GROUPINGS
 from support.families import EPILOGUES, FAMILIES, case_of
 from support.groups import grouped
-from support.kernels import KERNELS
+from support.kernels import KERNELS, QUANTIZING
 from support.layers import LayerCase
 from support.quantizing import Layout
 from support.schemes import SCHEMES, random_layout
@@ -96,13 +97,38 @@ def of_experts(device):
         LayerCase(20, block=(0, 0), slice_tokens=8),
         LayerCase(5, hidden=133, type=Type.F16, block=(1, 128), has_up=True),
         LayerCase(5, type=Type.F32, block=(1, 0), has_up=True),
+        LayerCase(30, hidden=64, width=2200, block=(1, 0)),
+        LayerCase(13, experts=40, hidden=320, width=64, packs_int4=True, sm_limit=3),
     ]
     return [Experts(case, device) for case in cases]
+
+
+def of_gathering():
+    """Both ways of following the stages, with tiles of each height and a K that ends within a step."""
+    case = LayerCase(150, hidden=STEPS * 128 - 64, width=128, sm_limit=1)
+    int4 = dataclasses.replace(case, packs_int4=True)
+    cases = {
+        "fp8_128x256": dataclasses.replace(case, block=(1, 128)),
+        "unscaled_128x256": dataclasses.replace(case, block=(1, 0), has_map=True),
+        "16bit_128x192": case,
+        **dict.fromkeys(["rel_32x256", "rel_64x256", "rel_192x128"], int4),
+    }
+    return [Experts(case, "cuda", f"hopper_gathering_{name}") for name, case in cases.items()]
+
+
+def of_quantizing(kernel):
+    result = {"d_type": Type.E4M3, "d_rule": ScaleRule.AMAX, "sm_limit": 1}
+    gate = EPILOGUES["swiglu"] | result
+    makers = [kernel.shaped(kernel.m + 3, 384, STEPS * kernel.k, **result), kernel.shaped(9, 512, kernel.k, **gate)]
+    return [Product(case, kernel.device) for case in kernel.one_each(*makers)]
 
 
 def for_every_tool(device, prefix=""):
     """With a `prefix`, only the lists of the product kernels whose names start so."""
     lists = [of_kernel(kernel) for kernel in KERNELS if kernel.device == device and kernel.name.startswith(prefix)]
+    if binding.query_device(device).capability == 90:
+        lists += [of_quantizing(kernel) for kernel in QUANTIZING if kernel.name.startswith(prefix)]
+        lists += [[each for each in of_gathering() if each.kernel.startswith(prefix)]]
     if not prefix:
         lists += [of_groupings(device, kernel) for kernel in ([None, "portable"] if device == "cuda" else [None])]
         lists += [of_quantisers(device, real_type) for real_type in (Type.BF16, Type.F16, Type.F32)]

@@ -41,16 +41,15 @@ class Product:
 
 
 class Experts:
-    """Checked against the result that the CPU gives."""
+    """Checked against the result that the CPU gives. `kernel` is forced on the first product."""
 
-    kernel = None
-
-    def __init__(self, case, device):
+    def __init__(self, case, device, kernel=None):
+        self.kernel, forced = kernel, kernel and kernel.encode()
         self._layer = layer = Layer(case, "cpu")
-        self._workspace = workspace = layer.workspace_for(device)  # Kept, so that no other buffer gets its address.
+        self._workspace = workspace = layer.workspace_for(device, forced)  # Kept, so that its address stays its own.
         buffers = [_buffer(layer.d, is_output=True), *map(_buffer, layer.inputs)]
         buffers.append(Buffer(workspace.data_ptr(), workspace.nbytes, None))
-        self.call = Call(f"smm_moe {case}", "smm_moe", layer.desc, None, layer.args(workspace), buffers)
+        self.call = Call(f"smm_moe {kernel} {case}", "smm_moe", layer.desc, forced, layer.args(workspace), buffers)
         self._expected = layer.run()
 
     def check(self, outputs):

@@ -100,7 +100,7 @@ def replay(call, device, memory):
         desc.kernel = call.kernel
         binding.Plan(desc, device).run(binding.GemmArgs.from_buffer_copy(args))
     elif call.function == "smm_moe":
-        binding.run_layer(call.desc, device, args)
+        binding.run_layer(call.desc, device, args, call.kernel)
     else:
         # Copied, because the library reads these structs as aligned.
         desc, args = (ctypes.create_string_buffer(each) for each in (call.desc, args))

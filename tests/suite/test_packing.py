@@ -95,6 +95,44 @@ class TestMxfp4Scales:
         assert with_scales(family, device, 255, 255).b.packed is None
 
 
+def bf16_code(value):
+    return torch.tensor(value, dtype=torch.bfloat16).view(torch.int16).item()
+
+
+@pytest.mark.parametrize("family", ["bf16_by_packed_int4_1x32", "f16_by_packed_int4_1x32"])
+class TestRelativeInt4Scales:
+    FULL = 255 / 128  # Every bit of the significand is set.
+
+    def assert_kept(self, problem):
+        problem.store()
+        before = problem.b.scales.memory.clone()
+        problem.b.scales.memory.fill_(problem.case.padding)
+        packing.unpack(problem.case.descriptor(), problem.b.packed, problem.b)
+        assert torch.equal(problem.b.scales.memory, before)
+        problem.run().check()
+
+    @pytest.mark.parametrize("largest", [2.0**-100, 1.0, -(2.0**80)])
+    def test_the_farthest_that_fits_is_exact(self, device, family, largest):
+        problem = with_scales(family, device, bf16_code(self.FULL * largest * 2**-23), bf16_code(largest))
+        problem.b.codes[0, 9, 32:] = 8
+        self.assert_kept(problem)
+        assert decode(problem.d.codes, Type.F32)[0, :, 9].any()
+
+    @pytest.mark.parametrize("scale", [2.0**-24, torch.inf, torch.nan])
+    def test_any_other_is_reported(self, device, family, scale):
+        assert with_scales(family, device, bf16_code(scale), bf16_code(1.0)).b.packed is None
+
+    @pytest.mark.parametrize("scale", [2.0**-126, -(2.0**-30)])
+    def test_a_block_of_zeros_may_have_any_power_of_two(self, device, family, scale):
+        problem = with_scales(family, device, bf16_code(scale), bf16_code(1.0))
+        problem.b.codes[0, 9, :32] = 8
+        self.assert_kept(problem)
+
+    @pytest.mark.parametrize("others", [0.0, 1.0])
+    def test_a_scale_may_be_zero(self, device, family, others):
+        self.assert_kept(with_scales(family, device, bf16_code(-0.0), bf16_code(others)))
+
+
 def test_a_nan_e4m3_scale_is_reported(device):
     assert with_scales("bf16_by_packed_nvfp4", device, 0x7F, 0x38).b.packed is None
 

@@ -191,15 +191,18 @@ def _linked(contents, layer_struct, product_struct):
 
 
 @contextlib.contextmanager
-def layer_plan(desc, device):
-    plan = c_void_p()
-    raise_for(library().smm_moe_plan_create(_linked(desc, MoeDesc, GemmDesc), byref(device), byref(plan)))
+def layer_plan(desc, device, kernel=None):
+    """`kernel` is forced on the first product."""
+    plan, block = c_void_p(), _linked(desc, MoeDesc, GemmDesc)
+    first = GemmDesc.from_buffer(block, ctypes.sizeof(MoeDesc))
+    first.kernel = kernel
+    raise_for(library().smm_moe_plan_create(block, byref(device), byref(plan)))
     try:
         yield plan
     finally:
         library().smm_plan_destroy(plan)
 
 
-def run_layer(desc, device, args):
-    with layer_plan(desc, device) as plan:
+def run_layer(desc, device, args, kernel=None):
+    with layer_plan(desc, device, kernel) as plan:
         raise_for(library().smm_moe(plan, _linked(args, MoeArgs, GemmArgs), None))

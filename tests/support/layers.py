@@ -23,6 +23,8 @@ class LayerCase:
     """The rows and K of a scale, where the layer casts its inputs to FP8."""
     has_fp8_weights: bool = False
     """Even where the layer does not cast its inputs."""
+    packs_int4: bool = False
+    """Its weights are then packed INT4, in groups of 32 with bf16 scales."""
     has_up: bool = False
     has_map: bool = False
     weights_on_input: bool = False
@@ -43,6 +45,8 @@ class Layer:
         rows = case.width if case.has_up else 2 * case.width
         first, up, down = (self._product(*nk) for nk in ((rows, case.hidden),) * 2 + ((case.hidden, case.width),))
         first[0].a, first[0].activation, down[0].a, down[0].d.type = a, Activation.SWIGLU, a, case.type
+        for desc, args in (first, down) if case.packs_int4 else ():
+            self._pack_int4(desc, args)
         first[1].a.data = self._hold(self._normal(case.tokens, case.hidden).to(_DTYPES[case.type]))
         self.d = torch.zeros(case.tokens, case.hidden, dtype=_DTYPES[case.type], device=device)
         down[1].d = self.d.data_ptr()
@@ -80,9 +84,25 @@ class Layer:
         desc.b.type = b
         return desc, binding.GemmArgs(b=binding.OperandArgs(data=self._hold(values.to(dtype))))
 
-    def workspace_for(self, device):
+    def _pack_int4(self, desc, args):
+        rows, cpu = desc.groups * desc.n, binding.query_device("cpu")
+        codes = torch.randint(256, (rows, desc.k // 2), dtype=torch.uint8, generator=self._generator)
+        scales = (self._normal(rows, desc.k // 32) * desc.k**-0.5 / 4).bfloat16()
+        desc.b.type, desc.b.scales = Type.I4, binding.Scales(type=Type.BF16, block_rows=1, block_k=32)
+        desc.grouping = binding.Grouping.OFFSETS
+        info = binding.query_packing(desc)
+        desc.b_packing = info.packing
+        packed, changed = torch.zeros(info.packed_bytes, dtype=torch.uint8), torch.zeros(1, dtype=torch.int32)
+        buffers = binding.PackArgs(
+            data=codes.data_ptr(), scales=scales.data_ptr(), packed=packed.data_ptr(), changed=changed.data_ptr()
+        )
+        binding.raise_for(binding.library().smm_pack(*map(ctypes.byref, (desc, cpu, buffers)), None))
+        assert not changed.item()
+        desc.grouping, args.b.data = binding.Grouping.DENSE, self._hold(packed)
+
+    def workspace_for(self, device, kernel=None):
         """An uninitialised workspace, beside the other buffers, of the size that a plan for `device` needs."""
-        with binding.layer_plan(self.desc, binding.query_device(device)) as plan:
+        with binding.layer_plan(self.desc, binding.query_device(device), kernel) as plan:
             size = binding.library().smm_plan_workspace_bytes(plan)
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 

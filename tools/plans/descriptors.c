@@ -11,7 +11,7 @@ typedef struct format {
     int block_k;
 } format;
 
-enum { BF16, F16, FP8, TENSOR, ROW, FP8_1X128, FP8_128X128, MXFP8, MXFP4, NVFP4, INT8, INT4, INT4_G32 };
+enum { BF16, F16, FP8, TENSOR, ROW, FP8_1X128, FP8_128X128, MXFP8, MXFP4, NVFP4, INT8, INT4, INT4_G32, INT4_G16, INT8_G32, INT8_G16 };
 
 static const format formats[] = {
     [BF16] = {SMM_TYPE_BF16, SMM_TYPE_NONE, 0, 0},
@@ -26,7 +26,10 @@ static const format formats[] = {
     [NVFP4] = {SMM_TYPE_E2M1, SMM_TYPE_E4M3, 1, 16},
     [INT8] = {SMM_TYPE_I8, SMM_TYPE_F32, 1, 0},
     [INT4] = {SMM_TYPE_I4, SMM_TYPE_BF16, 1, 128},
-    [INT4_G32] = {SMM_TYPE_I4, SMM_TYPE_F16, 1, 32},
+    [INT4_G32] = {SMM_TYPE_I4, SMM_TYPE_BF16, 1, 32},
+    [INT4_G16] = {SMM_TYPE_I4, SMM_TYPE_F16, 1, 16},
+    [INT8_G32] = {SMM_TYPE_I8, SMM_TYPE_F16, 1, 32},
+    [INT8_G16] = {SMM_TYPE_I8, SMM_TYPE_F16, 1, 16},
 };
 
 // SplitMix64.

@@ -56,14 +56,16 @@ class Shape(NamedTuple):
         return grouped(case, grouping, sizes)
 
 
-def draw_shape(seed):
+def draw_shape(seed, families=None):
+    """`families` are drawn equally often, in place of FAMILIES."""
+    weights = dict.fromkeys(families, 1) if families else FAMILIES
     draw = random.Random(seed)
 
     def between(least, most):
         return round(least * (most / least) ** draw.random())
 
     while True:
-        family = draw.choices(list(FAMILIES), list(FAMILIES.values()))[0]
+        family = draw.choices(list(weights), list(weights.values()))[0]
         is_skinny = family == "f16_by_transposed" and draw.random() < 0.7
         epilogue = "gelu" if is_skinny else draw.choices(list(EPILOGUES), [7, 1, 1, 1])[0]
         grouping = draw.choices(["dense", "batched", "offsets", "masked"], [14, 1, 3, 2])[0]

@@ -101,7 +101,7 @@ static const struct {
     .balancing = 482,
     .fold_fp8 = 1.3F,
     .fold_prepass = 1480,
-    .routed_crowding = 5000,
+    .routed_crowding = 1500,
     .gathered_kib = 2.7F,
     .cast = 190,
     .cast_pass = 25,

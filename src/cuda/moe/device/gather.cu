@@ -121,8 +121,8 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_GATHER_THREADS, 1)
         const bool has_route = threadIdx.x < routes;
         const uint32_t first_token = first / top_k;
         const uint32_t skipped = first - first_token * top_k;  // Routes of the first token that another turn takes.
-        RowMover mover(gather.move, params.row_vectors, params.row_units, first_token,
-                       kCopies && keeps_rows ? 0 : (skipped + routes - 1) / top_k + 1);
+        RowMover<false> mover(gather.move, params.row_vectors, params.row_units, first_token,
+                              kCopies && keeps_rows ? 0 : (skipped + routes - 1) / top_k + 1);
         smm_prefetch_l2_if(has_route, smm_id_address(gather.choices, route));
         smm_prefetch_l2_if(has_route, smm_weight_address(gather.choices, route));
         shared.amaxes[threadIdx.x] = 0;

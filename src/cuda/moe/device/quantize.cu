@@ -13,8 +13,8 @@ extern "C" __global__ void __launch_bounds__(SMM_MOE_THREADS, 4)
         if (first >= quantize.most_rows) {
             return;
         }
-        RowMover mover(quantize.move, params.row_vectors, lap < 0 ? 0 : quantize.move.k, first,
-                       min(params.block_rows, quantize.most_rows - first));
+        RowMover<true> mover(quantize.move, params.row_vectors, lap < 0 ? 0 : quantize.move.k, first,
+                             min(params.block_rows, quantize.most_rows - first));
         amaxes[threadIdx.x] = 0;
         __syncthreads();
         if (lap >= 0) {

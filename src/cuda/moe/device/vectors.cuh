@@ -53,6 +53,8 @@ struct PlainVector {
 };
 
 /// A block's passage over some consecutive rows of a move's source. Every thread of the block makes each call.
+/// With kInPlace, a row of the target may start where that of the source does.
+template <bool kInPlace>
 class RowMover {
   public:
     /// It reads nothing, but prefetches this thread's first vector, so it may come before the wait.
@@ -102,6 +104,9 @@ class RowMover {
                 const std::conditional_t<kExpands, ExpandedVector, Plain> vector(move_.target, result);
                 const bool exists = elements_at({at.row, vector.start_of(at.column)}) > 0;
                 const auto write = [&](uint32_t row) { vector.store_if(exists, row, at.column); };
+                if constexpr (kInPlace) {
+                    __syncthreads();  // Codes take less room than values, and so land on what other warps read.
+                }
                 if (keeps_rows) {
                     write(first_row_ + at.row);
                 } else {
@@ -156,18 +161,18 @@ class RowMover {
         return move_.scale_count == 1 && move_.k > SMM_D_SCALE_BLOCK;
     }
 
-    /// Whole warps make each turn, and the next turn's loads are in flight meanwhile.
+    /// Whole warps make each turn, or in place the whole block, and the next turn's loads are in flight meanwhile.
     template <typename Visit>
     __device__ __forceinline__ void for_each_vector(Visit visit) const {
         const uint32_t vectors = rows_ * row_vectors_;
         Place at = first_;
         Chunk chunk = loaded_;
 #pragma unroll 1
-        for (uint32_t warp_first = threadIdx.x / 32 * 32; warp_first < vectors; warp_first += blockDim.x) {
+        for (uint32_t first = kInPlace ? 0 : threadIdx.x / 32 * 32; first < vectors; first += blockDim.x) {
             const Place this_place = at;
             const Chunk this_chunk = kReadsAhead ? chunk : read(at);
-            if (warp_first + blockDim.x < vectors) {
-                at = place_of(warp_first + blockDim.x + smm_lane());
+            if (first + blockDim.x < vectors) {
+                at = place_of(first + blockDim.x + (kInPlace ? threadIdx.x : smm_lane()));
                 chunk = kReadsAhead ? read(at) : Chunk{};
             }
             visit(this_place, this_chunk);
