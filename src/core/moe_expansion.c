@@ -12,7 +12,7 @@ static bool take_over(const smm_gemm_desc *desc, smm_plan *plan, smm_moe_buffer 
     if (buffer->expansion == SMM_EXPANSION_NONE) {
         return false;
     }
-    buffer->row_bytes = smm_type_bytes(desc->a.type, smm_round_up(desc->k, SMM_EXPAND_RUN));
+    buffer->row_bytes = smm_type_bytes(desc->a.type, smm_round_up(smm_max(desc->k, 1), SMM_EXPAND_RUN));
     return true;
 }
 

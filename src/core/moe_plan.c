@@ -95,7 +95,7 @@ smm_status smm_moe_workspace_bound(const smm_moe_desc *desc, const smm_device *d
             SMM_TRY(make_schedule(&layer, device, tokens, reads_tokens, &schedule));
             smm_moe_release_schedule(&schedule);
             bound = schedule.workspace_bytes > bound ? schedule.workspace_bytes : bound;
-            again = schedule.tokens.data.row_bytes == 0;
+            again = reads_tokens && schedule.tokens.data.row_bytes == 0;
         }
     }
     *bytes = bound;

@@ -1,5 +1,4 @@
 // Planning the products of a mixture-of-experts layer, and who gathers and quantises their inputs.
-#include <stdlib.h> // EXPERIMENT
 #include <string.h>
 
 #include "core/checks.h"
@@ -101,11 +100,6 @@ static smm_gemm_desc product_of(const smm_moe_layer *layer, smm_moe_part part, i
     const smm_moe_product *product = &layer->products[part];
     smm_gemm_desc desc = product->given;
     desc.m = rows;
-    {
-        const char *e = getenv(part == SMM_MOE_DOWN ? "K2" : "K1");
-        if (e && *e)
-            desc.kernel = e;
-    }  // EXPERIMENT
     desc.a = operand_of(&product->resolved, input);
     desc.d = (smm_matrix){result->type, row_stride(result), 1, 0};
     desc.activation = product->resolved.activation;
@@ -299,7 +293,8 @@ static bool plan_routed_products(const smm_moe_layer *layer, const smm_device *d
     return schedule->is_routed;
 }
 
-static smm_status plan_sorted_products(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
+static smm_status plan_sorted_products(const smm_moe_layer *layer, const smm_device *device,
+                                       smm_moe_schedule *schedule) {
     const smm_gemm_desc *first = &layer->products[SMM_MOE_GATE_UP].resolved;
     const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
     schedule->quantizes_hidden = steps_can_cast(down);

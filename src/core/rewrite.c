@@ -1,4 +1,3 @@
-#include <stdlib.h> // EXPERIMENT
 #include "core/rewrite.h"
 
 #include "core/backend.h"
@@ -40,7 +39,6 @@ static size_t lay_out_scales(const smm_conversion *conversion, bool has_group_ax
     if (scales->layout == SMM_SCALES_STRIDED) {
         scales->k_stride = k_blocks > 1;
         scales->row_stride = row_blocks > 1 ? k_blocks : 0;
-        { const char *e = getenv("MN"); if (e && *e == '1' && conversion->kind == SMM_CONVERSION_QUANTIZE && scales->type == SMM_TYPE_F32 && row_blocks > 1 && k_blocks > 1) { scales->k_stride = row_blocks; scales->row_stride = 1; } } // EXPERIMENT
     } else {
         count = smm_round_up(conversion->rows, 128) * smm_round_up(k_blocks, 4);
     }

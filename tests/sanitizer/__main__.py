@@ -32,6 +32,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="PYTHONPATH=tests python -m sanitizer", description=__doc__)
     parser.add_argument("--tools", nargs="+", choices=TOOL_FLAGS, default=["memcheck", "initcheck"])
     parser.add_argument("--kernel", default="", help="only the product kernels whose names start so")
+    parser.add_argument("--layers", action="store_true", help="only layers of experts")
     parser.add_argument("--processes", type=int, default=4, help="for each tool")
     parser.add_argument("--seconds", type=float, default=600, help="when to stop the tools")
     parser.add_argument("--log", type=Path, help="a file for all that the tools print")
@@ -62,7 +63,8 @@ def summarize(tool, processes):
 
 def main():
     options = parse_arguments()
-    hands = deal(cases.for_every_tool("cuda", options.kernel), options.processes)
+    lists = cases.of_layers() if options.layers else cases.for_every_tool("cuda", options.kernel)
+    hands = deal(lists, options.processes)
     if not hands:
         sys.exit(f"this card runs no kernel whose name starts with {options.kernel!r}")
     start, watched = time.monotonic(), {tool: [] for tool in options.tools}
@@ -75,7 +77,7 @@ def main():
         try:
             for hand, tool in itertools.product(hands, options.tools):
                 watch(tool, hand)
-            if "memcheck" in options.tools and not options.kernel:
+            if "memcheck" in options.tools and not (options.kernel or options.layers):
                 watch("memcheck", cases.for_memcheck("cuda"))
             for process in itertools.chain(*watched.values()):
                 process.finish(start + options.seconds)

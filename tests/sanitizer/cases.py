@@ -98,6 +98,7 @@ def of_experts(device):
         LayerCase(5, hidden=133, type=Type.F16, block=(1, 128), has_up=True),
         LayerCase(5, type=Type.F32, block=(1, 0), has_up=True),
         LayerCase(30, hidden=64, width=2200, block=(1, 0)),
+        LayerCase(1, hidden=1792, width=128, block=(1, 128)),
         LayerCase(13, experts=40, hidden=320, width=64, packs_int4=True, sm_limit=3),
     ]
     return [Experts(case, device) for case in cases]
@@ -134,6 +135,12 @@ def for_every_tool(device, prefix=""):
         lists += [of_quantisers(device, real_type) for real_type in (Type.BF16, Type.F16, Type.F32)]
         lists += [of_prepasses(device), of_layouts(device), of_experts(device)]
     return [calls for calls in lists if calls]
+
+
+def of_layers():
+    """Only those of layers of experts, a list to a call."""
+    is_hopper = binding.query_device("cuda").capability == 90
+    return [[each] for each in of_experts("cuda") + (of_gathering() if is_hopper else [])]
 
 
 def for_memcheck(device):

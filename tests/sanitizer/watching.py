@@ -23,7 +23,8 @@ class Watched:
         calls.write_bytes(pickle.dumps([recording.call for recording in recordings]))
         self._outputs.touch()
         command = [*launcher, sys.executable, "-m", replay.__name__, device, calls, self._outputs]
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
+        folders = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
         with self._log.open("w") as file:
             self._process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, process_group=0)
 

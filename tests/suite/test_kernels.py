@@ -217,6 +217,9 @@ def test_sorted_tiles(kernel):
             ragged(Grouping.OFFSETS, sizes, 2, sm_limit=10, zero_unused_rows=True),
             ragged(Grouping.OFFSETS, [m + 1 - 11 * (group % 3) for group in range(16)], sm_limit=19, data="exact"),
             ragged(Grouping.MASKED, [0, 0]),
+            kernel.shaped(2 * m - 5, 2 * n, 3 * k, settings=":balance=3,multicast=1", sm_limit=7, d_type=Type.BF16),
+            kernel.shaped(m, 3 * n, 3 * k, settings=":balance=3,multicast=2", data="exact"),
+            kernel.shaped(m - 9, n, k, settings=":balance=3", grouping=Grouping.BATCHED, groups=3, sm_limit=6),
         )
         if kernel.name.startswith("hopper")
         else []

@@ -11,7 +11,24 @@ typedef struct format {
     int block_k;
 } format;
 
-enum { BF16, F16, FP8, TENSOR, ROW, FP8_1X128, FP8_128X128, MXFP8, MXFP4, NVFP4, INT8, INT4, INT4_G32, INT4_G16, INT8_G32, INT8_G16 };
+enum {
+    BF16,
+    F16,
+    FP8,
+    TENSOR,
+    ROW,
+    FP8_1X128,
+    FP8_128X128,
+    MXFP8,
+    MXFP4,
+    NVFP4,
+    INT8,
+    INT4,
+    INT4_G32,
+    INT4_G16,
+    INT8_G32,
+    INT8_G16
+};
 
 static const format formats[] = {
     [BF16] = {SMM_TYPE_BF16, SMM_TYPE_NONE, 0, 0},

@@ -119,7 +119,7 @@ def measure(options):
     for seed in range(options.first, options.first + options.shapes):
         if time.monotonic() > deadline:
             break
-        shape = timings.draw_shape(seed, options.families)
+        shape = timings.draw_shape(seed, options.families, options.groupings)
         plans = timings.plans_to_time(shape, card, options.kernels)
         if plans and all(plan.info.workspace_bytes <= POOL_BYTES for plan in plans.values()):
             case = shape.case()
@@ -135,7 +135,10 @@ def main():
     parser.add_argument("--shapes", type=int, default=1000, help="the most to time")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first shape")
     parser.add_argument("--kernels", nargs="+", default=["hopper"], help="the starts of the kernels' names")
-    parser.add_argument("--families", nargs="+", help="pairs of formats from the tests' table, in place of the usual mix")
+    parser.add_argument(
+        "--families", nargs="+", help="pairs of formats from the tests' table, in place of the usual mix"
+    )
+    parser.add_argument("--groupings", nargs="+", choices=timings.GROUPINGS, help="in place of the usual mix")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no CUDA device")

@@ -23,6 +23,7 @@ FAMILIES = {
     **dict.fromkeys(["bf16_by_packed_int4_1x32", "fp8_row_by_packed_mxfp4"], 4),
     **dict.fromkeys(["f16_by_packed_nvfp4", "f16_by_packed_int4_awq", "fp8_1x128_by_packed_mxfp4"], 1),
 }
+GROUPINGS = {"dense": 14, "batched": 1, "offsets": 3, "masked": 2}
 EPILOGUES = {
     "plain": {},
     "bias": {"bias": BIAS},
@@ -56,19 +57,22 @@ class Shape(NamedTuple):
         return grouped(case, grouping, sizes)
 
 
-def draw_shape(seed, families=None):
-    """`families` are drawn equally often, in place of FAMILIES."""
-    weights = dict.fromkeys(families, 1) if families else FAMILIES
+def draw_shape(seed, families=None, groupings=None):
+    """`families` and `groupings` are drawn equally often, in place of FAMILIES and GROUPINGS."""
     draw = random.Random(seed)
+
+    def one_of(chosen, usual):
+        weights = dict.fromkeys(chosen, 1) if chosen else usual
+        return draw.choices(list(weights), list(weights.values()))[0]
 
     def between(least, most):
         return round(least * (most / least) ** draw.random())
 
     while True:
-        family = draw.choices(list(weights), list(weights.values()))[0]
+        family = one_of(families, FAMILIES)
         is_skinny = family == "f16_by_transposed" and draw.random() < 0.7
         epilogue = "gelu" if is_skinny else draw.choices(list(EPILOGUES), [7, 1, 1, 1])[0]
-        grouping = draw.choices(["dense", "batched", "offsets", "masked"], [14, 1, 3, 2])[0]
+        grouping = one_of(groupings, GROUPINGS)
         groups = 1 if grouping == "dense" else between(2, 128)
         rows = between(1 if draw.random() < 0.4 else 64, 8192)
         n = between(64 if draw.random() < 0.2 else 1024, 32768)

@@ -3,7 +3,7 @@
 
 #include "cuda/hopper/hopper.h"
 
-enum { MOST_STAGES = 16, DRAWS = 6 };
+enum { MOST_STAGES = 16, DRAWS = 6, SHORT_LAUNCH_NS = 5000 };
 
 // What one step of a main loop costs an SM, in nanoseconds.
 typedef struct loop_costs {
@@ -24,6 +24,7 @@ static const struct {
     loop_costs promoted;  // SMM_LOOP_DECODE with an f32 total.
     float unscaled;       // The share of the FP8 loop's time that remains with no scales to apply.
     float b_scale;        // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
+    float lone_part;      // The share of a part's time that an FP8 tile loses if one consumer has a part more.
     float decode_fp8;     // How many times as long FP8 weights take to decode as FP4 ones.
     float l2_kib;         // For L2 to hand out 1 KiB, to any SM.
     float feed_kib;       // For an SM to take in 1 KiB.
@@ -31,6 +32,8 @@ static const struct {
     float memory_share;   // Of the peak rate, which streaming reaches.
     float sm_memory_kib;  // The least in which one SM fetches 1 KiB from memory.
     float contended;      // What memory loses on bytes that many blocks ask for at once.
+    float awaited_a;      // The share of their time in memory that such bytes of A add to a short launch,
+    float awaited_b;      // and those of B.
     float fixed;          // A launch, its first load and its last store.
     float first_scales;   // What scales add to the first load.
     float tile_fixed;
@@ -56,51 +59,54 @@ static const struct {
     float cast_pass;        // and what each four rows add.
     float cast_loads;       // For the operand warp to start such a step's loads.
 } costs = {
-    .loops = {[SMM_LOOP_FP8] = {31.5F, 8.34F, 91.3F, 1.91F, 267, 653, 431, 348, 715},
-              [SMM_LOOP_FP8_SWAPPED] = {53.1F, 20.5F, 71.9F, 22.4F, 322, 398, 616, 385, 743},
-              [SMM_LOOP_16BIT] = {69.7F, 6.4F, 6.31F, 88.6F, 162, 1160, 433, 432, 590},
-              [SMM_LOOP_DECODE] = {35.4F, 89.9F, 145, 111, 485, 475, 711, 647, 623},
-              [SMM_LOOP_FOLD] = {24.4F, 70.9F, 411, 67.5F, 847, 270, 562, 310, 1240},
-              [SMM_LOOP_GROUPS] = {49.4F, 83.9F, 393, 24.2F, 1060, 390, 1120, 708, 531},
-              [SMM_LOOP_SHORT_GROUPS] = {113, 102, 349, 99.3F, 123, 524, 1100, 596, 325},
+    .loops = {[SMM_LOOP_FP8] = {31.2F, 9.09F, 88.1F, 1.87F, 282, 676, 400, 326, 687},
+              [SMM_LOOP_FP8_SWAPPED] = {52.9F, 19.9F, 61.4F, 34.5F, 346, 341, 649, 307, 769},
+              [SMM_LOOP_16BIT] = {66.1F, 9.64F, 6.04F, 91, 221, 1190, 384, 439, 589},
+              [SMM_LOOP_DECODE] = {34.5F, 90.3F, 144, 111, 491, 457, 718, 646, 643},
+              [SMM_LOOP_FOLD] = {24.4F, 72.3F, 409, 67.3F, 859, 271, 564, 287, 1230},
+              [SMM_LOOP_GROUPS] = {48.9F, 83.8F, 393, 22.3F, 1100, 391, 1090, 719, 540},
+              [SMM_LOOP_SHORT_GROUPS] = {49.7F, 168, 687, 151, 365, 913, 1420, 761, 298},
               [SMM_LOOP_GROUPS_OF_16] = {226, 204, 698, 199, 123, 524, 1100, 596, 325},
-              [SMM_LOOP_I8] = {32.6F, 6.93F, 15.5F, 17.8F, 261, 593, 718, 561, 983},
+              [SMM_LOOP_I8] = {32.7F, 6.55F, 15.1F, 16.8F, 274, 584, 728, 546, 999},
               [SMM_LOOP_16BIT_A128] = {70, 20, 200, 70, 842, 137, 766, 543, 583},
               [SMM_LOOP_TF32] = {140, 30, 145, 180, 485, 475, 711, 647, 623},
-              [SMM_LOOP_PACKED_NVFP4] = {44, 52.4F, 189, 54.8F, 323, 78, 607, 422, 505},
-              [SMM_LOOP_PACKED_MXFP4] = {49.9F, 46.8F, 159, 70.2F, 131, 55.7F, 643, 345, 614},
-              [SMM_LOOP_PACKED_FP8] = {32.3F, 38.6F, 239, 23.4F, 397, 53.1F, 587, 268, 849},
-              [SMM_LOOP_PACKED_INT4] = {59.3F, 34.8F, 237, 22.3F, 231, 94.7F, 592, 346, 672},
-              [SMM_LOOP_PACKED_G32] = {62.3F, 54.8F, 151, 201, 56.8F, 116, 823, 348, 621},
-              [SMM_LOOP_PACKED_RELATIVE] = {49.9F, 46.8F, 159, 70.2F, 131, 55.7F, 643, 345, 614}},
-    .promoted = {59.8F, 60.3F, 362, 51.9F, 842, 137, 766, 543, 583},
-    .unscaled = 0.984F,
-    .b_scale = 8.93F,
-    .decode_fp8 = 1.26F,
-    .l2_kib = 0.0578F,
-    .feed_kib = 4.31F,
-    .memory_latency = 1100,
-    .memory_share = 0.922F,
-    .sm_memory_kib = 12.4F,
-    .contended = 0.54F,
-    .fixed = 1740,
-    .first_scales = 751,
-    .tile_fixed = 396,
-    .last_store = 71.7F,
-    .staged = 3020,
-    .activation = 320,
-    .activation_in_registers = 215,
-    .gate = 177,
-    .inputs = 82.3F,
-    .element_stores = 251,
-    .lockstep = 0.022F,
-    .team_fixed = 10.3F,
-    .ragged_rounds = 0.793F,
-    .ragged_parts = 0.128F,
+              [SMM_LOOP_PACKED_NVFP4] = {42.8F, 52.8F, 187, 55.5F, 338, 73.7F, 616, 425, 503},
+              [SMM_LOOP_PACKED_MXFP4] = {49.1F, 47, 158, 69.3F, 150, 52.7F, 648, 349, 613},
+              [SMM_LOOP_PACKED_FP8] = {32, 38.5F, 239, 22.5F, 430, 49.9F, 590, 266, 848},
+              [SMM_LOOP_PACKED_INT4] = {57.6F, 34.8F, 234, 21.5F, 292, 88.6F, 595, 347, 670},
+              [SMM_LOOP_PACKED_G32] = {67.8F, 48.9F, 144, 195, 60.3F, 109, 784, 331, 657},
+              [SMM_LOOP_PACKED_RELATIVE] = {47.3F, 49.8F, 160, 81.5F, 123, 58.3F, 687, 301, 554}},
+    .promoted = {58.7F, 59.7F, 372, 52.1F, 886, 126, 795, 564, 601},
+    .unscaled = 0.968F,
+    .b_scale = 8.68F,
+    .lone_part = 0.2F,
+    .decode_fp8 = 1.25F,
+    .l2_kib = 0.0561F,
+    .feed_kib = 4.59F,
+    .memory_latency = 1090,
+    .memory_share = 0.925F,
+    .sm_memory_kib = 12.3F,
+    .contended = 0.437F,
+    .awaited_a = 0.772F,
+    .awaited_b = 0.102F,
+    .fixed = 1620,
+    .first_scales = 635,
+    .tile_fixed = 393,
+    .last_store = 64.9F,
+    .staged = 3000,
+    .activation = 294,
+    .activation_in_registers = 194,
+    .gate = 178,
+    .inputs = 77,
+    .element_stores = 236,
+    .lockstep = 0.0228F,
+    .team_fixed = 9.63F,
+    .ragged_rounds = 0.829F,
+    .ragged_parts = 0.113F,
     .shares = 1.01F,
-    .balancing = 482,
+    .balancing = 499,
     .fold_fp8 = 1.3F,
-    .fold_prepass = 1480,
+    .fold_prepass = 1490,
     .routed_crowding = 1500,
     .gathered_kib = 2.7F,
     .cast = 190,
@@ -165,14 +171,15 @@ static float pieces(float rows, int32_t size, bool exact) {
     return (fmaxf(ceilf(0.6F * ratio), 1) + ceilf(0.87F * ratio) + ceilf(1.13F * ratio) + ceilf(1.4F * ratio)) / 4;
 }
 
-static workload describe_workload(const smm_hopper_kernel *kernel, const smm_product *product) {
+// `spread` is the count of a group's tiles along its rows, or 0 for as few as can be.
+static workload describe_workload(const smm_hopper_kernel *kernel, const smm_product *product, int64_t spread) {
     const smm_gemm_desc *desc = &product->desc;
     const smm_device *device = product->device;
     const bool is_static = smm_grouping_is_static(desc->grouping);
     const bool exact = is_static || smm_groups_along_k(desc->grouping);
     const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
     const float rows = fmaxf(typical_rows(desc), 0.01F);
-    const float row_tiles = pieces(rows, kernel->tile_m, exact);
+    const float row_tiles = spread > 0 ? (float)spread : pieces(rows, kernel->tile_m, exact);
     const float groups = (float)smm_max(desc->groups, 1) * fminf(rows, 1);
     const int64_t k = smm_likely_k(desc);
     const float a_bytes = groups * rows * (float)smm_type_bytes(desc->a.type, k);
@@ -193,7 +200,7 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
         .stores_vectors = smm_hopper_stores_vectors(desc) && !smm_hopper_quantizes(kernel),
         .row_tiles = groups * row_tiles,
         .tile_rows = rows / row_tiles,
-        .padded_rows = (exact && row_tiles < 8 ? ceilf(parts) : parts) * (float)part_rows,
+        .padded_rows = (exact && (row_tiles < 8 || spread > 0) ? ceilf(parts) : parts) * (float)part_rows,
         .steps = (int32_t)smm_ceil_div(k, kernel->tile_k),
         .cast_ns = smm_hopper_casts(kernel)
                        ? fmaxf((costs.cast + costs.cast_pass * ceilf(rows / 4)) / (float)feeders, costs.cast_loads)
@@ -213,6 +220,14 @@ static float consumer_squares(const smm_hopper_kernel *kernel, float rows) {
                                                : ceilf(rows / 64 / team_size - 0.1F) * (float)kernel->tile_n / 64;
 }
 
+// Two FP8 consumers keep the tensor cores busy by taking turns, so these idle while one scales a part that has no
+// match.
+static float lone_parts(const smm_hopper_kernel *kernel, float rows) {
+    const bool takes_turns = kernel->loop == SMM_LOOP_FP8 && kernel->b_scale_type != SMM_TYPE_NONE &&
+                             smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n) == 2;
+    return takes_turns ? fabsf(rows / 64 - 2 * floorf(rows / 128 + 0.5F)) : 0;
+}
+
 // What the SM's arithmetic takes for a step of a tile whose parts have `rows`.
 static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
     const loop_costs *loop = costs_of(kernel);
@@ -222,7 +237,8 @@ static float compute_ns(const smm_hopper_kernel *kernel, float rows) {
         smm_hopper_converts_b(kernel->loop) && kernel->b_type == SMM_TYPE_E4M3 && kernel->a_type != SMM_TYPE_F16;
     const float of_fp8 = kernel->loop == SMM_LOOP_FOLD ? costs.fold_fp8 : costs.decode_fp8;
     const float weights = loop->weights * (converts_fp8 ? of_fp8 : 1);
-    return (loop->product * columns * rows / 64 + weights * left_squares) * (float)kernel->tile_k / 64;
+    const float busy_parts = rows / 64 + costs.lone_part * lone_parts(kernel, rows);
+    return (loop->product * columns * busy_parts + weights * left_squares) * (float)kernel->tile_k / 64;
 }
 
 // `sharing` is the number of blocks on the busiest SM.
@@ -329,7 +345,7 @@ static float busiest_ns(const workload *load, const smm_candidate *launch, float
     const int64_t row_tiles = smm_max(smm_ceil_div(load->desc->m, load->kernel->tile_m), 1);
     const uint32_t length =
         (uint32_t)ceilf(fminf(waves, SMM_MOST_SHARED_ROUNDS) * (float)parts / (float)row_tiles - 0.001F);
-    if (dealing == SMM_DEAL_WHOLE_TILES || waves > SMM_MOST_SHARED_ROUNDS || parts <= 2 ||
+    if (dealing != SMM_DEAL_EQUAL_SHARES || waves > SMM_MOST_SHARED_ROUNDS || parts <= 2 ||
         !smm_equal_shares_pay(length, (uint32_t)ceilf(waves), (uint32_t)smm_ceil_div(parts, row_tiles), (uint32_t)parts,
                               (uint32_t)row_tiles)) {
         return ceilf(waves) * tile_ns(load, launch, load->padded_rows);
@@ -391,6 +407,7 @@ static float busiest_ragged_ns(const workload *load, const smm_candidate *launch
 // Sets the launch's `blocks` and `nanoseconds`, or returns false if it cannot be made.
 static bool predict(const workload *load, smm_candidate *launch) {
     const smm_settings *settings = &launch->settings;
+    const bool spreads = smm_hopper_spreads_rows(load->desc, settings);
     const int32_t cluster = settings->cluster_split * settings->multicast;
     const int32_t room = load->sms * settings->per_sm / cluster;
     const int64_t columns = smm_ceil_div(load->desc->n, (int64_t)load->kernel->tile_n * settings->multicast);
@@ -400,7 +417,8 @@ static bool predict(const workload *load, smm_candidate *launch) {
         return false;
     }
     // Where the tiles are known, no more blocks are launched than finish in as few rounds.
-    const int64_t clusters = settings->dealing != SMM_DEAL_WHOLE_TILES ? room
+    const int64_t clusters = spreads                                     ? (int64_t)load->row_tiles * columns
+                             : settings->dealing != SMM_DEAL_WHOLE_TILES ? room
                              : load->is_static ? smm_ceil_div(most_tiles, smm_ceil_div(most_tiles, room))
                                                : smm_min(most_tiles, room);
     launch->blocks = (int32_t)clusters * cluster;
@@ -414,18 +432,41 @@ static bool predict(const workload *load, smm_candidate *launch) {
     // Blocks that set up late hold up the end, but memory is busy with the others meanwhile.
     const float late = 2 * launch->blocks > load->sms ? costs_of(load->kernel)->crowded : 0;
     const float busy = fmaxf(busiest - finish, 0) + late;
-    const float contended = load->a_share * (1 - 1 / (float)smm_max(columns, 1)) + load->contended_b_share;
-    const float memory = load->memory_ns * (1 + costs.contended * contended);
-    launch->nanoseconds = overhead_ns(load, launch) + 1000 * soft_max(busy / 1000, memory / 1000) + finish;
+    const float contended_a_share = load->a_share * (1 - 1 / (float)smm_max(columns, 1));
+    const float memory = load->memory_ns * (1 + costs.contended * (contended_a_share + load->contended_b_share));
+    const float awaited = fminf(load->memory_ns, SHORT_LAUNCH_NS) *
+                          (costs.awaited_a * contended_a_share + costs.awaited_b * load->contended_b_share);
+    launch->nanoseconds = overhead_ns(load, launch) + awaited + 1000 * soft_max(busy / 1000, memory / 1000) + finish;
     return true;
+}
+
+// The fewest tiles along the rows whose tallest is as short as one round allows, or 0 if whole tiles are no taller.
+static int64_t spread_of(const workload *load, const smm_settings *settings) {
+    const smm_gemm_desc *desc = load->desc;
+    const smm_hopper_kernel *kernel = load->kernel;
+    const int64_t columns = smm_ceil_div(desc->n, (int64_t)kernel->tile_n * settings->multicast) * desc->groups;
+    const int64_t parts = smm_ceil_div(desc->m, smm_hopper_part_rows(kernel->loop, kernel->tile_m));
+    const int64_t most = load->sms / settings->multicast / smm_max(columns, 1);
+    if (most == 0 || parts == 0 || columns == 0) {
+        return 0;
+    }
+    const int64_t height = smm_ceil_div(parts, most);
+    return height < smm_ceil_div(parts, smm_ceil_div(desc->m, kernel->tile_m)) ? smm_ceil_div(parts, height) : 0;
 }
 
 int smm_hopper_predict(const smm_hopper_kernel *kernel, const smm_product *product, smm_candidate *candidates,
                        int count) {
-    const workload load = describe_workload(kernel, product);
+    const workload load = describe_workload(kernel, product, 0);
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        if (predict(&load, &candidates[i])) {
+        bool can_launch = false;
+        if (!smm_hopper_spreads_rows(&product->desc, &candidates[i].settings)) {
+            can_launch = predict(&load, &candidates[i]);
+        } else if (spread_of(&load, &candidates[i].settings) > 0) {
+            const workload spread = describe_workload(kernel, product, spread_of(&load, &candidates[i].settings));
+            can_launch = predict(&spread, &candidates[i]);
+        }
+        if (can_launch) {
             candidates[kept++] = candidates[i];
         }
     }

@@ -37,6 +37,11 @@ static inline bool smm_hopper_quantizes(const smm_hopper_kernel *kernel) {
     return (kernel->extras & SMM_EXTRAS_QUANTIZES) != 0;
 }
 
+/// Whether the host cuts more and shorter tiles than the rows need, so as to give one to more of the SMs.
+static inline bool smm_hopper_spreads_rows(const smm_gemm_desc *desc, const smm_settings *settings) {
+    return settings->dealing == SMM_DEAL_TALLEST_FIRST && smm_grouping_is_static(desc->grouping);
+}
+
 /// Whether a launch of its own makes tensor maps for each group, in the workspace.
 static inline bool smm_hopper_needs_group_maps(const smm_gemm_desc *desc) {
     return desc->grouping == SMM_GROUPING_K_PACKED && desc->k > 0 && desc->groups > 0;

@@ -43,12 +43,21 @@ static smm_status encode(const smm_cuda_tensor *tensor, smm_tensor_map *map) {
     return smm_cuda_encode_map(tensor, (CUtensorMap *)map);
 }
 
+// The tiles along the rows of a dense or batched product.
+static int64_t row_tiles_of(const smm_hopper_kernel *kernel, const smm_call *call) {
+    const smm_gemm_desc *desc = &call->product->desc;
+    const int32_t multicast = call->launch->settings.multicast;
+    const int64_t columns = smm_ceil_div(desc->n, (int64_t)kernel->tile_n * multicast) * multicast * desc->groups;
+    return smm_hopper_spreads_rows(desc, &call->launch->settings) ? call->launch->blocks / columns
+                                                                  : smm_ceil_div(desc->m, kernel->tile_m);
+}
+
 // A bit for each number of parts, less one, that a tile may have.
-static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, bool may_deal_parts) {
+static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, int64_t tiles,
+                            bool may_deal_parts) {
     const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
     const int32_t most = kernel->tile_m / part_rows;
     const int64_t parts = smm_ceil_div(desc->m, part_rows);
-    const int64_t tiles = smm_ceil_div(parts, most);
     if (smm_hopper_needs_group_maps(desc)) {
         return 1U << (most - 1);
     }
@@ -59,14 +68,14 @@ static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc
 }
 
 // A load takes a warp about a hundred clocks to start, so there is a map for each height, and a step takes one load.
-static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const void *data,
+static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, const smm_call *call,
                         smm_hopper_params *params) {
-    params->a_maps = part_counts(kernel, desc, params->may_deal_parts);
+    params->a_maps = part_counts(kernel, desc, row_tiles_of(kernel, call), params->may_deal_parts);
     const int64_t k = smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run);
     const uint32_t boxes =
         smm_hopper_casts(kernel) ? 1 : (uint32_t)smm_type_bytes(desc->a.type, kernel->tile_k) / SMM_HOPPER_BOX_BYTES;
     smm_cuda_tensor tensor =
-        tensor_of(k_major_bytes(&desc->a, data, desc->m, k), desc->groups, 1, SMM_HOPPER_BOX_BYTES, 0);
+        tensor_of(k_major_bytes(&desc->a, call->args.a.data, desc->m, k), desc->groups, 1, SMM_HOPPER_BOX_BYTES, 0);
     if (smm_hopper_casts(kernel)) {  // Plain rows of 16-bit elements.
         tensor.element_bytes = 2;
         tensor.extents[0] = (uint64_t)k;
@@ -257,7 +266,8 @@ static bool has_one_round(const smm_hopper_kernel *kernel, const smm_call *call)
     const int32_t multicast = call->launch->settings.multicast;
     const int64_t tiles =
         smm_most_tiles(desc, kernel->tile_m, smm_ceil_div(desc->n, (int64_t)kernel->tile_n * multicast));
-    return call->launch->settings.dealing == SMM_DEAL_WHOLE_TILES &&
+    return (call->launch->settings.dealing == SMM_DEAL_WHOLE_TILES ||
+            smm_hopper_spreads_rows(desc, &call->launch->settings)) &&
            tiles * multicast * call->launch->settings.cluster_split <= call->launch->blocks;
 }
 
@@ -279,7 +289,7 @@ static smm_shares shares_of(int64_t total, int64_t count) {
 static smm_only_tiles only_tiles(const smm_hopper_kernel *kernel, const smm_call *call,
                                  const smm_hopper_params *params) {
     const smm_gemm_desc *desc = &call->product->desc;
-    const int64_t row_tiles = smm_ceil_div(desc->m, kernel->tile_m);
+    const int64_t row_tiles = row_tiles_of(kernel, call);
     const int64_t blocks = desc->groups * row_tiles * params->schedule.column_tiles * params->multicast * params->split;
     if (!smm_grouping_is_static(desc->grouping) || params->a_maps == 0 || params->may_deal_parts ||
         blocks != call->launch->blocks) {
@@ -391,7 +401,7 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
     params.b_scales.pair_shift = scales_in_entry == 2;
     params.split_reciprocal = (uint32_t)smm_ceil_div(1 << 16, params.split);
     params.may_deal_parts = settings->dealing == SMM_DEAL_EQUAL_SHARES;
-    params.may_sort_tiles = settings->dealing == SMM_DEAL_TALLEST_FIRST;
+    params.may_sort_tiles = settings->dealing == SMM_DEAL_TALLEST_FIRST && !smm_hopper_spreads_rows(desc, settings);
     if (kernel->loop == SMM_LOOP_FOLD) {
         const unsigned char *codes =
             (const unsigned char *)args->a.data + smm_round_up(desc->k, smm_hopper_traits_of(kernel->loop).a_run);
@@ -427,7 +437,7 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
     }
     plan_way_out(kernel, call, &params);
     if (desc->k > 0 && desc->groups > 0) {
-        SMM_TRY(smm_hopper_gathers(kernel) ? SMM_OK : map_a(kernel, &of_a, args->a.data, &params));
+        SMM_TRY(smm_hopper_gathers(kernel) ? SMM_OK : map_a(kernel, &of_a, call, &params));
         SMM_TRY(map_b(kernel, desc, args->b.data, &params));
     }
     if (params.tma_store) {

@@ -345,9 +345,8 @@ static bool may_deal(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc,
         smm_groups_along_k(desc->grouping)) {
         return false;
     }
-    // Where the host knows the rows, its choice of kernel does the work of sorting.
     return dealing == SMM_DEAL_EQUAL_SHARES ? desc->groups <= SMM_MOST_SHARED_GROUPS && (converts_b || is_static)
-                                            : desc->groups <= SMM_MOST_SORTED_GROUPS && !is_static;
+                                            : desc->groups <= SMM_MOST_SORTED_GROUPS;
 }
 
 // Each cluster has at most one tile, so a bound on their count will do. A few tokens' experts have a tight one.
