@@ -3,7 +3,7 @@
 
 #include "cuda/hopper/hopper.h"
 
-enum { MOST_STAGES = 16, DRAWS = 6, SHORT_LAUNCH_NS = 5000 };
+enum { MOST_STAGES = 16, DRAWS = 16, SHORT_LAUNCH_NS = 5000 };
 
 // What one step of a main loop costs an SM, in nanoseconds.
 typedef struct loop_costs {
@@ -79,7 +79,7 @@ static const struct {
     .promoted = {58.7F, 59.7F, 372, 52.1F, 886, 126, 795, 564, 601},
     .unscaled = 0.968F,
     .b_scale = 8.68F,
-    .lone_part = 0.2F,
+    .lone_part = 0.5F,
     .decode_fp8 = 1.25F,
     .l2_kib = 0.0561F,
     .feed_kib = 4.59F,
