@@ -1,7 +1,7 @@
 """Runs small cases of every kernel under compute-sanitizer's tools, side by side, and checks their results too.
 
-The exit status is 0 only if every call ended in time, was right, and drew no report. On Hopper, racecheck and synccheck
-each need the library built with SCALEMM_FOR_TOOL.
+The exit status is 0 only if every call ended in time, was right, and drew no report. On Hopper, each tool but memcheck
+needs the library built with SCALEMM_FOR_TOOL.
 """
 
 import argparse
@@ -30,7 +30,7 @@ FAULTS_SHOWN = 3
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="PYTHONPATH=tests python -m sanitizer", description=__doc__)
-    parser.add_argument("--tools", nargs="+", choices=TOOL_FLAGS, default=["memcheck", "initcheck"])
+    parser.add_argument("--tools", nargs="+", choices=TOOL_FLAGS, default=["memcheck"])
     parser.add_argument("--kernel", default="", help="only the product kernels whose names start so")
     parser.add_argument("--layers", action="store_true", help="only layers of experts")
     parser.add_argument("--processes", type=int, default=4, help="for each tool")

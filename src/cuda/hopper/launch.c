@@ -2,6 +2,13 @@
 #include "core/error.h"
 #include "cuda/hopper/hopper.h"
 
+// initcheck does not see TMA's stores, and would report each read of what they wrote.
+#ifdef SMM_FOR_INITCHECK
+enum { TMA_MAY_STORE = false };
+#else
+enum { TMA_MAY_STORE = true };
+#endif
+
 extern smm_cuda_image smm_image_group_maps;
 
 enum { EARLY_LOAD_BYTES = 32768 };  // The first step of A would queue behind more.
@@ -342,7 +349,8 @@ static void plan_way_out(const smm_hopper_kernel *kernel, const smm_call *call, 
     params->stores_vectors = in_registers && !smm_hopper_quantizes(kernel) && (uintptr_t)call->args.d % 16 == 0 &&
                              smm_hopper_stores_vectors(desc);
     params->is_plain = params->stores_vectors && epilogue->only_factors;
-    params->tma_store = params->stores_vectors && !is_last && !smm_reads_choices(call->product->routing) &&
+    params->tma_store = TMA_MAY_STORE && params->stores_vectors && !is_last &&
+                        !smm_reads_choices(call->product->routing) &&
                         !(params->is_plain && smm_hopper_stores_directly(kernel->loop, kernel->tile_m));
     params->only_rounds =
         params->tma_store && epilogue->only_factors && !epilogue->has_factors && kernel->b_scale_type != SMM_TYPE_E4M3;

@@ -4,13 +4,6 @@
 #include "cuda/device/ptx/wgmma.cuh"
 #include "cuda/hopper/device/scale_ring.cuh"
 
-/// One lane arrives at a barrier for its whole warp. racecheck does not see that this covers what the others did.
-#ifdef SMM_FOR_RACECHECK
-constexpr int kArrivingLanes = 32;
-#else
-constexpr int kArrivingLanes = 1;
-#endif
-
 class Consumer {
   public:
     const int warp;   ///< In its warpgroup. It holds 16 rows of each slab.

@@ -111,8 +111,10 @@ static __device__ __forceinline__ void smm_produce(const smm_hopper_params &para
 /// Each consumer warp does its share.
 static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &params, int warp) {
     if (smm_elect_one()) {
-        smm_shared().work_ring.init(warp, 1, kConsumerWarps + 2 + (kHasScales || params.has_inputs) + kFeederWarps);
-        smm_shared().stage_ring.init(warp, 1 + kHasScales + kCastsA + (kGathers ? kGatherThreads : 0),
+        const int work_readers = kConsumerWarps + 2 + (kHasScales || params.has_inputs) + kFeederWarps;
+        smm_shared().work_ring.init(warp, 1, work_readers * kArrivingLanes);
+        smm_shared().stage_ring.init(warp,
+                                     1 + (kHasScales + kCastsA) * kArrivingLanes + (kGathers ? kGatherThreads : 0),
                                      kTeamWarps * kArrivingLanes * params.multicast);
         for (int slot = warp; kCastsA && slot < kStages; slot += kConsumerWarps) {
             smm_mbarrier_init(smm_shared_address(&smm_shared().wide_full[slot]), 1);
@@ -121,7 +123,7 @@ static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &param
             smm_mbarrier_init(smm_shared_address(&smm_shared().stage_free[slot]), 1);
         }
         if (params.has_inputs) {
-            smm_shared().inputs.init(kConsumerWarps - 1 - warp, 1, kConsumerWarps);
+            smm_shared().inputs.init(kConsumerWarps - 1 - warp, kArrivingLanes, kConsumerWarps * kArrivingLanes);
         }
         if (params.tma_store) {
             smm_shared().staged.init(kConsumerWarps - 1 - warp, 4, 1);

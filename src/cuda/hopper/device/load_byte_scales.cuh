@@ -39,6 +39,7 @@ class ByteScales {
                 smm_bulk_load(smm_shared_address(smm_shared().b_scales[stages.slot]),
                               units + static_cast<uint32_t>(first_word(step) * kScaleUnitBytes),
                               words * kScaleUnitBytes, stages.full());
+                smm_arrive_for_idle_lanes(stages.full());
                 smm_mbarrier_arrive_expect_tx(stages.full(), words * kScaleUnitBytes);
             }
             __syncwarp();

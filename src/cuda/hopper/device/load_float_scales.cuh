@@ -106,6 +106,7 @@ class FloatScales {
             } else if (smm_elect_one()) {
                 const uint32_t bytes = (ring.shift() + 4 * work_.rows + 15) / 16 * 16;
                 smm_bulk_load(target, next - ring.shift(), bytes, full);
+                smm_arrive_for_idle_lanes(full);
                 smm_mbarrier_arrive_expect_tx(full, bytes);
             }
             __syncwarp();
@@ -124,6 +125,7 @@ class FloatScales {
                     smm_tma_load_3d(smm_shared_address(ring.of_a()) - ring.shift(), &params_.a_scale_map, full,
                                     first_byte + 4 * step - ring.shift(), work_.row, group, kEvictNormal);
                 }
+                smm_arrive_for_idle_lanes(full);
                 smm_mbarrier_arrive_expect_tx(full, starts_chunk ? bytes : 0);
             }
             __syncwarp();

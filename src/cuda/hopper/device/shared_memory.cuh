@@ -134,10 +134,24 @@ static __device__ __forceinline__ Shared &smm_shared() {
     return *reinterpret_cast<Shared *>(memory);
 }
 
-/// One arrival, which covers all that this warp has done.
+/// One lane arrives at a barrier for its whole warp. racecheck does not see that this covers what the others did.
+#ifdef SMM_FOR_RACECHECK
+constexpr int kArrivingLanes = 32;
+#else
+constexpr int kArrivingLanes = 1;
+#endif
+
+/// An arrival that covers all that this warp has done.
 static __device__ __forceinline__ void smm_arrive_for_warp(uint32_t barrier) {
     __syncwarp();
-    if (smm_lane() == 0) {
+    if (kArrivingLanes > 1 || smm_lane() == 0) {
+        smm_mbarrier_arrive(barrier);
+    }
+}
+
+/// For a thread that is about to arrive by itself where a warp is counted.
+static __device__ __forceinline__ void smm_arrive_for_idle_lanes(uint32_t barrier) {
+    for (int lane = 1; lane < kArrivingLanes; lane++) {
         smm_mbarrier_arrive(barrier);
     }
 }
@@ -215,6 +229,7 @@ static __device__ __forceinline__ void smm_wait_for_set_up(const smm_hopper_para
 static __device__ __forceinline__ Work smm_take_work(WorkRing &ring) {
     ring.wait_full();
     const Work work = smm_shared().work[ring.slot];
+    smm_arrive_for_idle_lanes(ring.empty());
     smm_mbarrier_arrive(ring.empty());
     ring.advance();
     return work;

@@ -189,7 +189,7 @@ static __device__ __forceinline__ void smm_send_tile(const smm_hopper_params &pa
 static __device__ __forceinline__ void smm_serve_epilogues(const smm_hopper_params &params) {
     WorkRing works;
     const bool loads_inputs = kHasScales && params.has_inputs;
-    if (!loads_inputs && !smm_is_gated(params.epilogue.activation)) {
+    if (kArrivingLanes == 1 && !loads_inputs && !smm_is_gated(params.epilogue.activation)) {
         if (smm_elect_one()) {
             uint32_t lap = 0;
             for (Work work = smm_take_work(works); work.rows != 0; work = smm_take_work(works)) {
