@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import scalemm
+from scalemm import nn
 
 from .operands import BF16, Weight, product, randn, weight
 from .peers import humming_layer
@@ -28,9 +29,13 @@ class Mixture(NamedTuple):
 
 
 def ours(m: Mixture) -> Prepared:
-    stacks = tuple(scalemm.pack_weight(w.data, w.scales, format=w.format) for w in (m.gate_up, m.down))
-    layer = partial(scalemm.moe, activation=m.activation, input_format=m.input_format)
-    return lambda x, *stacks: layer(x, *stacks, m.indices, m.weights), stacks
+    """The layer packs its weights once, as the peers' do."""
+    gate_up, down = (scalemm.pack_weight(w.data, w.scales, format=w.format) for w in (m.gate_up, m.down))
+    layer = nn.Experts(
+        nn.GroupedLinear(gate_up, input_format=m.input_format, activation=m.activation),
+        nn.GroupedLinear(down, input_format=m.input_format),
+    )
+    return lambda x, layer: layer(x, m.indices, m.weights), (layer,)
 
 
 # How Humming pairs the columns, and its activation as CUDA C++.
