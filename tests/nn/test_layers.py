@@ -90,7 +90,7 @@ def test_experts_are_one_call_unless_a_part_has_a_hook(device, activation, inner
     layer, inputs, seen = experts(device, "fp8_128x128", inner, activation), routed(device, 9), []
     with scalemm.explain() as plans:
         fused = layer(*inputs)
-    assert [plan.text.split()[0] for plan in plans] == ["sort"]
+    assert [plan.text.splitlines()[-1] for plan in plans] == ["sum each token's rows"]
     layer.down.register_forward_hook(lambda *_: seen.append(True))
     assert_near(layer(*inputs), fused.double(), EXPERTS_ERROR)
     assert seen
