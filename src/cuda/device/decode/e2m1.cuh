@@ -7,13 +7,18 @@
 #include "cuda/device/ptx/convert.cuh"
 
 /// Decoding is limited by the pipe for logic, which a multiplication spares. ptxas gives a shift to whichever pipe the
-/// whole kernel uses less, and in Hopper's the epilogues mislead it. It cannot know that gridDim.z is 1. Tall tiles
-/// wait for the tensor cores, and would only lose by the extra instructions.
+/// whole kernel uses less, and in Hopper's the epilogues mislead it. So the factor is made from what it cannot know.
+/// Short tiles have only uniform registers to spare for it. In tall ones a mere sum would be repeated in every step.
 template <int kBits>
 static __device__ __forceinline__ uint32_t smm_shift_left(uint32_t bits) {
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && SMM_VARIANT_TILE_M <= 64
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if SMM_VARIANT_TILE_M <= 64
+    const uint32_t factor = gridDim.z + ((1U << kBits) - 1);
+#else
+    const uint32_t factor = __brev(threadIdx.z + (1U << (31 - kBits)));
+#endif
     uint32_t shifted;
-    asm("mul.lo.u32 %0, %1, %2;" : "=r"(shifted) : "r"(bits), "r"(gridDim.z + ((1U << kBits) - 1)));
+    asm("mul.lo.u32 %0, %1, %2;" : "=r"(shifted) : "r"(bits), "r"(factor));
     return shifted;
 #else
     return bits << kBits;
