@@ -80,6 +80,13 @@ SMM_INLINE uint32_t smm_tile_of_round(uint32_t worker, uint32_t workers, uint32_
     return round * workers + ((round & 1) != 0 ? workers - 1 - worker : worker);
 }
 
+/// How blocks get their work.
+typedef enum smm_dealing {
+    SMM_DEAL_WHOLE_TILES = 1,
+    SMM_DEAL_EQUAL_SHARES,   ///< Of the tiles' parts, where the last round would be mostly empty.
+    SMM_DEAL_TALLEST_FIRST,  ///< After cutting more and shorter tiles than the groups need.
+} smm_dealing;
+
 enum { SMM_MOST_SHARED_GROUPS = 32, SMM_MOST_SHARED_ROUNDS = 6 };
 enum { SMM_MOST_SORTED_GROUPS = 16, SMM_MOST_SORTED_ROUNDS = 3 };
 

@@ -40,6 +40,23 @@ class TileScheduler {
         tiles_end_ = bookmark.tiles_end;
     }
 
+    /// Goes back to before the first tile, and forgets the counts.
+    __device__ __forceinline__ void restart() {
+        next_group_ = window_tiles_end_ = reached_ = 0;
+    }
+
+    /// Reads the counts again, and returns whether all tiles found so far would be the same. If not sure, it says no.
+    __device__ __forceinline__ bool has_final_counts() const {
+        const bool exists = smm_lane() < groups_;
+        const bool offsets = schedule_.grouping == SMM_GROUPING_OFFSETS;
+        if (next_group_ != 32 || (!offsets && schedule_.grouping != SMM_GROUPING_MASKED)) {
+            return false;
+        }
+        const uint32_t first = exists && offsets ? clamped(smm_lane(), schedule_.m) : 0;
+        const uint32_t end = exists ? clamped(smm_lane() + offsets, schedule_.m) : 0;
+        return __all_sync(kAllLanes, !exists || (first == first_ && end == first_ + size_));
+    }
+
     /// Finds a tile, or returns false if `index` is past the last. All lanes pass the same index, never a falling one.
     __device__ __forceinline__ bool find(uint32_t index, smm_tile &tile) {
         tile.group_row = 0;
@@ -90,14 +107,18 @@ class TileScheduler {
         const uint32_t row_tiles = max((parts + kTileParts - 1) / kTileParts, 1);
         const uint32_t tallest = __reduce_max_sync(kAllLanes, smm_quotient(parts + row_tiles - 1, row_tiles));
         const uint32_t rounds = smm_quotient(window_tiles_end_ + workers - 1, workers);
-        parts_end_ = smm_warp_scan_sum(parts * schedule_.column_tiles);
-        const uint32_t total = __shfl_sync(kAllLanes, parts_end_, 31);
+        const uint32_t parts_end = smm_warp_scan_sum(parts * schedule_.column_tiles);
+        const uint32_t total = __shfl_sync(kAllLanes, parts_end, 31);
         const uint32_t length = smm_quotient(total + workers - 1, workers);
+        // A short tile takes far more than its parts' worth, so shares of a short group would not be equal.
+        if (!__all_sync(kAllLanes, parts == 0 || parts > 2) ||
+            !smm_equal_shares_pay(length, rounds, tallest, total, window_tiles_end_)) {
+            return false;
+        }
+        parts_end_ = parts_end;
         share_next_ = worker * length;
         share_end_ = min(share_next_ + length, total);
-        // A short tile takes far more than its parts' worth, so shares of a short group would not be equal.
-        return __all_sync(kAllLanes, parts == 0 || parts > 2) &&
-               smm_equal_shares_pay(length, rounds, tallest, total, window_tiles_end_);
+        return true;
     }
 
     __device__ __forceinline__ bool find_in_share(smm_tile &tile) {
@@ -304,18 +325,23 @@ class TileScheduler {
     const smm_schedule &schedule_;
     uint32_t groups_;
     uint32_t next_group_ = 0;  // The first after the window.
-    uint32_t window_tiles_end_ = 0;
-    uint32_t reached_ = 0;  // The furthest row, or column of K, that a group so far ends at.
-    // This lane's group: its rows or its part of K, and the number of the first tile after it.
+    uint32_t reached_ = 0;     // The furthest row, or column of K, that a group so far ends at.
+    // This lane's group: its rows or its part of K.
     uint32_t first_ = 0;
     uint32_t size_ = 0;
-    uint32_t tiles_end_ = 0;
-    uint32_t tiles_begin_ = 0;  // With kLargeGroupsFirst alone.
-    // After take_equal_share(): the number of the first part after this lane's group, and what is left of the share.
-    uint32_t parts_end_ = 0;
-    uint32_t share_next_ = 0;
-    uint32_t share_end_ = 0;
-    // After sort_by_height(): the row tiles of this lane's group, and how many row tiles the lane stands for.
-    uint32_t row_tiles_ = 0;
-    uint32_t sorted_row_tiles_ = 0;
+    // A dealer has few registers, so the three ways to deal share these.
+    union {
+        uint32_t tiles_end_ = 0;  // The number of the first tile after this lane's group.
+        uint32_t parts_end_;      // After take_equal_share(), that of the first part.
+    };
+    union {
+        uint32_t tiles_begin_ = 0;   // With kLargeGroupsFirst alone.
+        uint32_t share_next_;        // After take_equal_share(), the start of what is left of the share.
+        uint32_t sorted_row_tiles_;  // After sort_by_height(), how many row tiles the lane stands for.
+    };
+    union {
+        uint32_t window_tiles_end_ = 0;
+        uint32_t share_end_;
+        uint32_t row_tiles_;  // After sort_by_height(), those of this lane's group.
+    };
 };

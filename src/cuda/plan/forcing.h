@@ -2,14 +2,7 @@
 #ifndef SMM_CUDA_PLAN_FORCING_H
 #define SMM_CUDA_PLAN_FORCING_H
 
-#include "scalemm.h"
-
-/// How blocks get their work.
-typedef enum smm_dealing {
-    SMM_DEAL_WHOLE_TILES = 1,
-    SMM_DEAL_EQUAL_SHARES,   ///< Of the tiles' parts, where the last round would be mostly empty.
-    SMM_DEAL_TALLEST_FIRST,  ///< After cutting more and shorter tiles than the groups need.
-} smm_dealing;
+#include "cuda/device/problem.h"
 
 /// Each is 0 for a kernel that has no such setting. Users know the first three as `split`, and the last two as
 /// `balance`.

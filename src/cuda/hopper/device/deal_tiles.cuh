@@ -20,26 +20,26 @@ static __device__ __forceinline__ void smm_post_work(WorkRing &ring, const Work 
 
 using Scheduler = TileScheduler<kTileM, kPartRows>;
 
-/// Calls `use` with a function from a round to this block's work in it.
-template <typename Use>
-static __device__ __forceinline__ void smm_with_works(const smm_hopper_params &params, Scheduler &scheduler, Use use) {
+/// Comes before the first round, and says how the scheduler has chosen to deal.
+static __device__ __forceinline__ smm_dealing smm_start_dealing(const smm_hopper_params &params, Scheduler &scheduler) {
     constexpr bool kHasTallTiles = kParts > 2 && kTileM >= 128;
-    const auto index_in = [](uint32_t round) {
-        return smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round);
-    };
-    smm_tile tile;
+    scheduler.restart();
     if (kHasTallTiles && params.may_deal_parts &&
         scheduler.take_equal_share(smm_cluster_index(), smm_cluster_count())) {
-        use([&](uint32_t) { return scheduler.find_in_share(tile) ? smm_share_of_tile(params, tile) : Work{}; });
-    } else if (kHasTallTiles && params.may_sort_tiles && scheduler.sort_by_height(smm_cluster_count())) {
-        use([&](uint32_t round) {
-            return scheduler.find_sorted(index_in(round), tile) ? smm_share_of_tile(params, tile) : Work{};
-        });
-    } else {
-        use([&](uint32_t round) {
-            return scheduler.find(index_in(round), tile) ? smm_share_of_tile(params, tile) : Work{};
-        });
+        return SMM_DEAL_EQUAL_SHARES;
     }
+    const bool sorts = kHasTallTiles && params.may_sort_tiles && scheduler.sort_by_height(smm_cluster_count());
+    return sorts ? SMM_DEAL_TALLEST_FIRST : SMM_DEAL_WHOLE_TILES;
+}
+
+static __device__ __forceinline__ Work smm_work_of_round(const smm_hopper_params &params, Scheduler &scheduler,
+                                                         smm_dealing dealing, uint32_t round) {
+    const uint32_t index = smm_tile_of_round(smm_cluster_index(), smm_cluster_count(), round);
+    smm_tile tile;
+    const bool exists = dealing == SMM_DEAL_EQUAL_SHARES    ? scheduler.find_in_share(tile)
+                        : dealing == SMM_DEAL_TALLEST_FIRST ? scheduler.find_sorted(index, tile)
+                                                            : scheduler.find(index, tile);
+    return exists ? smm_share_of_tile(params, tile) : Work{};
 }
 
 /// The first product of a layer lets the second start only once the ids are final, so that one need not wait for them.
@@ -104,6 +104,41 @@ static __device__ __forceinline__ void smm_deal_only_tile(const smm_hopper_param
     smm_post_work(ring, Work{});
 }
 
+/// Whether the dealer finds its first tile from counts that the preceding kernel may still write, though it seldom
+/// does. The scheduler makes any counts safe. The tile is prefetched meanwhile, and is dealt once its counts prove
+/// final.
+static __device__ __forceinline__ bool smm_guesses_first_work(const smm_hopper_params &params) {
+    return params.early_steps > 0 && !smm_grouping_is_static(params.schedule.grouping) &&
+           smm_routing_of(params) == SMM_ROUTING_NONE;
+}
+
+/// Hands the guess to the store warp, and waits for the preceding kernel. Returns whether it then posted it as work.
+static __device__ __forceinline__ bool smm_post_guess(const smm_hopper_params &params, const Scheduler &scheduler,
+                                                      const Work &work) {
+    if (smm_lane() == 0) {
+        smm_shared().guess = smm_shared().work[0] = work;
+    }
+    __syncwarp();
+    smm_barrier_arrive(kGuessBarrier, 64);
+    // The fold pre-pass has waited for the counts before it lets this kernel start.
+    if constexpr (kLoop != SMM_LOOP_FOLD) {
+        smm_grid_dependency_wait();
+        if (!scheduler.has_final_counts()) {
+            return false;
+        }
+    }
+    if (smm_lane() == 0) {
+        smm_mbarrier_arrive(WorkRing{}.full());
+    }
+    return true;
+}
+
+/// The store warp calls it, once.
+static __device__ __forceinline__ Work smm_take_guess() {
+    smm_barrier_sync(kGuessBarrier, 64);
+    return smm_shared().guess;
+}
+
 static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &params) {
     if (smm_has_only_tile(params)) {
         smm_deal_only_tile(params);
@@ -114,46 +149,44 @@ static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &p
         return;
     }
     const bool is_static = smm_grouping_is_static(params.schedule.grouping);
+    const int first_round = smm_guesses_first_work(params) ? -1 : 0;
     if (!is_static) {
         smm_wait_for_set_up<kLoadersBarrier>(params);
-        // The fold pre-pass has waited for the counts before it lets this kernel start. Runs of rows come after it.
-        if (kLoop != SMM_LOOP_FOLD || params.schedule.grouping == SMM_GROUPING_ROW_INDEX) {
+        if (first_round == 0) {
             smm_grid_dependency_wait();
         }
     }
     Scheduler scheduler(params.schedule);
-    smm_with_works(params, scheduler, [&](auto work_of) {
-        WorkRing ring;
-        for (uint32_t round = 0;; round++) {
-            const Work work = work_of(round);
-            if (round == 0 && is_static) {
-                // Finding a tile takes longer than the set-up, so they run side by side.
-                smm_wait_for_set_up<kLoadersBarrier>(params);
-            }
+    smm_dealing dealing = SMM_DEAL_WHOLE_TILES;
+    // A guess takes the same code as the rounds, and so brings it into the instruction cache.
+#pragma unroll 1
+    for (int round = first_round;; round++) {
+        if (round <= 0) {
+            dealing = smm_start_dealing(params, scheduler);
+        }
+        const Work work = smm_work_of_round(params, scheduler, dealing, max(round, 0));
+        if (round == 0 && is_static) {  // Finding a tile takes longer than the set-up, so they run side by side.
+            smm_wait_for_set_up<kLoadersBarrier>(params);
+        }
+        if (round >= 0) {
+            const uint32_t posted = round;
+            WorkRing ring = {posted % kWorkSlots, posted / kWorkSlots % 2};
             smm_post_work(ring, work);
-            if (work.rows == 0) {
-                break;
-            }
-            if (round == 0 && is_static && smm_elect_one()) {
+            if (round == 0 && is_static && work.rows != 0 && smm_elect_one()) {
                 smm_prefetch_early(params, work);
             }
             __syncwarp();
+        } else if (smm_post_guess(params, scheduler, work)) {
+            round = 0;
+        } else {
+            continue;
         }
-    });
+        if (work.rows == 0) {
+            break;
+        }
+    }
     if (params.epilogue.zero_unused_rows) {
         scheduler.for_each_unused_range(
             [&](uint32_t begin, uint32_t end) { smm_zero_rows(params.epilogue, begin, end, blockIdx.x, gridDim.x); });
     }
-}
-
-/// The block's first work, without waiting for the preceding kernel. That may still write the counts, though it seldom
-/// does, so this is only good for prefetching. The scheduler makes any counts safe.
-static __device__ __forceinline__ Work smm_guess_first_work(const smm_hopper_params &params) {
-    if (smm_grouping_is_static(params.schedule.grouping) || smm_routing_of(params) != SMM_ROUTING_NONE) {
-        return smm_read_work(WorkRing{});
-    }
-    Work work;
-    Scheduler scheduler(params.schedule);
-    smm_with_works(params, scheduler, [&](auto work_of) { work = work_of(0); });
-    return work;
 }

@@ -61,13 +61,13 @@ static __device__ __forceinline__ void smm_prefetch_maps(const smm_hopper_params
 
 /// Fetches into L2 whatever of the first tile the dealer does not. The store warp calls it, having nothing else to do.
 static __device__ __forceinline__ void smm_prefetch_first_tile(const smm_hopper_params &params) {
-    const Work work = params.early_steps > 0 ? smm_guess_first_work(params) : Work{};
+    const bool is_guess = smm_guesses_first_work(params);
+    const Work work = is_guess ? smm_take_guess() : params.early_steps > 0 ? smm_read_work(WorkRing{}) : Work{};
     if (work.rows > 0 && work.steps > 0) {
         if constexpr (kHasScales) {
             TileScales(params, work).prefetch();
         }
-        if (!smm_grouping_is_static(params.schedule.grouping) && smm_routing_of(params) == SMM_ROUTING_NONE &&
-            smm_elect_one()) {
+        if (is_guess && smm_elect_one()) {
             smm_prefetch_early(params, work);
         }
     }

@@ -101,6 +101,7 @@ struct SharedLayout {
     ColumnInputs column_inputs[kTileN];
     float row_scales[kHasRowScales ? kTileM : 4];
     Work work[kWorkSlots];
+    Work guess;  // See smm_guesses_first_work().
     RingBarriers<kStages> stage_ring;
     RingBarriers<kWorkSlots> work_ring;
     RingBarriers<kTeamSize> staged;  // A slot for each consumer's share of the staging buffer.
@@ -201,6 +202,7 @@ enum NamedBarrier : uint32_t {
     kHelpersBarrier,  ///< The scale warp, the store warp and any that cast or gather.
     kConsumersBarrier,
     kCastBarrier,
+    kGuessBarrier,
     kFirstWarpgroupBarrier,
 };
 
