@@ -34,7 +34,7 @@ def test_the_fitter_recovers_a_model_from_its_own_predictions(h200, tmp_path, fa
             rows.append((h200, shape, dict(zip(names, times, strict=True))))
     timings.write(tmp_path / "timings.csv", rows)
     fitting, held_out = fit.split(model, timings.read(tmp_path / "timings.csv"))
-    fitted = fit.fit(fitting, model.constants)
+    fitted = fit.fit(fitting, model.constants, model.named(""))
     assert np.abs(held_out.errors(fitted)).mean() < np.abs(held_out.errors(model.constants)).mean() / 3
     assert fit.mean_loss(held_out, fitted) < 1.01
 
@@ -42,3 +42,14 @@ def test_the_fitter_recovers_a_model_from_its_own_predictions(h200, tmp_path, fa
     model.write(fitted)
     written = [float(number) for number, _ in fit.NUMBER.findall(fit.COSTS.search(model.path.read_text())[2]) if number]
     np.testing.assert_allclose(written, fitted, rtol=0.005)
+
+
+def test_a_fit_of_some_constants_keeps_the_rest(h200):
+    model = fit.Model("hopper")
+    free = model.named("^(fixed|SMM_LOOP_16BIT)$")
+    assert free.sum() == 1 + model.named("^promoted$").sum()
+    rows = [row for row in timings.read(binding.ROOT / "tools/tune/timings/h200.csv") if row.shape.family == "bf16"]
+    start = model.constants * np.where(free, 2, 1)
+    fitted = fit.fit(fit.Launches(model, rows[:40]), start, free)
+    np.testing.assert_array_equal(fitted[~free], start[~free])
+    assert fitted[free].sum() < start[free].sum()

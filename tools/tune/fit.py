@@ -1,6 +1,6 @@
 """Refits the constants of a family's cost model to timings from measure.py. It needs no GPU and no compiled kernel.
 
-    PYTHONPATH=tests python -m tools.tune.fit tools/tune/timings/h200.csv [--family hopper] [--write]
+    PYTHONPATH=tests python -m tools.tune.fit tools/tune/timings/h200.csv [--family hopper] [--only REGEX] [--write]
 
 The constants are the numbers in the initialiser of `costs` in the family's cost.c. A quarter of the shapes are held
 out. A shape's loss is the time of the launch that the model prefers, over that of the fastest one that was timed.
@@ -23,6 +23,7 @@ from tools.tune import timings
 FOLDERS = {"hopper": "hopper_", "stream": "portable_stream_", "portable": "portable_(?!stream_)"}
 COSTS = re.compile(r"static const (struct \{(?:(?!static).)*?\n\}|\w+) costs = (\{.*?\});\n", re.DOTALL)
 NUMBER = re.compile(r"//.*|(?<![\w.\[])(\d+\.?\d*)(F?)(?![\w\]])")
+NAME = re.compile(r"\.([a-z]\w*) =|\[(\w+)\] =")
 PRIOR = 0.3  # What doubling a constant costs, as an error in the logarithm of one time. It holds the ill-determined.
 CHOICE = 8  # What a time lost by choosing badly counts for, beside an error of that size in a prediction.
 DOUBT = 0.02  # Predictions this close, in their logarithms, count as nearly a tie.
@@ -40,6 +41,12 @@ class Model:
             raise ValueError(f"{self.path} has no `static const ... costs = {{...}};`")
         self.constants = np.array([float(number) for number, _ in NUMBER.findall(self.found[2]) if number])
         self.library = self._build()
+
+    def named(self, pattern):
+        """Whether each constant belongs to a field, or a row of a table, whose name matches."""
+        text = self.found[2]
+        before = (NAME.findall(text, 0, found.start()) for found in NUMBER.finditer(text) if found[1])
+        return np.array([bool(re.search(pattern, "".join(names[-1]) if names else "")) for names in before])
 
     def _with_numbers(self, text_of):
         index = itertools.count()
@@ -139,24 +146,33 @@ def mean_loss(launches, constants):
     return float(np.exp(np.log(launches.losses(constants)).mean()))
 
 
-def fit(launches, constants):
+def fit(launches, constants, free):
+    def constants_at(logarithms):
+        factors = np.ones(len(constants))
+        factors[free] = np.exp(logarithms - 1)
+        return constants * factors
+
     def errors(logarithms):
-        return np.concatenate([launches.errors(constants * np.exp(logarithms - 1)), PRIOR * (logarithms - 1)])
+        return np.concatenate([launches.errors(constants_at(logarithms)), PRIOR * (logarithms - 1)])
 
     # The model works in f32 and has steps, so derivatives are taken over a long way. That is relative, hence the ones.
-    found = least_squares(errors, np.ones(len(constants)), loss="soft_l1", f_scale=0.05, diff_step=0.01, max_nfev=20)
-    return constants * np.exp(found.x - 1)
+    found = least_squares(errors, np.ones(free.sum()), loss="soft_l1", f_scale=0.05, diff_step=0.01, max_nfev=20)
+    return constants_at(found.x)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("timings", nargs="+", help="CSV files from measure.py")
     parser.add_argument("--family", choices=FOLDERS, default="hopper")
+    parser.add_argument("--only", default="", metavar="REGEX", help="fit only the constants whose names match")
     parser.add_argument("--write", action="store_true", help="rewrite cost.c, if the held-out loss falls")
     options = parser.parse_args()
     model = Model(options.family)
+    free = model.named(options.only)
+    if not free.any():
+        parser.error(f"no constant in {model.path} has a name that matches {options.only!r}")
     fitting, held_out = split(model, [row for path in options.timings for row in timings.read(path)])
-    fitted = fit(fitting, model.constants)
+    fitted = fit(fitting, model.constants, free)
     for title, launches in (("fitted to", fitting), ("held out", held_out)):
         print(f"{title}: {len(launches.shapes)} shapes, {len(launches.times)} launches")
         for when, constants in (("before", model.constants), ("after", fitted)):

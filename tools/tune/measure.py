@@ -119,7 +119,7 @@ def measure(options):
     for seed in range(options.first, options.first + options.shapes):
         if time.monotonic() > deadline:
             break
-        shape = timings.draw_shape(seed, options.families, options.groupings)
+        shape = timings.draw_shape(seed, options.families, options.groupings, options.flops)
         plans = timings.plans_to_time(shape, card, options.kernels)
         if plans and all(plan.info.workspace_bytes <= POOL_BYTES for plan in plans.values()):
             case = shape.case()
@@ -139,6 +139,9 @@ def main():
         "--families", nargs="+", help="pairs of formats from the tests' table, in place of the usual mix"
     )
     parser.add_argument("--groupings", nargs="+", choices=timings.GROUPINGS, help="in place of the usual mix")
+    parser.add_argument(
+        "--flops", type=float, nargs=2, default=timings.FLOPS, metavar=("LEAST", "MOST"), help="of a product"
+    )
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no CUDA device")

@@ -23,6 +23,7 @@ FAMILIES = {
     **dict.fromkeys(["bf16_by_packed_int4_1x32", "fp8_row_by_packed_mxfp4"], 4),
     **dict.fromkeys(["f16_by_packed_nvfp4", "f16_by_packed_int4_awq", "fp8_1x128_by_packed_mxfp4"], 1),
 }
+OF_ANY_K = ("bf16", "f16_by_transposed", "bf16_by_transposed", "fp8_tensor")
 GROUPINGS = {"dense": 14, "batched": 1, "offsets": 3, "masked": 2}
 EPILOGUES = {
     "plain": {},
@@ -30,9 +31,10 @@ EPILOGUES = {
     "gelu": {"activation": Activation.GELU},
     "swiglu": {"activation": Activation.SWIGLU},
 }
-SETTINGS = [*(f"split={split}" for split in (1, 2, 3, 4, 6, 8)), "multicast=2", "per_sm=2", "balance=2", "balance=3"]
+VALUES = {"split": (1, 2, 3, 4, 6, 8), "multicast": (1, 2), "per_sm": (1, 2), "balance": (1, 2, 3)}
+SETTINGS = [f"{name}={value}" for name, values in VALUES.items() for value in values]
 CARD_FIELDS = ("capability", "processors", "shared_memory_bytes", "l2_bytes", "memory_bytes_per_s")
-MOST_FLOPS = 4e11
+FLOPS = (0, 4e11)  # The least and the most.
 MOST_BYTES = 500e6
 
 
@@ -57,7 +59,7 @@ class Shape(NamedTuple):
         return grouped(case, grouping, sizes)
 
 
-def draw_shape(seed, families=None, groupings=None):
+def draw_shape(seed, families=None, groupings=None, flops=FLOPS):
     """`families` and `groupings` are drawn equally often, in place of FAMILIES and GROUPINGS."""
     draw = random.Random(seed)
 
@@ -78,6 +80,8 @@ def draw_shape(seed, families=None, groupings=None):
         n = between(64 if draw.random() < 0.2 else 1024, 32768)
         n = round_up(n, 16 if n < 256 else draw.choice([64, 128, 128]))
         k = round_up(between(256, 16384), draw.choice([128, 512, 512]))
+        if family in OF_ANY_K and draw.random() < 0.3:  # Rows that straddle L2's lines, and a K that may be tiny.
+            k = round_up(between(16, 16384), 16)
         if is_skinny:  # Fused activations matter most where one side is short, and K is too.
             rows, n = (round_up(side, 16) for side in draw.sample([between(48, 320), between(768, 10000)], 2))
             grouping, groups, k = "dense", 1, round_up(between(384, 2560), 64)
@@ -87,8 +91,9 @@ def draw_shape(seed, families=None, groupings=None):
             n += 1
         # Every N of the benchmarks is one of these times a power of two. Leaving them out keeps the fit honest.
         is_benchmarked = n // (n & -n) in (1, 3, 7, 33, 45)
-        bytes_ = 2 * groups * ((round_up(2 * rows, 128) + n) * k + round_up(2 * rows, 128) * n)
-        if not is_benchmarked and 2 * groups * rows * n * k <= MOST_FLOPS and bytes_ <= MOST_BYTES:
+        capacity = rows if grouping == "dense" else round_up(2 * rows, 128)
+        bytes_ = 2 * groups * ((capacity + n) * k + capacity * n)
+        if not is_benchmarked and flops[0] <= 2 * groups * rows * n * k <= flops[1] and bytes_ <= MOST_BYTES:
             return Shape(family, epilogue, grouping, groups, rows, n, k)
 
 
@@ -123,18 +128,15 @@ class Timed(NamedTuple):
 
 
 # A row is a shape. Its last cell holds "NAME/1211=US" for each launch, with a digit for each setting or 0 for none.
-_NAMED = ("split", "multicast", "per_sm", "balance")
-
-
 def _shorten(launch):
     name, _, text = launch.partition(":")
     values = dict(setting.split("=") for setting in text.split(","))
-    return f"{name}/{''.join(values.get(setting, '0') for setting in _NAMED)}"
+    return f"{name}/{''.join(values.get(setting, '0') for setting in VALUES)}"
 
 
 def _lengthen(short):
     name, digits = short.split("/")
-    return f"{name}:{','.join(f'{key}={digit}' for key, digit in zip(_NAMED, digits, strict=True) if digit != '0')}"
+    return f"{name}:{','.join(f'{key}={digit}' for key, digit in zip(VALUES, digits, strict=True) if digit != '0')}"
 
 
 def write(path, timings):
