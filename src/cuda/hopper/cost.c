@@ -21,13 +21,15 @@ typedef struct loop_costs {
 // Written by tools/tune/fit.py, from the timings beside it.
 static const struct {
     loop_costs loops[SMM_HOPPER_LOOPS];
-    loop_costs promoted;  // SMM_LOOP_DECODE with an f32 total.
-    float unscaled;       // The share of the FP8 loop's time that remains with no scales to apply.
-    float b_scale;        // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
-    float lone_part;      // The share of a part's time that an FP8 tile loses if one consumer has a part more.
-    float decode_fp8;     // How many times as long FP8 weights take to decode as FP4 ones.
-    float l2_kib;         // For L2 to hand out 1 KiB, to any SM.
-    float feed_kib;       // For an SM to take in 1 KiB.
+    loop_costs promoted;    // SMM_LOOP_DECODE with an f32 total.
+    float unscaled;         // The share of the FP8 loop's time that remains with no scales to apply.
+    float b_scale;          // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
+    float lone_part;        // The share of a part's time that an FP8 tile loses if one consumer has a part more.
+    float decode_fp8;       // How many times as long FP8 weights take to decode as FP4 ones.
+    float l2_kib;           // For L2 to hand out 1 KiB, to any SM.
+    float feed_kib;         // For an SM to take in 1 KiB.
+    float straddling_l2;    // What rows that straddle L2's lines add to the first of those,
+    float straddling_feed;  // and to the second.
     float memory_latency;
     float memory_share;   // Of the peak rate, which streaming reaches.
     float sm_memory_kib;  // The least in which one SM fetches 1 KiB from memory.
@@ -44,7 +46,8 @@ static const struct {
     float gate;                     // There a gate takes this,
     float inputs;                   // scales and a bias this,
     float element_stores;           // and rows that are not whole vectors this.
-    float lockstep;  // The share of a step that two blocks lose in waiting for each other, if they multicast.
+    float lockstep;         // The share of a step that two blocks lose in waiting for each other, if they multicast.
+    float memory_lockstep;  // The same where memory sets the time.
     float team_fixed;
     float ragged_rounds;  // What the last of many rounds adds to the average, where only the device knows the tiles.
     float ragged_parts;   // In a few rounds, how much taller than the average the busiest block's later tiles are.
@@ -62,7 +65,7 @@ static const struct {
     .loops = {[SMM_LOOP_FP8] = {31.2F, 9.09F, 88.1F, 1.87F, 282, 676, 400, 326, 687},
               [SMM_LOOP_FP8_SWAPPED] = {52.9F, 19.9F, 61.4F, 34.5F, 346, 341, 649, 307, 769},
               [SMM_LOOP_16BIT] = {66.1F, 9.64F, 6.04F, 91, 221, 1190, 384, 439, 589},
-              [SMM_LOOP_DECODE] = {34.5F, 90.3F, 144, 111, 491, 457, 718, 646, 643},
+              [SMM_LOOP_DECODE] = {40.1F, 81.3F, 130, 107, 369, 481, 756, 728, 687},
               [SMM_LOOP_FOLD] = {24.4F, 72.3F, 409, 67.3F, 859, 271, 564, 287, 1230},
               [SMM_LOOP_GROUPS] = {48.9F, 83.8F, 393, 22.3F, 1100, 391, 1090, 719, 540},
               [SMM_LOOP_SHORT_GROUPS] = {49.7F, 168, 687, 151, 365, 913, 1420, 761, 298},
@@ -74,7 +77,7 @@ static const struct {
               [SMM_LOOP_PACKED_MXFP4] = {49.1F, 47, 158, 69.3F, 150, 52.7F, 648, 349, 613},
               [SMM_LOOP_PACKED_FP8] = {32, 38.5F, 239, 22.5F, 430, 49.9F, 590, 266, 848},
               [SMM_LOOP_PACKED_INT4] = {57.6F, 34.8F, 234, 21.5F, 292, 88.6F, 595, 347, 670},
-              [SMM_LOOP_PACKED_G32] = {67.8F, 48.9F, 144, 195, 60.3F, 109, 784, 331, 657},
+              [SMM_LOOP_PACKED_G32] = {87.8F, 40.6F, 273, 139, 59.8F, 244, 603, 299, 722},
               [SMM_LOOP_PACKED_RELATIVE] = {47.3F, 49.8F, 160, 81.5F, 123, 58.3F, 687, 301, 554}},
     .promoted = {58.7F, 59.7F, 372, 52.1F, 886, 126, 795, 564, 601},
     .unscaled = 0.968F,
@@ -83,6 +86,8 @@ static const struct {
     .decode_fp8 = 1.25F,
     .l2_kib = 0.0561F,
     .feed_kib = 4.59F,
+    .straddling_l2 = 0.549F,
+    .straddling_feed = 0.103F,
     .memory_latency = 1090,
     .memory_share = 0.925F,
     .sm_memory_kib = 12.3F,
@@ -99,12 +104,13 @@ static const struct {
     .gate = 178,
     .inputs = 77,
     .element_stores = 236,
-    .lockstep = 0.0228F,
+    .lockstep = 0.0208F,
+    .memory_lockstep = 0.0263F,
     .team_fixed = 9.63F,
-    .ragged_rounds = 0.829F,
-    .ragged_parts = 0.113F,
-    .shares = 1.01F,
-    .balancing = 499,
+    .ragged_rounds = 0.777F,
+    .ragged_parts = 0.103F,
+    .shares = 1.02F,
+    .balancing = 528,
     .fold_fp8 = 1.3F,
     .fold_prepass = 1490,
     .routed_crowding = 1500,
@@ -138,6 +144,8 @@ typedef struct workload {
     int32_t steps;
     float cast_ns;  // Of a step.
     float memory_ns;
+    bool a_straddles;
+    bool b_straddles;
     float cold_a;             // The share of a tile's A that it is the first to ask for,
     float cold_b;             // and of its B.
     float a_share;            // Of the bytes moved.
@@ -169,6 +177,10 @@ static float pieces(float rows, int32_t size, bool exact) {
         return fmaxf(ceilf(ratio), 1);
     }
     return (fmaxf(ceilf(0.6F * ratio), 1) + ceilf(0.87F * ratio) + ceilf(1.13F * ratio) + ceilf(1.4F * ratio)) / 4;
+}
+
+static bool straddles_lines(const smm_operand *operand) {
+    return smm_type_bytes(operand->type, smm_max(operand->row_stride, operand->k_stride)) % SMM_HOPPER_BOX_BYTES != 0;
 }
 
 // `spread` is the count of a group's tiles along its rows, or 0 for as few as can be.
@@ -208,6 +220,8 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
         .cold_a = 1 / (float)smm_max(smm_ceil_div(desc->n, kernel->tile_n), 1),
         .cold_b = 1 / row_tiles,
         .memory_ns = bytes / (bytes_per_ns * costs.memory_share),
+        .a_straddles = straddles_lines(&desc->a),
+        .b_straddles = desc->b_packing == 0 && straddles_lines(&desc->b),
         .a_share = a_bytes / bytes,
         .contended_b_share = b_bytes / bytes * (1 - 1 / row_tiles),
     };
@@ -255,10 +269,13 @@ static float step_ns(const workload *load, const smm_candidate *launch, float ro
     const float stages = floorf(((float)room / 1024 - 4) / (stage_rows * a_row_kib + b_kib));
     const float latency = fmaxf(costs.memory_latency / fminf(stages, MOST_STAGES),
                                 sharing * costs.sm_memory_kib * (a_kib * load->cold_a + b_kib * load->cold_b));
-    const float l2 = costs.l2_kib * (float)launch->blocks * (a_kib / (float)launch->settings.multicast + b_kib);
-    const float work = sharing * soft_max(compute_ns(kernel, rows), costs.feed_kib * (a_kib + b_kib));
+    const float fetched_a_kib = a_kib / (float)launch->settings.multicast;
+    const float straddling_kib = (load->a_straddles ? fetched_a_kib : 0) + (load->b_straddles ? b_kib : 0);
+    const float l2_kib = (float)launch->blocks * (fetched_a_kib + b_kib + costs.straddling_l2 * straddling_kib);
+    const float feed = costs.feed_kib * (a_kib + b_kib + costs.straddling_feed * straddling_kib);
+    const float work = sharing * soft_max(compute_ns(kernel, rows), feed);
     const float serial = fmaxf(chain / (float)kernel->teams, load->cast_ns);
-    const float time = soft_max(soft_max(work, l2), soft_max(serial, latency)) *
+    const float time = soft_max(soft_max(work, costs.l2_kib * l2_kib), soft_max(serial, latency)) *
                            (launch->settings.multicast > 1 ? 1 + costs.lockstep : 1) +
                        (smm_hopper_gathers(kernel) ? costs.gathered_kib * a_kib : 0);
     if (kernel->loop != SMM_LOOP_FP8) {
@@ -433,7 +450,8 @@ static bool predict(const workload *load, smm_candidate *launch) {
     const float late = 2 * launch->blocks > load->sms ? costs_of(load->kernel)->crowded : 0;
     const float busy = fmaxf(busiest - finish, 0) + late;
     const float contended_a_share = load->a_share * (1 - 1 / (float)smm_max(columns, 1));
-    const float memory = load->memory_ns * (1 + costs.contended * (contended_a_share + load->contended_b_share));
+    const float memory = load->memory_ns * (1 + costs.contended * (contended_a_share + load->contended_b_share)) *
+                         (settings->multicast > 1 ? 1 + costs.memory_lockstep : 1);
     const float awaited = fminf(load->memory_ns, SHORT_LAUNCH_NS) *
                           (costs.awaited_a * contended_a_share + costs.awaited_b * load->contended_b_share);
     launch->nanoseconds = overhead_ns(load, launch) + awaited + 1000 * soft_max(busy / 1000, memory / 1000) + finish;
@@ -454,19 +472,22 @@ static int64_t spread_of(const workload *load, const smm_settings *settings) {
     return height < smm_ceil_div(parts, smm_ceil_div(desc->m, kernel->tile_m)) ? smm_ceil_div(parts, height) : 0;
 }
 
+static bool predict_spread(const workload *whole, const smm_product *product, smm_candidate *launch) {
+    const int64_t spread = spread_of(whole, &launch->settings);
+    if (spread == 0) {
+        return false;
+    }
+    const workload load = describe_workload(whole->kernel, product, spread);
+    return predict(&load, launch);
+}
+
 int smm_hopper_predict(const smm_hopper_kernel *kernel, const smm_product *product, smm_candidate *candidates,
                        int count) {
     const workload load = describe_workload(kernel, product, 0);
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        bool can_launch = false;
-        if (!smm_hopper_spreads_rows(&product->desc, &candidates[i].settings)) {
-            can_launch = predict(&load, &candidates[i]);
-        } else if (spread_of(&load, &candidates[i].settings) > 0) {
-            const workload spread = describe_workload(kernel, product, spread_of(&load, &candidates[i].settings));
-            can_launch = predict(&spread, &candidates[i]);
-        }
-        if (can_launch) {
+        const bool spreads = smm_hopper_spreads_rows(&product->desc, &candidates[i].settings);
+        if (spreads ? predict_spread(&load, product, &candidates[i]) : predict(&load, &candidates[i])) {
             candidates[kept++] = candidates[i];
         }
     }
