@@ -132,7 +132,8 @@ static smm_moe_choices choices_of(const call *c, int32_t first_token, int32_t to
                              .experts = experts,
                              .id_count = desc->mapped_experts ? desc->mapped_experts : experts,
                              .weights_type = desc->weights_type,
-                             .ids_are_64_bit = desc->ids_are_64_bit};
+                             .ids_are_64_bit = desc->ids_are_64_bit,
+                             .weights_on_input = desc->weights_on_input};
 }
 
 static smm_moe_rows tokens_from(const call *c, int32_t first_token) {
@@ -192,6 +193,11 @@ static smm_status run_routed_experts(const call *c, int32_t first_token, int32_t
     const smm_moe_choices choices = choices_of(c, first_token, tokens);
     smm_gemm_args args = args_of(c, SMM_MOE_GATE_UP, &schedule->tokens, &schedule->activated);
     args.a.data = tokens_from(c, first_token).data;
+    const smm_operand *a = &c->moe->plan.desc.a;
+    if (a->cast_type == SMM_TYPE_NONE) {
+        args.a.scales = rows_from(args.a.scales, SMM_TYPE_F32, a->scales.row_stride, first_token).data;
+    }
+    args.alpha = choices.weights;
     SMM_TRY(first->backend->routed_gemm(first, &args, &choices, c->place.stream));
     args = args_of(c, SMM_MOE_DOWN, &schedule->hidden, &schedule->results);
     return first->backend->routed_gemm(schedule->plans[SMM_MOE_DOWN], &args, &choices, c->place.stream);

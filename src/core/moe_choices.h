@@ -24,6 +24,7 @@ typedef struct smm_moe_choices {
     int32_t id_count;  ///< Ids from 0 up to this name an entry of the map, or an expert.
     smm_type weights_type;
     bool ids_are_64_bit;
+    bool weights_on_input;  ///< The routes then get a weight of 1.
 } smm_moe_choices;
 
 enum { SMM_MOST_ROUTED_TOKENS = 16 };
@@ -33,7 +34,7 @@ enum { SMM_MOST_ROUTED_TOKENS = 16 };
 typedef enum smm_routing {
     SMM_ROUTING_NONE,
     /// A is the tokens, and D the rows. An expert fetches its own tokens, or multiplies them all and keeps its own.
-    /// This product also writes `routes`.
+    /// A's scales and `alpha` go by the tokens. This product also writes `routes`.
     SMM_ROUTING_FROM_TOKENS,
     SMM_ROUTING_OF_ROWS,  ///< Both are the rows. It directly follows such a product.
     /// For any count of tokens, once they are sorted. A's elements are the tokens, found by `row_tokens`. Its scales

@@ -2,17 +2,20 @@
 #include "core/conversion.h"
 #include "core/moe.h"
 
-// A step expands 16-bit values, or the FP8 codes that it makes of them. It copies no scales meanwhile.
+// A step expands 16-bit values without scales, FP8 codes that it makes of them, or FP8 codes whose scales it copies.
 static bool take_over(const smm_gemm_desc *desc, smm_plan *plan, smm_moe_buffer *buffer) {
     const bool is_plain = desc->a.cast_type == SMM_TYPE_NONE && desc->a.scales.type == SMM_TYPE_NONE;
-    if (!smm_type_is_in(desc->a.type, SMM_TYPES_16_BIT) || !(is_plain || smm_type_is_fp8(buffer->type))) {
+    const bool is_expandable = smm_type_is_in(desc->a.type, SMM_TYPES_16_BIT)
+                                   ? is_plain || smm_type_is_fp8(buffer->type)
+                                   : smm_type_is_fp8(desc->a.type);
+    if (!is_expandable) {
         return false;
     }
     buffer->expansion = smm_plan_hand_over_expansion(plan);
     if (buffer->expansion == SMM_EXPANSION_NONE) {
         return false;
     }
-    buffer->row_bytes = smm_type_bytes(desc->a.type, smm_round_up(smm_max(desc->k, 1), SMM_EXPAND_RUN));
+    buffer->row_bytes = smm_type_bytes(SMM_TYPE_BF16, smm_round_up(smm_max(desc->k, 1), SMM_EXPAND_RUN));
     return true;
 }
 

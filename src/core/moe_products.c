@@ -22,7 +22,7 @@ static int64_t row_stride(const smm_moe_buffer *buffer) {
     return smm_type_count(buffer->type, buffer->row_bytes);
 }
 
-// Whether the steps can make this cast themselves. It takes a resolved descriptor, as do the next two.
+// Whether the steps can make this cast themselves. It takes a resolved descriptor, as do the next three.
 static bool steps_can_cast(const smm_gemm_desc *desc) {
     const smm_operand *a = &desc->a;
     const bool by_rows = a->scales.type == SMM_TYPE_F32 && a->scales.block_rows == 1 &&
@@ -31,14 +31,17 @@ static bool steps_can_cast(const smm_gemm_desc *desc) {
            (a->cast_rule == SMM_SCALE_GIVEN || by_rows);
 }
 
+static bool has_one_scale(const smm_gemm_desc *desc) {
+    return desc->a.scales.block_rows == SMM_WHOLE_AXIS && desc->a.scales.block_k >= desc->k;
+}
+
 // `is_cast` says that the cast, if there is one, is made before the product.
 static smm_moe_input input_of(const smm_gemm_desc *desc, bool is_cast) {
     const smm_operand *a = &desc->a;
     const bool has_cast = a->cast_type != SMM_TYPE_NONE;
     smm_moe_input input = {.data = buffer_of(has_cast && is_cast ? a->cast_type : a->type, desc->k),
                            .rule = a->cast_rule};
-    const bool is_shared = a->scales.block_rows == SMM_WHOLE_AXIS && a->scales.block_k >= desc->k;
-    if ((is_cast || !has_cast) && !is_shared) {
+    if ((is_cast || !has_cast) && !has_one_scale(desc)) {
         input.scale_count = (int32_t)smm_ceil_div(desc->k, a->scales.block_k);
         const int64_t bytes = smm_type_bytes(a->scales.type, input.scale_count);
         input.scales = (smm_moe_buffer){.row_bytes = smm_round_up(bytes, sizeof(float)), .type = a->scales.type};
@@ -267,13 +270,27 @@ void smm_moe_release_schedule(smm_moe_schedule *schedule) {
     }
 }
 
+// A token that chose an expert twice has one row there, so its weight can go on its input only if it has no other.
+static bool weights_suit_routing(const smm_moe_desc *desc) {
+    return !desc->weights_on_input || (desc->top_k == 1 && desc->weights_type == SMM_TYPE_F32);
+}
+
+// Tokens that come quantised are read with the caller's scales. A row's stride of 0 would mean packed ones.
+static bool scales_suit_routing(const smm_gemm_desc *first) {
+    const smm_scales *scales = &first->a.scales;
+    if (scales->type == SMM_TYPE_NONE || first->a.cast_type != SMM_TYPE_NONE) {
+        return true;
+    }
+    return smm_type_is_fp8(first->a.type) && scales->type == SMM_TYPE_F32 &&
+           (scales->block_rows == 1 ? first->m <= 1 || scales->row_stride > 0 : has_one_scale(first));
+}
+
 // Returns false, and leaves `schedule` as it was, if no kernel can find its own rows and quantise them.
 static bool plan_routed_products(const smm_moe_layer *layer, const smm_device *device, smm_moe_schedule *schedule) {
     const smm_gemm_desc *first = &layer->products[SMM_MOE_GATE_UP].resolved;
     const smm_gemm_desc *down = &layer->products[SMM_MOE_DOWN].resolved;
     if (schedule->rows > SMM_MOST_ROUTED_TOKENS * layer->desc.top_k || first->groups == 0 || layer->has_up ||
-        layer->desc.weights_on_input || !has_aligned_tokens(first) ||
-        (first->a.scales.type != SMM_TYPE_NONE && first->a.cast_type == SMM_TYPE_NONE)) {
+        !weights_suit_routing(&layer->desc) || !has_aligned_tokens(first) || !scales_suit_routing(first)) {
         return false;
     }
     smm_moe_schedule routed = {.rows = schedule->rows,
@@ -283,6 +300,11 @@ static bool plan_routed_products(const smm_moe_layer *layer, const smm_device *d
     const smm_moe_input tokens = input_of(first, false);
     smm_gemm_desc gate_up = product_of(layer, SMM_MOE_GATE_UP, routed.rows, &tokens, &routed.hidden.data);
     read_tokens_in_place(first, &gate_up.a);
+    if (tokens.scales.type != SMM_TYPE_NONE) {
+        gate_up.a.scales.row_stride = first->a.scales.row_stride;
+        gate_up.a.scales.k_stride = first->a.scales.k_stride;
+        gate_up.a.scales_alignment = sizeof(float);
+    }
     const smm_gemm_desc second = product_of(layer, SMM_MOE_DOWN, routed.rows, &routed.hidden, &routed.results);
     if (plan_in_one_launch(&gate_up, SMM_ROUTING_FROM_TOKENS, device, &routed.plans[SMM_MOE_GATE_UP]) &&
         plan_in_one_launch(&second, SMM_ROUTING_OF_ROWS, device, &routed.plans[SMM_MOE_DOWN])) {

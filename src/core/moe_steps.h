@@ -18,7 +18,7 @@ typedef struct smm_moe_rows {
     char *data;
     int64_t row_bytes;
     smm_type type;
-    smm_expansion expansion;  ///< Only for the target of a move on a GPU, whose source is 16-bit.
+    smm_expansion expansion;  ///< Only for the target of a move on a GPU, whose source is 16-bit or FP8.
 } smm_moe_rows;
 
 /// How rows of `k` elements reach a product. They are copied with their scales or, where the types differ, quantised:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from operands import BF16, F16, assert_same_bits, normal
 from support.kernels import GATHERING, each_of
-from test_moe import NAN, Layer, routing
+from test_moe import FEW_TOKENS, NAN, Layer, routing
 
 import scalemm
 
@@ -74,6 +74,58 @@ def test_quantized_tokens_are_gathered_in_place():
     x, routes = normal("cuda", 300, 640), routing("cuda", 300, 3, 5, least=-1)
     with scalemm.options(kernel="hopper_gathering"):
         assert_same_bits(layer(scalemm.quantize(x, "fp8_1x128"), *routes), layer.check(x, *routes))
+
+
+@pytest.mark.parametrize(("format_", "input_format"), FEW_TOKENS)
+@pytest.mark.parametrize(("experts", "tokens"), [(4, 1), (2, 16), (40, 13)])
+def test_few_tokens_weigh_their_one_choice_on_the_input(format_, input_format, experts, tokens):
+    layer = packed_layer(format_, input_format, experts, 640, 128, biases=experts == 2, weights_on_input=True)
+    x, spare = normal("cuda", tokens, 640), int(tokens > 1)
+    indices, weights = routing("cuda", tokens, 1, experts + spare, least=-spare)
+    with scalemm.explain() as plans:
+        out = layer.check(x, indices, weights)
+    assert plans[0].launches == 3
+    assert_same_bits(layer(x, indices, weights.masked_fill((indices < 0) | (indices == experts), NAN)), out)
+    layer.check(x, indices, weights.to(BF16))
+
+
+@pytest.mark.parametrize(
+    ("format_", "input_format"),
+    [(format_, input_format) for format_ in ("fp8_128x128", "mxfp4") for input_format in ("fp8_1x128", "fp8_row")],
+)
+@pytest.mark.parametrize(("experts", "top_k", "tokens"), [(4, 3, 1), (3, 2, 16), (70, 1, 13), (130, 8, 9)])
+def test_few_tokens_that_are_quantized_already(format_, input_format, experts, top_k, tokens):
+    layer = packed_layer(format_, input_format, experts, 1152, 128, biases=experts == 3)
+    x = normal("cuda", tokens, 1152) * torch.linspace(0.1, 2, tokens, device="cuda", dtype=BF16)[:, None]
+    quantized, routes = scalemm.quantize(x, input_format), routing("cuda", tokens, top_k, experts, least=-(tokens > 1))
+    with scalemm.explain() as plans:
+        layer.check(quantized, *routes)
+    assert plans[0].launches == 3
+    if top_k == 1:
+        packed_layer(format_, input_format, experts, 1152, 128, weights_on_input=True).check(quantized, *routes)
+    layer.settings["input_format"] = None
+    layer.check(scalemm.quantize(x, "fp8"), *routes)
+
+
+@pytest.mark.parametrize("format_", [None, "mxfp8", "mxfp4", "nvfp4", "int8_row", "int4_1x128", "int4_1x32"])
+@pytest.mark.parametrize("input_format", ["fp8_1x128", "fp8_row", "fp8"])
+@pytest.mark.parametrize(("tokens", "h"), [(3, 384), (300, 416)])
+def test_quantized_tokens_are_expanded_as_they_are_gathered(format_, input_format, tokens, h):
+    layer = Layer.random("cuda", format_, 5, h, 128)
+    x = normal("cuda", tokens, h) * torch.linspace(0.1, 2, tokens, device="cuda", dtype=BF16)[:, None]
+    quantized, routes = scalemm.quantize(x, input_format), routing("cuda", tokens, 3, 6, least=-1)
+    with scalemm.explain() as plans:
+        layer.check(quantized, *routes)
+    assert plans[0].launches <= 5
+
+
+@pytest.mark.parametrize("format_", ["nvfp4", "int4_1x128"])
+def test_weights_on_the_input_keep_a_tokens_bits(format_):
+    layer = packed_layer(format_, None, 3, 640, 128, biases=True, weights_on_input=True)
+    x, routes = normal("cuda", 200, 640), routing("cuda", 200, 1, 3)
+    with scalemm.options(batch_invariant=True):
+        for tokens in (1, 16):
+            assert_same_bits(layer(x[:tokens], *(each[:tokens] for each in routes)), layer(x, *routes)[:tokens])
 
 
 @pytest.mark.parametrize("h", [128, 640])

@@ -102,7 +102,7 @@ def test_a_few_rows_are_streamed_in_one_launch(name, family):
 @pytest.mark.parametrize("name", CARDS)
 @pytest.mark.parametrize("kernel", [None, "portable"])
 def test_routed_kernels_take_no_product_unless_it_names_them(name, kernel):
-    for family in ("bf16", "bf16_by_int4", "bf16_by_nvfp4", "f16_by_mxfp4"):
+    for family in ("bf16", "bf16_by_int4", "bf16_by_nvfp4", "f16_by_mxfp4", "groupwise"):
         plan = case_of(family, 1, 4096, 4096, kernel=kernel).plan(card(name, *CARDS[name]))
         assert "routed" not in plan.kernel, str(plan)
 

@@ -21,6 +21,8 @@ class LayerCase:
     type: Type = Type.BF16
     block: tuple[int, int] | None = None
     """The rows and K of a scale, where the layer casts its inputs to FP8."""
+    has_fp8_tokens: bool = False
+    """They come with scales of that block, which lie column after column."""
     has_fp8_weights: bool = False
     """Even where the layer does not cast its inputs."""
     packs_int4: bool = False
@@ -47,7 +49,10 @@ class Layer:
         first[0].a, first[0].activation, down[0].a, down[0].d.type = a, Activation.SWIGLU, a, case.type
         for desc, args in (first, down) if case.packs_int4 else ():
             self._pack_int4(desc, args)
-        first[1].a.data = self._hold(self._normal(case.tokens, case.hidden).to(_DTYPES[case.type]))
+        tokens = self._normal(case.tokens, case.hidden)
+        first[1].a.data = self._hold(tokens.to(torch.float8_e4m3fn if case.has_fp8_tokens else _DTYPES[case.type]))
+        if case.has_fp8_tokens:
+            self._scale_tokens(*first)
         self.d = torch.zeros(case.tokens, case.hidden, dtype=_DTYPES[case.type], device=device)
         down[1].d = self.d.data_ptr()
 
@@ -83,6 +88,11 @@ class Layer:
         desc = binding.GemmDesc(m=case.tokens, n=n, k=k, groups=case.experts, sm_limit=case.sm_limit)
         desc.b.type = b
         return desc, binding.GemmArgs(b=binding.OperandArgs(data=self._hold(values.to(dtype))))
+
+    def _scale_tokens(self, desc, args):
+        desc.a.type, desc.a.cast_type, desc.a.cast_rule = Type.E4M3, Type.NONE, ScaleRule.GIVEN
+        desc.a.scales.row_stride, desc.a.scales.k_stride = 1, desc.m
+        args.a.scales = self._hold(self._normal(-(-desc.k // (self.case.block[1] or desc.k)), desc.m).exp())
 
     def _pack_int4(self, desc, args):
         rows, cpu = desc.groups * desc.n, binding.query_device("cpu")

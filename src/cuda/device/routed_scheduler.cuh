@@ -108,7 +108,8 @@ class RoutedScheduler {
             }
             if (route < choices.route_count) {
                 row += __popc(mask_of(expert) & ((1U << token_of(route)) - 1));
-                const float weight = smm_widen_weight(choices, smm_load_weight(choices, route));
+                const float weight =
+                    choices.weights_on_input ? 1.0F : smm_widen_weight(choices, smm_load_weight(choices, route));
                 choices.routes[route] = {found[0] == kNoExpert ? -1 : static_cast<int32_t>(row), weight};
             }
         }

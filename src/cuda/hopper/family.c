@@ -72,14 +72,16 @@ static smm_features features_of(const smm_hopper_kernel *kernel) {
 
 static smm_kernel_row row(int32_t index) {
     const smm_hopper_kernel *kernel = &kernels[index];
-    return (smm_kernel_row){.name = kernel->image->name,
-                            .tile_m = kernel->tile_m,
-                            .tile_n = kernel->tile_n,
-                            .tile_k = kernel->tile_k,
-                            .features = features_of(kernel),
-                            .sums_in_fp8 = smm_hopper_traits_of(kernel->loop).sums_in_fp8,
-                            .can_route = smm_hopper_can_route(kernel->loop, kernel->tile_m, kernel->a_type),
-                            .gathers = smm_hopper_gathers(kernel)};
+    return (smm_kernel_row){
+        .name = kernel->image->name,
+        .tile_m = kernel->tile_m,
+        .tile_n = kernel->tile_n,
+        .tile_k = kernel->tile_k,
+        .features = features_of(kernel),
+        .sums_in_fp8 = smm_hopper_traits_of(kernel->loop).sums_in_fp8,
+        .can_route = smm_hopper_can_route(kernel->loop, kernel->tile_m, kernel->a_type, kernel->extras),
+        .is_for_routing = kernel->extras == SMM_EXTRAS_ROUTES,
+        .gathers = smm_hopper_gathers(kernel)};
 }
 
 static bool route(int32_t index, const smm_product *given, smm_route *route) {

@@ -304,6 +304,11 @@ bool smm_hopper_takes(const smm_hopper_kernel *kernel, const smm_product *produc
     if (smm_hopper_quantizes(kernel) && !can_quantize(kernel, product)) {
         return false;
     }
+    // Only in registers are the scales of rows found by the rows of A.
+    if (product->routing == SMM_ROUTING_FROM_TOKENS && smm_epilogue_needs_of(desc, &product->deferred).row_scales &&
+        !smm_hopper_rounds_in_registers(kernel, product)) {
+        return false;
+    }
     // The FP8 loops and that for FP8 weights stand in ones for scales that a product lacks.
     const bool takes_a_scales = desc->a.scales.type == kernel->a_scale_type || kernel->loop == SMM_LOOP_FOLD ||
                                 desc->a.cast_rule != SMM_SCALE_GIVEN ||
@@ -364,7 +369,7 @@ bool smm_hopper_allows(const smm_hopper_kernel *kernel, const smm_gemm_desc *des
     const int32_t split = settings->cluster_split;
     return (settings->per_sm == 1 || desc->sm_limit == 0) &&
            (settings->multicast == 1 || (kernel->tile_m >= 64 && !smm_hopper_gathers(kernel))) &&
-           (split == 1 || kernel->extras == SMM_EXTRAS_NONE) &&
+           (split == 1 || (kernel->extras & SMM_EXTRAS_BOTH) == 0) &&
            (settings->dealing == SMM_DEAL_WHOLE_TILES || (split == 1 && may_deal(kernel, desc, settings->dealing))) &&
            (split * kernel->teams == 1 || (may_split(desc) && partials_fit(kernel, split)));
 }

@@ -15,7 +15,7 @@ IMAGES_OF(gather)
 IMAGES_OF(gate)
 IMAGES_OF(quantize)
 IMAGES_OF(sum)
-extern smm_cuda_image smm_image_moe_gather_bytes;
+extern smm_cuda_image smm_image_moe_gather_bytes, smm_image_moe_gather_expanding_fp8;
 
 // The same for a step that makes a move, and so may expand its target.
 #define MOVING_IMAGES_OF(step)                                                                         \
@@ -75,8 +75,10 @@ static smm_status gather_tokens(const smm_moe_gather *gather, const smm_moe_plac
     const int64_t vectors = smm_ceil_div(routes, gather->choices.top_k) * params.row_vectors;
     const int64_t wanted =
         smm_max(smm_max(vectors, gather->choices.route_count / 4), smm_max(gather->choices.experts, FEWEST_THREADS));
-    return run(place, copies ? &smm_image_moe_gather_bytes : gather_image_for(move),
-               (uint32_t)smm_ceil_div(gather->choices.route_count, routes),
+    smm_cuda_image *image = copies                               ? &smm_image_moe_gather_bytes
+                            : smm_type_is_fp8(move->source.type) ? &smm_image_moe_gather_expanding_fp8
+                                                                 : gather_image_for(move);
+    return run(place, image, (uint32_t)smm_ceil_div(gather->choices.route_count, routes),
                smm_min(smm_round_up(wanted, WARP), SMM_MOE_GATHER_THREADS), &params);
 }
 

@@ -59,7 +59,7 @@ static bool finds_tiles(const smm_stream_kernel *kernel, const smm_product *prod
     if (product->routing == SMM_ROUTING_NONE) {
         return !kernel->is_routed || desc->grouping == SMM_GROUPING_DENSE;
     }
-    return smm_reads_choices(product->routing) && !desc->zero_unused_rows;
+    return smm_reads_choices(product->routing) && !desc->zero_unused_rows && desc->alpha.type == SMM_TYPE_NONE;
 }
 
 bool smm_stream_takes(const smm_stream_kernel *kernel, const smm_product *product) {

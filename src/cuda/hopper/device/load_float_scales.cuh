@@ -143,7 +143,7 @@ class FloatScales {
             const uint64_t source = start + static_cast<uint32_t>(step + ahead) * uint64_t{a.word_stride};
 #pragma unroll
             for (int i = 0; i < kAScaleEntries; i += 8 * kTurns) {
-                const uint32_t row = work_.row + first + i;
+                const uint32_t row = smm_first_row_of_a(params_, work_) + first + i;
                 smm_cp_async_word_if(
                     first + i < a_entries(), target + 4 * (first + i),
                     reinterpret_cast<const void *>(source + (row >> a.row_shift) * uint64_t{a.row_stride}));

@@ -9,12 +9,14 @@
 using InputRing = Ring<&Shared::inputs>;
 
 /// Past the edge of D the last row or column repeats.
-static __device__ __forceinline__ void smm_load_inputs(const smm_epilogue &epilogue, const Work &work,
+static __device__ __forceinline__ void smm_load_inputs(const smm_hopper_params &params, const Work &work,
                                                        InputRing &ring) {
+    const smm_epilogue &epilogue = params.epilogue;
     const uint32_t lane = smm_kept(smm_lane());
     ring.wait_empty();
     if constexpr (kHasRowScales) {
         const smm_epilogue_input &input = epilogue.row_scale;
+        const int first_row = smm_first_row_of_a(params, work);
         const float *scales = static_cast<const float *>(input.data) + work.group * input.group_stride;
 #pragma unroll 1
         for (int row = lane; row < kTileM; row += 32) {
@@ -23,7 +25,7 @@ static __device__ __forceinline__ void smm_load_inputs(const smm_epilogue &epilo
                 *target = 1.0F;
             } else {
                 smm_cp_async_word(smm_shared_address(target),
-                                  scales + (work.row + min(row, work.rows - 1)) * input.row_stride, 4);
+                                  scales + (first_row + min(row, work.rows - 1)) * input.row_stride, 4);
             }
         }
     }
@@ -77,6 +79,6 @@ static __device__ __forceinline__ void smm_load_all_inputs(const smm_hopper_para
             break;
         }
         smm_grid_dependency_wait();
-        smm_load_inputs(params.epilogue, work, inputs);
+        smm_load_inputs(params, work, inputs);
     }
 }

@@ -14,7 +14,7 @@ static __device__ __forceinline__ void smm_copy_a_scales(const smm_hopper_params
     for (int first = 0; first < kTileM; first += 32) {
         const int row = first + smm_lane();
         smm_cp_async_word_if(row < work.rows, smm_shared_address(smm_shared().a_scales[slot]) + 4 * row,
-                             start + ((work.row + row) >> a.row_shift) * a.row_stride);
+                             start + ((smm_first_row_of_a(params, work) + row) >> a.row_shift) * a.row_stride);
     }
 }
 

@@ -38,6 +38,7 @@ typedef enum smm_hopper_extras {
     SMM_EXTRAS_GATHERS,    ///< One more warpgroup fetches each row of A from where an index says.
     SMM_EXTRAS_QUANTIZES,  ///< D leaves as FP8, with a scale for each 128 columns.
     SMM_EXTRAS_BOTH,
+    SMM_EXTRAS_ROUTES,  ///< It reads a router's choices, though A is FP8 already, and is offered no other product.
 } smm_hopper_extras;
 
 enum {
@@ -175,9 +176,9 @@ SMM_VARIANT_FACT int smm_hopper_feeders(smm_hopper_loop loop, int tile_n, smm_ty
 }
 
 /// Whether it takes products that read the router's choices. One tile must hold all the tokens, as the caller has them.
-SMM_VARIANT_FACT bool smm_hopper_can_route(smm_hopper_loop loop, int tile_m, smm_type a) {
-    return tile_m == SMM_MOST_ROUTED_TOKENS &&
-           (smm_hopper_casts_a(loop, a) || (smm_hopper_is_packed(loop) && loop != SMM_LOOP_PACKED_FP8));
+SMM_VARIANT_FACT bool smm_hopper_can_route(smm_hopper_loop loop, int tile_m, smm_type a, smm_hopper_extras extras) {
+    return tile_m == SMM_MOST_ROUTED_TOKENS && (extras == SMM_EXTRAS_ROUTES || smm_hopper_casts_a(loop, a) ||
+                                                (smm_hopper_is_packed(loop) && loop != SMM_LOOP_PACKED_FP8));
 }
 
 /// Whether each step or unit of K is summed from zero and then joins an f32 total, in place of tensor cores keeping the

@@ -185,7 +185,8 @@ static __device__ __forceinline__ void smm_send_tile(const smm_hopper_params &pa
     }
 }
 
-/// The store warp. One thread is quicker by itself, so the others stay only if there are inputs to fetch.
+/// The store warp. One thread is quicker by itself, so the others stay only if there are inputs to fetch, or if each
+/// must arrive for what it has read: all lanes may have read the first work, to prefetch it.
 static __device__ __forceinline__ void smm_serve_epilogues(const smm_hopper_params &params) {
     WorkRing works;
     const bool loads_inputs = kHasScales && params.has_inputs;
@@ -209,7 +210,7 @@ static __device__ __forceinline__ void smm_serve_epilogues(const smm_hopper_para
         }
         if (loads_inputs) {
             smm_grid_dependency_wait();
-            smm_load_inputs(params.epilogue, work, inputs);
+            smm_load_inputs(params, work, inputs);
         }
         if (params.tma_store && smm_elect_one()) {
             smm_with_constant<0, 1>(smm_is_gated(params.epilogue.activation),

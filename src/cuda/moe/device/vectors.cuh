@@ -8,7 +8,7 @@
 #include "cuda/moe/device/expanded.cuh"
 #include "cuda/moe/device/params.h"
 
-/// SMM_TYPE_NONE stands for bytes that are only copied.
+/// SMM_TYPE_NONE stands for bytes that are not quantised: they are copied or, if they are FP8, expanded.
 constexpr smm_type kSourceType = SMM_SOURCE_TYPE;
 constexpr bool kCopies = kSourceType == SMM_TYPE_NONE;
 constexpr int kSourceBits = kCopies ? 8 : smm_width_of(kSourceType);
