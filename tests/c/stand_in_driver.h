@@ -3,6 +3,8 @@
 #ifndef SMM_TESTS_STAND_IN_DRIVER_H
 #define SMM_TESTS_STAND_IN_DRIVER_H
 
+#include <string.h>
+
 #include "core/error.h"
 #include "cuda/driver.h"
 
@@ -50,8 +52,19 @@ void smm_cuda_leave(bool pushed) {
     (void)pushed;
 }
 
+static bool has_code_for(const smm_device *device, const smm_cuda_image *image) {
+    static const char *const names[] = {KERNELS_FOR_HOPPER};
+    for (size_t i = 0; device->capability != 90 && i < sizeof names / sizeof names[0]; i++) {
+        if (strcmp(image->name, names[i]) == 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
 smm_status smm_cuda_run(const smm_device *device, const smm_cuda_launch *launch, void *stream) {
     (void)stream;
+    RULE(has_code_for(device, launch->image));
     RULE(launch->blocks >= 1 && launch->blocks <= INT32_MAX);
     RULE(launch->threads >= 1 && launch->threads <= MOST_THREADS);
     RULE(launch->shared_bytes <= device->shared_memory_bytes);

@@ -121,6 +121,15 @@ def test_every_format_of_inputs(device, format_, tokens):
             assert_same_bits(layer(x, *routes), layer(quantized, *routes))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format_", [None, "fp8_128x128", "mxfp4", "nvfp4", "int4_1x128"])
+@pytest.mark.parametrize("input_format", [None, "fp8_1x128"])
+def test_the_portable_kernels_run_a_layer(format_, input_format):
+    layer = Layer.random("cuda", format_, input_format=input_format)
+    with scalemm.options(kernel="portable"):
+        layer.check(normal("cuda", 90, 256), *routing("cuda", 90, 3, 6, least=-1))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("has_up", [False, True])
 def test_activations(device, activation, has_up):
