@@ -69,6 +69,11 @@ typedef struct smm_moe_schedule {
     size_t workspace_bytes;
 } smm_moe_schedule;
 
+/// Whether one scale covers all of a resolved descriptor's A.
+static inline bool smm_moe_has_one_scale(const smm_gemm_desc *desc) {
+    return desc->a.scales.block_rows == SMM_WHOLE_AXIS && desc->a.scales.block_k >= desc->k;
+}
+
 /// The rows of `tokens.data`.
 static inline int32_t smm_moe_token_rows(const smm_moe_layer *layer, const smm_moe_schedule *schedule) {
     return schedule->tokens.is_gathered ? schedule->rows / layer->desc.top_k : schedule->rows;

@@ -61,8 +61,7 @@ static smm_status check_resolved(const smm_gemm_desc *desc) {
     if (a->scales.layout == SMM_SCALES_TILED_128X4_PER_GROUP) {
         return smm_fail(SMM_ERROR_INVALID, "a.scales.layout is tiled per group, but tokens are in no group");
     }
-    const bool is_one_f32 =
-        a->scales.type == SMM_TYPE_F32 && a->scales.block_rows == SMM_WHOLE_AXIS && a->scales.block_k >= desc->k;
+    const bool is_one_f32 = a->scales.type == SMM_TYPE_F32 && smm_moe_has_one_scale(desc);
     if (a->cast_type != SMM_TYPE_NONE && a->cast_rule == SMM_SCALE_GIVEN && a->scales.type != SMM_TYPE_NONE &&
         !is_one_f32) {
         return smm_fail(SMM_ERROR_INVALID, "the cast of a is given scales for blocks, but takes only one f32 for all");

@@ -22,7 +22,7 @@ static int64_t row_stride(const smm_moe_buffer *buffer) {
     return smm_type_count(buffer->type, buffer->row_bytes);
 }
 
-// Whether the steps can make this cast themselves. It takes a resolved descriptor, as do the next three.
+// Whether the steps can make this cast themselves. It takes a resolved descriptor, as do the next two.
 static bool steps_can_cast(const smm_gemm_desc *desc) {
     const smm_operand *a = &desc->a;
     const bool by_rows = a->scales.type == SMM_TYPE_F32 && a->scales.block_rows == 1 &&
@@ -31,17 +31,13 @@ static bool steps_can_cast(const smm_gemm_desc *desc) {
            (a->cast_rule == SMM_SCALE_GIVEN || by_rows);
 }
 
-static bool has_one_scale(const smm_gemm_desc *desc) {
-    return desc->a.scales.block_rows == SMM_WHOLE_AXIS && desc->a.scales.block_k >= desc->k;
-}
-
 // `is_cast` says that the cast, if there is one, is made before the product.
 static smm_moe_input input_of(const smm_gemm_desc *desc, bool is_cast) {
     const smm_operand *a = &desc->a;
     const bool has_cast = a->cast_type != SMM_TYPE_NONE;
     smm_moe_input input = {.data = buffer_of(has_cast && is_cast ? a->cast_type : a->type, desc->k),
                            .rule = a->cast_rule};
-    if ((is_cast || !has_cast) && !has_one_scale(desc)) {
+    if ((is_cast || !has_cast) && !smm_moe_has_one_scale(desc)) {
         input.scale_count = (int32_t)smm_ceil_div(desc->k, a->scales.block_k);
         const int64_t bytes = smm_type_bytes(a->scales.type, input.scale_count);
         input.scales = (smm_moe_buffer){.row_bytes = smm_round_up(bytes, sizeof(float)), .type = a->scales.type};
@@ -282,7 +278,7 @@ static bool scales_suit_routing(const smm_gemm_desc *first) {
         return true;
     }
     return smm_type_is_fp8(first->a.type) && scales->type == SMM_TYPE_F32 &&
-           (scales->block_rows == 1 ? first->m <= 1 || scales->row_stride > 0 : has_one_scale(first));
+           (scales->block_rows == 1 ? first->m <= 1 || scales->row_stride > 0 : smm_moe_has_one_scale(first));
 }
 
 // Returns false, and leaves `schedule` as it was, if no kernel can find its own rows and quantise them.
