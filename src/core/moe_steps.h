@@ -41,7 +41,7 @@ typedef struct smm_moe_gather {
     smm_moe_move move;
     smm_moe_choices choices;
     int32_t *offsets;     ///< Receives each expert's first row, and then the count of rows.
-    float *row_weights;   ///< Unless NULL, it receives each row's weight, and the routes get the weight 1.
+    float *row_weights;   ///< With weights on the input, it receives each row's.
     int32_t zeroed_rows;  ///< Rows below this that belong to no route become zeros, and so do their scales.
 } smm_moe_gather;
 

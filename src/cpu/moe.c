@@ -119,7 +119,7 @@ static void sort_routes(const smm_moe_gather *gather) {
         smm_moe_route *route = &gather->choices.routes[index];
         route->row = route->row < 0 ? -1 : next_row[route->row]++;
         route->weight = smm_load(gather->choices.weights_type, gather->choices.weights, index);
-        if (gather->row_weights && route->row >= 0) {
+        if (gather->choices.weights_on_input && route->row >= 0) {
             gather->row_weights[route->row] = route->weight;
             route->weight = 1;
         }

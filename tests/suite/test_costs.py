@@ -22,6 +22,18 @@ def test_hopper_plans_are_near_the_fastest_on_shapes_that_were_held_out(h200, pa
     assert fit.mean_loss(held_out, model.constants) < 1.04
 
 
+def test_a_few_rows_of_fp4_get_the_quicker_family():
+    losses = []
+    for device, shape, microseconds in timings.read(binding.ROOT / "tools/tune/timings/h200.csv"):
+        quickest = {
+            launch.partition("_")[0]: time for launch, time in sorted(microseconds.items(), key=lambda x: -x[1])
+        }
+        if len(quickest) == 2:
+            losses.append(quickest[shape.case().plan(device).kernel.partition("_")[0]] / min(quickest.values()))
+    assert len(losses) > 300
+    assert np.exp(np.log(losses).mean()) < 1.015  # Always streaming loses 3%, and never streaming 12%.
+
+
 @pytest.mark.parametrize(("family", "prefix"), [("hopper", "hopper"), ("portable", "portable")])
 def test_the_fitter_recovers_a_model_from_its_own_predictions(h200, tmp_path, family, prefix):
     model = fit.Model(family)

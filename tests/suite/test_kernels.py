@@ -204,7 +204,7 @@ def test_equal_shares_of_bands(kernel):
 
 def test_sorted_tiles(kernel):
     # From one round with room for many more tiles to more rounds than are ever sorted.
-    m, n, k = kernel.m, kernel.n, kernel.k
+    m, n, k = max(kernel.m, 16), kernel.n, kernel.k
 
     def ragged(grouping, sizes, multicast=1, **options):
         settings = f":balance=3,multicast={multicast}"

@@ -89,13 +89,17 @@ def test_scales_are_folded_by_default_only_where_outliers_do_not_stop_that(h200,
 
 @pytest.mark.parametrize("name", CARDS)
 @pytest.mark.parametrize("family", ["nvfp4", "mxfp4", "bf16_by_nvfp4", "bf16_by_mxfp4", "bf16_by_fp8_128x128"])
-def test_a_few_rows_are_streamed_in_one_launch(name, family):
+def test_a_few_rows_are_streamed_in_one_launch_unless_wide_tiles_are_quicker(name, family):
     device = card(name, *CARDS[name])
     for m, n, k in [(1, 1000, 2944), (4, 28672, 8192)]:
         case = case_of(family, m, n, k)
         plan = case.plan(device)
-        assert plan.kernel.startswith("portable_stream"), str(plan)
-        assert (plan.info.launches, plan.info.workspace_bytes) == (1, 0), str(plan)
+        if (name, n) == ("H200", 28672) and case.b.scale_layout == "128x4":  # These fill it, and TMA copies the scales.
+            assert (plan.kernel, plan.info.launches) == (f"hopper_{family}_8x256", 2), str(plan)
+            assert plan.info.workspace_bytes < 3 * m * k, str(plan)
+        else:
+            assert plan.kernel.startswith("portable_stream"), str(plan)
+            assert (plan.info.launches, plan.info.workspace_bytes) == (1, 0), str(plan)
         assert not case.but(batch_invariant=True).plan(device).kernel.startswith("portable_stream")
 
 

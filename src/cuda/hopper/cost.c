@@ -26,6 +26,8 @@ static const struct {
     float b_scale;          // What each of B's scales in a step adds to an unswapped FP8 consumer's time.
     float lone_part;        // The share of a part's time that an FP8 tile loses if one consumer has a part more.
     float decode_fp8;       // How many times as long FP8 weights take to decode as FP4 ones.
+    float scale_word;       // For the scale warp to copy four one-byte scales, where TMA cannot,
+    float wide_scale_word;  // and the same in tiles of over 128 columns.
     float l2_kib;           // For L2 to hand out 1 KiB, to any SM.
     float feed_kib;         // For an SM to take in 1 KiB.
     float straddling_l2;    // What rows that straddle L2's lines add to the first of those,
@@ -65,7 +67,7 @@ static const struct {
     .loops = {[SMM_LOOP_FP8] = {31.2F, 9.09F, 88.1F, 1.87F, 282, 676, 400, 326, 687},
               [SMM_LOOP_FP8_SWAPPED] = {52.9F, 19.9F, 61.4F, 34.5F, 346, 341, 649, 307, 769},
               [SMM_LOOP_16BIT] = {66.1F, 9.64F, 6.04F, 91, 221, 1190, 384, 439, 589},
-              [SMM_LOOP_DECODE] = {40.1F, 81.3F, 130, 107, 369, 481, 756, 728, 687},
+              [SMM_LOOP_DECODE] = {55.7F, 66.8F, 194, 47.6F, 484, 171, 751, 590, 572},
               [SMM_LOOP_FOLD] = {24.4F, 72.3F, 409, 67.3F, 859, 271, 564, 287, 1230},
               [SMM_LOOP_GROUPS] = {48.9F, 83.8F, 393, 22.3F, 1100, 391, 1090, 719, 540},
               [SMM_LOOP_SHORT_GROUPS] = {49.7F, 168, 687, 151, 365, 913, 1420, 761, 298},
@@ -84,6 +86,8 @@ static const struct {
     .b_scale = 8.68F,
     .lone_part = 0.5F,
     .decode_fp8 = 1.25F,
+    .scale_word = 1.18F,
+    .wide_scale_word = 1.42F,
     .l2_kib = 0.0561F,
     .feed_kib = 4.59F,
     .straddling_l2 = 0.549F,
@@ -142,7 +146,7 @@ typedef struct workload {
     float tile_rows;    // That exist, in the typical tile,
     float padded_rows;  // and with its last part filled.
     int32_t steps;
-    float cast_ns;  // Of a step.
+    float feeding_ns;  // What producer warps take to cast a step, or to copy its scales.
     float memory_ns;
     bool a_straddles;
     bool b_straddles;
@@ -183,13 +187,25 @@ static bool straddles_lines(const smm_operand *operand) {
     return smm_type_bytes(operand->type, smm_max(operand->row_stride, operand->k_stride)) % SMM_HOPPER_BOX_BYTES != 0;
 }
 
+static float feeding_ns(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, float rows) {
+    if (smm_hopper_casts(kernel)) {
+        const int32_t feeders = smm_hopper_feeders(kernel->loop, kernel->tile_n, kernel->a_type, kernel->extras);
+        return fmaxf((costs.cast + costs.cast_pass * ceilf(rows / 4)) / (float)feeders, costs.cast_loads);
+    }
+    if (!smm_type_is_in(kernel->b_scale_type, SMM_TYPES_BYTE_SCALES) || smm_hopper_has_scale_units(desc, &desc->b)) {
+        return 0;
+    }
+    const int64_t words = kernel->tile_n * smm_ceil_div(kernel->tile_k, 4 * desc->b.scales.block_k);
+    return (float)words * (kernel->tile_n > 128 ? costs.wide_scale_word : costs.scale_word);
+}
+
 // `spread` is the count of a group's tiles along its rows, or 0 for as few as can be.
 static workload describe_workload(const smm_hopper_kernel *kernel, const smm_product *product, int64_t spread) {
     const smm_gemm_desc *desc = &product->desc;
     const smm_device *device = product->device;
     const bool is_static = smm_grouping_is_static(desc->grouping);
     const bool exact = is_static || smm_groups_along_k(desc->grouping);
-    const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
+    const int32_t part_rows = smm_hopper_rows_in_part(kernel);
     const float rows = fmaxf(typical_rows(desc), 0.01F);
     const float row_tiles = spread > 0 ? (float)spread : pieces(rows, kernel->tile_m, exact);
     const float groups = (float)smm_max(desc->groups, 1) * fminf(rows, 1);
@@ -200,7 +216,6 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
     const float bytes_per_ns = device->memory_bytes_per_s > 0 ? (float)device->memory_bytes_per_s * 1e-9F : 3350;
     const float parts = pieces(rows, part_rows, exact) / row_tiles;
     const smm_epilogue_needs needs = smm_epilogue_needs_of(desc, &product->deferred);
-    const int32_t feeders = smm_hopper_feeders(kernel->loop, kernel->tile_n, kernel->a_type, kernel->extras);
     return (workload){
         .kernel = kernel,
         .desc = desc,
@@ -214,9 +229,7 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && (row_tiles < 8 || spread > 0) ? ceilf(parts) : parts) * (float)part_rows,
         .steps = (int32_t)smm_ceil_div(k, kernel->tile_k),
-        .cast_ns = smm_hopper_casts(kernel)
-                       ? fmaxf((costs.cast + costs.cast_pass * ceilf(rows / 4)) / (float)feeders, costs.cast_loads)
-                       : 0,
+        .feeding_ns = feeding_ns(kernel, desc, rows),
         .cold_a = 1 / (float)smm_max(smm_ceil_div(desc->n, kernel->tile_n), 1),
         .cold_b = 1 / row_tiles,
         .memory_ns = bytes / (bytes_per_ns * costs.memory_share),
@@ -274,7 +287,7 @@ static float step_ns(const workload *load, const smm_candidate *launch, float ro
     const float l2_kib = (float)launch->blocks * (fetched_a_kib + b_kib + costs.straddling_l2 * straddling_kib);
     const float feed = costs.feed_kib * (a_kib + b_kib + costs.straddling_feed * straddling_kib);
     const float work = sharing * soft_max(compute_ns(kernel, rows), feed);
-    const float serial = fmaxf(chain / (float)kernel->teams, load->cast_ns);
+    const float serial = fmaxf(chain / (float)kernel->teams, load->feeding_ns);
     const float time = soft_max(soft_max(work, costs.l2_kib * l2_kib), soft_max(serial, latency)) *
                            (launch->settings.multicast > 1 ? 1 + costs.lockstep : 1) +
                        (smm_hopper_gathers(kernel) ? costs.gathered_kib * a_kib : 0);
@@ -332,7 +345,7 @@ static float tile_ns(const workload *load, const smm_candidate *launch, float ro
 
 // The slowest of the shares of `length` parts, cut as TileScheduler::find_in_share() does. A column has `parts`.
 static float slowest_share_ns(const workload *load, const smm_candidate *launch, uint32_t length, uint32_t parts) {
-    const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
+    const int32_t part_rows = smm_hopper_rows_in_part(load->kernel);
     const uint32_t tile_parts = (uint32_t)smm_max(load->kernel->tile_m / part_rows, 1);
     float of_height[SMM_HOPPER_MOST_PARTS + 1] = {0};
     for (uint32_t height = 1; height <= tile_parts; height++) {
@@ -358,7 +371,7 @@ static float slowest_share_ns(const workload *load, const smm_candidate *launch,
 // The time of the busiest block's tiles, of which there are `waves` on average.
 static float busiest_ns(const workload *load, const smm_candidate *launch, float waves) {
     const smm_dealing dealing = launch->settings.dealing;
-    const int64_t parts = smm_ceil_div(load->desc->m, smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m));
+    const int64_t parts = smm_ceil_div(load->desc->m, smm_hopper_rows_in_part(load->kernel));
     const int64_t row_tiles = smm_max(smm_ceil_div(load->desc->m, load->kernel->tile_m), 1);
     const uint32_t length =
         (uint32_t)ceilf(fminf(waves, SMM_MOST_SHARED_ROUNDS) * (float)parts / (float)row_tiles - 0.001F);
@@ -372,7 +385,7 @@ static float busiest_ns(const workload *load, const smm_candidate *launch, float
 
 // The time of the busiest block for one draw of the groups' parts. Sorting cuts tiles until the last round is full.
 static float drawn_ns(const workload *load, const smm_candidate *launch, const int32_t *parts, float at_once) {
-    const int32_t part_rows = smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
+    const int32_t part_rows = smm_hopper_rows_in_part(load->kernel);
     const int32_t tile_parts = (int32_t)smm_max(load->kernel->tile_m / part_rows, 1);
     const int32_t least = launch->settings.dealing == SMM_DEAL_TALLEST_FIRST ? (tile_parts + 1) / 2 : tile_parts;
     float rounds = 0;
@@ -407,7 +420,7 @@ static float busiest_ragged_ns(const workload *load, const smm_candidate *launch
         typical_rows(desc) < 1 || smm_groups_along_k(desc->grouping)) {
         return fmaxf(waves + costs.ragged_rounds, 1) * tile_ns(load, launch, load->padded_rows);
     }
-    const float part_rows = (float)smm_hopper_part_rows(load->kernel->loop, load->kernel->tile_m);
+    const float part_rows = (float)smm_hopper_rows_in_part(load->kernel);
     float total = 0;
     for (int draw = 0; draw < DRAWS; draw++) {
         int32_t parts[SMM_MOST_SORTED_GROUPS];
@@ -463,7 +476,7 @@ static int64_t spread_of(const workload *load, const smm_settings *settings) {
     const smm_gemm_desc *desc = load->desc;
     const smm_hopper_kernel *kernel = load->kernel;
     const int64_t columns = smm_ceil_div(desc->n, (int64_t)kernel->tile_n * settings->multicast) * desc->groups;
-    const int64_t parts = smm_ceil_div(desc->m, smm_hopper_part_rows(kernel->loop, kernel->tile_m));
+    const int64_t parts = smm_ceil_div(desc->m, smm_hopper_rows_in_part(kernel));
     const int64_t most = load->sms / settings->multicast / smm_max(columns, 1);
     if (most == 0 || parts == 0 || columns == 0) {
         return 0;

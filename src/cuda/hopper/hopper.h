@@ -25,6 +25,10 @@ static inline int32_t smm_hopper_consumers(const smm_hopper_kernel *kernel) {
     return kernel->teams * smm_hopper_team_size(kernel->loop, kernel->tile_m, kernel->tile_n);
 }
 
+static inline int32_t smm_hopper_rows_in_part(const smm_hopper_kernel *kernel) {
+    return smm_hopper_part_rows(kernel->loop, kernel->tile_m, kernel->tile_n);
+}
+
 static inline bool smm_hopper_casts(const smm_hopper_kernel *kernel) {
     return smm_hopper_casts_a(kernel->loop, kernel->a_type);
 }
@@ -68,6 +72,9 @@ bool smm_hopper_stores_vectors(const smm_gemm_desc *desc);
 /// How many different f32 scales of B the neighbouring columns of one entry have: 1, 2 where SwiGLU's gates alternate
 /// with their partners, or 0 if there are more than the kernel can take.
 int32_t smm_hopper_scales_in_entry(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc);
+
+/// Whether a tile's one-byte scales are whole 128x4 units that TMA could copy, given an address on 16 bytes.
+bool smm_hopper_has_scale_units(const smm_gemm_desc *desc, const smm_operand *operand);
 
 // ---- cost.c ----
 

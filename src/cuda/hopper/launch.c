@@ -62,7 +62,7 @@ static int64_t row_tiles_of(const smm_hopper_kernel *kernel, const smm_call *cal
 // A bit for each number of parts, less one, that a tile may have.
 static uint32_t part_counts(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, int64_t tiles,
                             bool may_deal_parts) {
-    const int32_t part_rows = smm_hopper_part_rows(kernel->loop, kernel->tile_m);
+    const int32_t part_rows = smm_hopper_rows_in_part(kernel);
     const int32_t most = kernel->tile_m / part_rows;
     const int64_t parts = smm_ceil_div(desc->m, part_rows);
     if (smm_hopper_needs_group_maps(desc)) {
@@ -99,7 +99,7 @@ static smm_status map_a(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
     }
     for (int32_t i = 0; i < SMM_HOPPER_MOST_PARTS; i++) {
         // TMA is slow to fill rows that do not exist, but boxes that lie side by side must be whole parts.
-        const int64_t rows = (i + 1) * (int64_t)smm_hopper_part_rows(kernel->loop, kernel->tile_m);
+        const int64_t rows = (i + 1) * (int64_t)smm_hopper_rows_in_part(kernel);
         tensor.box[1] = (uint32_t)(boxes > 1 ? rows : smm_min(rows, desc->m));
         if ((params->a_maps >> i & 1) != 0) {
             SMM_TRY(encode(&tensor, &params->a[i]));
@@ -185,8 +185,7 @@ static smm_status map_d(const smm_hopper_kernel *kernel, const smm_gemm_desc *de
                                2 * desc->d.group_stride};
     const int32_t held = smm_hopper_is_swapped(kernel->loop) ? 64 : kernel->tile_n;
     const int32_t columns = smm_hopper_store_columns(smm_is_gated(desc->activation) ? held / 2 : held);
-    smm_cuda_tensor tensor =
-        tensor_of(matrix, desc->groups, 2, columns, smm_hopper_part_rows(kernel->loop, kernel->tile_m));
+    smm_cuda_tensor tensor = tensor_of(matrix, desc->groups, 2, columns, smm_hopper_rows_in_part(kernel));
     if (columns != 64 && columns != 32) {
         tensor.swizzle_bytes = 0;
     }
@@ -219,9 +218,7 @@ static smm_scale_words scale_words(const smm_gemm_desc *desc, const smm_operand 
         .row_bytes = (int32_t)k_blocks,
         .k_shift = scales->block_k == 32 ? 1 : 0,
         .tiled = tiled,
-        .in_bulk = tiled && operand->row_order == SMM_ROWS_IN_ORDER &&
-                   smm_gating_of(desc->activation) != SMM_GATING_HALVES &&
-                   ((uintptr_t)data | (uint64_t)scales->group_stride) % 16 == 0,
+        .in_bulk = smm_hopper_has_scale_units(desc, operand) && (uintptr_t)data % 16 == 0,
         .row_order = operand->row_order,
     };
 }
@@ -307,7 +304,7 @@ static smm_only_tiles only_tiles(const smm_hopper_kernel *kernel, const smm_call
         .row_tiles = (int32_t)row_tiles,
         .row_tiles_reciprocal = (uint32_t)smm_ceil_div(1 << 20, row_tiles),
         .column_tiles_reciprocal = (uint32_t)smm_ceil_div(1 << 20, params->schedule.column_tiles),
-        .parts = shares_of(smm_ceil_div(desc->m, smm_hopper_part_rows(kernel->loop, kernel->tile_m)), row_tiles),
+        .parts = shares_of(smm_ceil_div(desc->m, smm_hopper_rows_in_part(kernel)), row_tiles),
         .prefetched_steps = smm_hopper_reads_given_a(kernel->loop) ? (int32_t)smm_min(steps, FIRST_WAVE_STEPS) : 0,
     };
 }
@@ -453,6 +450,7 @@ smm_status smm_hopper_run(const smm_hopper_kernel *kernel, const smm_call *call)
     }
     SMM_TRY(route_a_scales(kernel, desc, &params));
     plan_traffic(kernel, call, &params);
+    params.only_input_is_factor = params.epilogue.has_factors && !params.has_inputs && params.only_tiles.row_tiles != 0;
     if (smm_hopper_needs_group_maps(desc)) {
         SMM_TRY(make_group_maps(call, &params));
     }

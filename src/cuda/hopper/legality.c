@@ -292,6 +292,11 @@ static bool takes_byte_scales(const smm_product *product) {
            (scales->block_k == 16 || scales->type == SMM_TYPE_E8M0);
 }
 
+bool smm_hopper_has_scale_units(const smm_gemm_desc *desc, const smm_operand *operand) {
+    return operand->scales.layout == SMM_SCALES_TILED_128X4 && operand->scales.group_stride % 16 == 0 &&
+           operand->row_order == SMM_ROWS_IN_ORDER && smm_gating_of(desc->activation) != SMM_GATING_HALVES;
+}
+
 static bool can_quantize(const smm_hopper_kernel *kernel, const smm_product *product) {
     const smm_gemm_desc *desc = &product->desc;
     return desc->d_scales.type != SMM_TYPE_NONE && smm_output_columns(desc) % SMM_D_SCALE_BLOCK == 0 &&

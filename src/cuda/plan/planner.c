@@ -207,6 +207,23 @@ static void lay_out_workspace(const smm_gemm_desc *desc, smm_choice *choice) {
                        choice->launch.helpers + (choice->offer.result_bytes > 0);
 }
 
+// With FP4 weights, instructions limit both families, and Hopper's widest tiles need fewer if they fill the card. The
+// streaming model only ranks its own launches: dense ones take about 1.4 times its figure, and a microsecond more. That
+// is left out here, so that a small gain does not cost the host a second launch.
+static void yield_to_hopper(const smm_forcing *forcing, smm_choice *choice) {
+    const smm_gemm_desc *desc = &choice->offer.product.desc;
+    if (choice->family != &smm_stream_family || forcing->prefix_length > 0 || desc->grouping != SMM_GROUPING_DENSE ||
+        desc->b.type != SMM_TYPE_E2M1 || smm_type_is_fp8(desc->a.type) || desc->a.cast_type != SMM_TYPE_NONE) {
+        return;
+    }
+    smm_choice rival = {0};
+    consider_offer(&smm_hopper_family, &choice->offer, forcing, &rival);
+    const bool reads_b_in_place = rival.family != NULL && rival.routed.route.b == SMM_PREPASS_NONE;
+    if (reads_b_in_place && rival.launch.nanoseconds < 1.4 * choice->launch.nanoseconds) {
+        *choice = rival;
+    }
+}
+
 // Returns the features of the offer that asks the least.
 static smm_features search(const smm_gemm_desc *desc, smm_routing routing, const smm_device *device,
                            const smm_forcing *forcing, smm_choice *choice) {
@@ -222,6 +239,7 @@ static smm_features search(const smm_gemm_desc *desc, smm_routing routing, const
             }
         }
     }
+    yield_to_hopper(forcing, choice);
     return offers[count - 1].features;
 }
 

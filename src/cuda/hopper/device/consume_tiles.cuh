@@ -100,6 +100,9 @@ static __device__ __forceinline__ bool smm_finish_tile(const smm_hopper_params &
     if (!kQuantizes && params.split * kTeams > 1 && lap >= 0 && !smm_add_shares(params, consumer, work.rows, sums)) {
         return false;
     }
+    if (smm_hands_over_factor(params) && lap >= 0) {
+        factor = smm_take_factor();
+    }
     // Code that runs once costs a miss in the instruction cache at every jump, so the plain case has a run of its own.
     if (!kQuantizes && __builtin_expect(params.is_plain, true)) {
         smm_apply_factor(factor, work.rows, sums);
@@ -144,15 +147,15 @@ static __device__ __forceinline__ void smm_consume(const smm_hopper_params &para
             if (lap == 0) {
                 smm_grid_dependency_wait();
             }
-            const uint32_t taken = lap;
-            WorkRing works = {taken % kWorkSlots, taken / kWorkSlots % 2};
+            WorkRing works = WorkRing::after(lap);
             work = smm_read_work(works);
             works.release();
             if (work.rows == 0) {
                 break;
             }
-            if (params.epilogue.has_factors && !params.has_inputs && (lap == 0 || params.factors_vary)) {
-                factor = smm_uniform(smm_group_factor_product(params.epilogue, work.group) * kDecodingFactor);
+            if (params.epilogue.has_factors && !params.has_inputs && !smm_hands_over_factor(params) &&
+                (lap == 0 || params.factors_vary)) {
+                factor = smm_uniform(smm_factor_of(params, work));
             }
         }
         Sums sums;

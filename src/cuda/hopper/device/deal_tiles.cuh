@@ -5,6 +5,7 @@
 #include "cuda/device/ptx/grid.cuh"
 #include "cuda/device/routed_scheduler.cuh"
 #include "cuda/device/scheduler.cuh"
+#include "cuda/hopper/device/load_inputs.cuh"
 #include "cuda/hopper/device/load_operands.cuh"
 
 static __device__ __forceinline__ void smm_post_work(WorkRing &ring, const Work &work) {
@@ -102,6 +103,9 @@ static __device__ __forceinline__ void smm_deal_only_tile(const smm_hopper_param
     }
     __syncwarp();
     smm_post_work(ring, Work{});
+    if (smm_hands_over_factor(params)) {
+        smm_hand_over_factor(params, work);
+    }
 }
 
 /// Whether the dealer finds its first tile from counts that the preceding kernel may still write, though it seldom
@@ -169,8 +173,7 @@ static __device__ __forceinline__ void smm_deal_tiles(const smm_hopper_params &p
             smm_wait_for_set_up<kLoadersBarrier>(params);
         }
         if (round >= 0) {
-            const uint32_t posted = round;
-            WorkRing ring = {posted % kWorkSlots, posted / kWorkSlots % 2};
+            WorkRing ring = WorkRing::after(round);
             smm_post_work(ring, work);
             if (round == 0 && is_static && work.rows != 0 && smm_elect_one()) {
                 smm_prefetch_early(params, work);

@@ -30,7 +30,7 @@ struct CodePlaces {
     __device__ __forceinline__ CodePlaces(const smm_hopper_params &params, const Consumer &consumer, int column)
         : row(consumer.index * 64 + consumer.slab_row) {
         const int k_shift = kBScaleType == SMM_TYPE_E4M3 ? 0 : params.b_scales.k_shift;
-        const int word = smm_unit_offset(kTileN == 128 ? row : column + row);
+        const int word = smm_scale_word_offset(column, row);
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             scale_entries[i] = kBScaleType == SMM_TYPE_F32 ? smm_kept(smm_b_scale_entry(params, row + 8 * i)) : 0;
@@ -41,7 +41,9 @@ struct CodePlaces {
             const uint32_t plain = row * kBRowBytes + (run * 4 + smm_lane() % 4) * sizeof(PackedRun);
             const uint32_t block = static_cast<uint32_t>(run * 4 + smm_lane() % 4) >> k_shift;
             packed[run] = smm_kept(plain ^ (plain / 128 % (kBRowBytes / 16) * 16));
-            scales[run] = smm_kept(word + block / 4 * kScaleUnitBytes + block % 4);
+            scales[run] = kBScaleType == SMM_TYPE_E4M3 && run > 0
+                              ? scales[0] + run * kScaleUnitBytes  // Spares a register.
+                              : smm_kept(word + block / 4 * kScaleUnitBytes + block % 4);
         }
     }
 };

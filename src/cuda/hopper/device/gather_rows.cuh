@@ -8,7 +8,7 @@
 constexpr int kGatherThreads = 128;
 constexpr int kGatherLanes = kBoxBytes / 16;
 constexpr int kPassRows = kGatherThreads / kGatherLanes;
-constexpr int kGatherPasses = kTileM / kPassRows;
+constexpr int kGatherPasses = (kTileM + kPassRows - 1) / kPassRows;
 
 /// Follows the operand warp from stage to stage.
 class GatherStages {

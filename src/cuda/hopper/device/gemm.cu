@@ -122,7 +122,7 @@ static __device__ __forceinline__ void smm_set_up(const smm_hopper_params &param
         for (int slot = warp; kGathers && kStagesVary && slot < kStages; slot += kConsumerWarps) {
             smm_mbarrier_init(smm_shared_address(&smm_shared().stage_free[slot]), 1);
         }
-        if (params.has_inputs) {
+        if (params.has_inputs || smm_hands_over_factor(params)) {
             smm_shared().inputs.init(kConsumerWarps - 1 - warp, kArrivingLanes, kConsumerWarps * kArrivingLanes);
         }
         if (params.tma_store) {

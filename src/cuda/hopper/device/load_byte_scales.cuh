@@ -17,7 +17,11 @@ class ByteScales {
         const int words = first_word(min(work_.steps, params_.early_steps)) - first_word(0);
         const int whole_words = min(words, source_.row_bytes / 4 - first_word(0));
         if (source_.in_bulk && whole_words > 0 && smm_elect_one()) {
-            smm_bulk_prefetch(first_unit() + first_word(0) * kScaleUnitBytes, whole_words * kScaleUnitBytes);
+#pragma unroll
+            for (int band = 0; band < kUnitBands; band++) {
+                smm_bulk_prefetch(group_ + band_start(band) + first_word(0) * kScaleUnitBytes,
+                                  whole_words * kScaleUnitBytes);
+            }
         }
     }
 
@@ -25,7 +29,6 @@ class ByteScales {
         const int words = max(kTileK / 64 >> source_.k_shift, 1);
         const int whole_steps = ((source_.row_bytes / 4 << (6 + source_.k_shift)) - work_.k) / kTileK;
         const int bulk_steps = source_.in_bulk ? min(max(whole_steps, 0), work_.steps) : 0;
-        const unsigned char *units = first_unit();
         int step = 0;
 #pragma unroll 1
         for (; step < bulk_steps; step++, stages.advance()) {
@@ -36,11 +39,14 @@ class ByteScales {
                 __syncwarp();
             }
             if (smm_elect_one()) {
-                smm_bulk_load(smm_shared_address(smm_shared().b_scales[stages.slot]),
-                              units + static_cast<uint32_t>(first_word(step) * kScaleUnitBytes),
-                              words * kScaleUnitBytes, stages.full());
+#pragma unroll
+                for (int band = 0; band < kUnitBands; band++) {
+                    smm_bulk_load(smm_shared_address(smm_shared().b_scales[stages.slot]) + band * kUnitBandPitch,
+                                  group_ + band_start(band) + static_cast<uint32_t>(first_word(step) * kScaleUnitBytes),
+                                  words * kScaleUnitBytes, stages.full());
+                }
                 smm_arrive_for_idle_lanes(stages.full());
-                smm_mbarrier_arrive_expect_tx(stages.full(), words * kScaleUnitBytes);
+                smm_mbarrier_arrive_expect_tx(stages.full(), kUnitBands * words * kScaleUnitBytes);
             }
             __syncwarp();
         }
@@ -66,9 +72,9 @@ class ByteScales {
         return (work_.k + step * kTileK) >> (6 + source_.k_shift);
     }
 
-    /// A block that multicasts may have no columns of its own.
-    __device__ __forceinline__ const unsigned char *first_unit() const {
-        return group_ + min(work_.column, params_.epilogue.n - 1) / 128U * source_.row_stride;
+    /// The last band of a tile may have no columns, and so may all of a block that multicasts.
+    __device__ __forceinline__ uint32_t band_start(int band) const {
+        return min(work_.column + band * kUnitRows, params_.epilogue.n - 1) / uint32_t{kUnitRows} * source_.row_stride;
     }
 
     /// Where the scales of this lane's rows start. A lone warp has no time to work that out in each step.
@@ -85,15 +91,15 @@ class ByteScales {
     /// Padding may hold NaN, which would spoil the zeros that TMA puts past K, so it is replaced by zeros.
     __device__ __forceinline__ void copy_words(uint32_t slot, const uint32_t (&row_starts)[kTileN / 32], int first,
                                                int words) const {
-        const uint32_t target = slot + smm_unit_offset((kTileN == 128 ? 0 : work_.column) + smm_lane());
+        const uint32_t target = slot + smm_scale_word_offset(work_.column, smm_lane());
 #pragma unroll 1
         for (int word = 0; word < words; word++) {
             const int bytes = min(max(source_.row_bytes - 4 * (first + word), 0), 4);
             const unsigned char *column = group_ + (bytes == 0 ? 0 : (first + word) * source_.word_stride);
 #pragma unroll
             for (int i = 0; i < kTileN / 32; i++) {
-                smm_cp_async_word(target + smm_unit_offset(32 * i) + word * kScaleUnitBytes, column + row_starts[i],
-                                  bytes);
+                smm_cp_async_word(target + smm_scale_word_offset(0, 32 * i) + word * kScaleUnitBytes,
+                                  column + row_starts[i], bytes);
             }
         }
     }

@@ -8,6 +8,29 @@
 
 using InputRing = Ring<&Shared::inputs>;
 
+static __device__ __forceinline__ float smm_factor_of(const smm_hopper_params &params, const Work &work) {
+    return smm_group_factor_product(params.epilogue, work.group) * kDecodingFactor;
+}
+
+/// Whether the dealer fetches the factor of a block's only tile, which then is its only input. The loads queue behind
+/// TMA's, so consumers that made them would start half a microsecond late.
+static __device__ __forceinline__ bool smm_hands_over_factor(const smm_hopper_params &params) {
+    return kTileM <= 64 && params.only_input_is_factor;
+}
+
+static __device__ __forceinline__ void smm_hand_over_factor(const smm_hopper_params &params, const Work &work) {
+    smm_grid_dependency_wait();
+    if (smm_lane() == 0) {
+        smm_shared().column_inputs[0].scale = smm_factor_of(params, work);
+    }
+    smm_arrive_for_warp(InputRing{}.full());
+}
+
+static __device__ __forceinline__ float smm_take_factor() {
+    InputRing{}.wait_full();
+    return smm_shared().column_inputs[0].scale;
+}
+
 /// Past the edge of D the last row or column repeats.
 static __device__ __forceinline__ void smm_load_inputs(const smm_hopper_params &params, const Work &work,
                                                        InputRing &ring) {
@@ -54,7 +77,7 @@ static __device__ __forceinline__ void smm_load_inputs(const smm_hopper_params &
                 biases[i] = smm_load_input(bias, work.group, 0, column_of(i));
             }
         }
-        const float factor = smm_group_factor_product(epilogue, work.group) * kDecodingFactor;
+        const float factor = smm_factor_of(params, work);
         smm_cp_async_wait_all();
 #pragma unroll
         for (int i = 0; i < kBatch; i++) {

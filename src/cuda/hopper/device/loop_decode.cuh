@@ -1,6 +1,6 @@
 // The main loops for quantised B and 16-bit A, and for 16-bit B and an A of another format. B takes the 64-row side of
-// wgmma, which may come from registers, and is decoded on its way there, so that no expanded copy ever exists. Half a
-// step is decoded while the half before it is multiplied.
+// wgmma, which may come from registers, and is decoded on its way there, so that no expanded copy ever exists. A batch
+// of wgmmas is decoded while the one before it runs.
 //
 // Tensor cores keep the total, unless a step has scales that cannot go into the weights. Then each step starts from
 // zero and joins an f32 total, as for FP8.
@@ -37,7 +37,9 @@ static __device__ __forceinline__ void smm_main_loop_decode(Consumer &consumer, 
                                                             Sums &sums) {
     constexpr int kCount = kActiveParts * kPartRows / 2;
     static_assert(kTeams == 1 || kRuns > 1 || !kByteScales);
-    Fragments fragments[2];
+    constexpr int kBatches = kConsumers > 3 ? 4 : 2;  // Four consumers have too few registers for halves.
+    constexpr int kBatchWgmmas = 2 * kHalfStep / kBatches;
+    uint32_t fragments[2][kBatchWgmmas][4];
     uint32_t running_slot = 0;
     smm_pin_registers<kCount>(sums[0]);
 #pragma unroll 1
@@ -46,11 +48,11 @@ static __device__ __forceinline__ void smm_main_loop_decode(Consumer &consumer, 
         StepWeights weights;
         weights.load(places, consumer, step);
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            weights.decode(half * kHalfStep, fragments[half]);
-            smm_multiply_decoded<kActiveParts>(consumer, half * kHalfStep, fragments[half], sums[0]);
+        for (int batch = 0; batch < kBatches; batch++) {
+            weights.decode(batch * kBatchWgmmas, fragments[batch % 2]);
+            smm_multiply_decoded<kActiveParts>(consumer, batch * kBatchWgmmas, fragments[batch % 2], sums[0]);
             smm_wgmma_wait<1>();
-            if (half == 0 && step > 0) {
+            if (batch == 0 && step > 0) {
                 consumer.release_stage(running_slot);
             }
         }

@@ -119,12 +119,15 @@ SMM_VARIANT_FACT int smm_hopper_team_size(smm_hopper_loop loop, int tile_m, int 
 }
 
 /// A tile's rows are loaded, multiplied and stored in parts of this many; parts that hold no rows are skipped.
-SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m) {
+SMM_VARIANT_FACT int smm_hopper_part_rows(smm_hopper_loop loop, int tile_m, int tile_n) {
     if (smm_hopper_is_packed(loop) && tile_m == 16) {
         return 8;
     }
+    if (loop == SMM_LOOP_DECODE && tile_m == 64 && tile_n == 256) {
+        return 32;  // With a loop for each of four counts of parts, ptxas runs out of registers.
+    }
     if (smm_hopper_converts_b(loop)) {
-        return tile_m <= 64 ? 16 : tile_m <= 192 ? 32 : 64;
+        return tile_m == 8 ? 8 : tile_m <= 64 ? 16 : tile_m <= 192 ? 32 : 64;
     }
     return tile_m < 64 ? tile_m : 64;
 }
@@ -367,6 +370,7 @@ typedef struct smm_hopper_params {
     uint32_t split_reciprocal;  ///< 2^16 over `split`, rounded up.
     int32_t early_steps;        ///< Steps fetched into L2 while the preceding kernel still runs.
     bool factors_vary;          ///< From one group to the next.
+    bool only_input_is_factor;  ///< And each block has only one tile.
     union {
         smm_row_codes a_codes;
         smm_packed_weights packed;

@@ -47,11 +47,18 @@ constexpr int smm_scale_pitch(int entries) {
     return entries <= 8 ? 32 : (entries + 31) / 32 * 128 + 32;
 }
 constexpr int kAScalePitch = smm_scale_pitch(kAScaleEntries);
-constexpr int kBScalePitch = kByteScales ? kTileK / 64 * kScaleUnitBytes : smm_scale_pitch(kMostBScales);
+constexpr int kUnitBandPitch = kTileK / 64 * kScaleUnitBytes;
+constexpr int kBScalePitch = kByteScales ? kUnitBands * kUnitBandPitch : smm_scale_pitch(kMostBScales);
 
 /// Where a 128x4 unit keeps the word of a row.
 static __device__ __forceinline__ uint32_t smm_unit_offset(uint32_t row) {
     return row % 32 * 16 + row / 32 % 4 * 4;
+}
+
+/// Where a step's scales have the first word of a tile's `row` of B. A narrow tile fills only its own part of a unit.
+static __device__ __forceinline__ uint32_t smm_scale_word_offset(uint32_t tile_column, uint32_t row) {
+    return smm_unit_offset(kTileN < kUnitRows ? tile_column + row : row) +
+           (kUnitBands > 1 ? row / kUnitRows * kUnitBandPitch : 0);
 }
 
 /// f32 scales are fetched for this many steps at once, so that each sector is read once or twice whatever the strides.
@@ -163,6 +170,11 @@ struct Ring {
     static constexpr uint32_t kSlots = sizeof(smm_shared().*kBarriers) / (2 * sizeof(uint64_t));
     uint32_t slot = 0;
     uint32_t lap = 0;
+
+    /// The place after so many visits.
+    static __device__ __forceinline__ Ring after(uint32_t visits) {
+        return {visits % kSlots, visits / kSlots % 2};
+    }
 
     __device__ __forceinline__ uint32_t full() const {
         return smm_shared_address((smm_shared().*kBarriers).full) + slot * sizeof(uint64_t);

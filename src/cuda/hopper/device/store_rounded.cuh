@@ -45,17 +45,18 @@ static __device__ __forceinline__ void smm_stage_slab(bool writes, uint32_t piec
     const uint32_t lane = smm_lane();
     const uint32_t warp = threadIdx.x % 128 / 32;
 #pragma unroll
-    for (int j = 0; j < kWidth / 16; j++) {
+    for (int j = 0; j < (kWidth + 8) / 16; j++) {  // A tile of eight rows stores them twice.
         if (kSwapped && j % 2 == 0 && 16 * j >= rows) {
             break;
         }
         uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            pairs[i] = smm_encode_word<kType>(&sums[8 * j + 2 * i]);
+            pairs[i] = smm_encode_word<kType>(&sums[(8 * j + 2 * i) % (kWidth / 2)]);
         }
         const uint32_t offset =
-            kSwapped ? Layout::offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * j * Layout::kRowBytes
+            kSwapped ? Layout::offset((kWidth > 8 ? lane / 16 * 8 : 0) + lane % 8, 2 * warp + lane / 8 % 2) +
+                           16 * j * Layout::kRowBytes
                      : Layout::offset(16 * warp + lane % 16, 2 * j + lane / 16);
         smm_stmatrix_x4_if<kSwapped>(writes, piece + offset, pairs);
     }

@@ -55,7 +55,7 @@ constexpr int kConsumerRegisters =
 
 // ---- A consumer's share of a tile: kSlabs of 64 x kWidth sums. Swapped, a slab's rows are columns of D. ----
 
-constexpr int kPartRows = smm_hopper_part_rows(kLoop, kTileM);
+constexpr int kPartRows = smm_hopper_part_rows(kLoop, kTileM, kTileN);
 constexpr int kParts = kTileM / kPartRows;
 constexpr int kSlabs = kSwapped ? 1 : kParts / kTeamSize;
 constexpr int kWidth = kSwapped ? kTileM : kTileN;
@@ -129,9 +129,11 @@ constexpr int kBScaleEntries = kBScaleType != SMM_TYPE_NONE && !kInGroups ? kTil
 constexpr bool kCanPairScales = kBScaleType == SMM_TYPE_F32 && smm_hopper_can_pair_scales(kLoop, kTileN);
 constexpr int kMostBScales = kBScaleEntries << (kCanPairScales && !kSwapped);
 constexpr int kScaleUnitBytes = 512;
+constexpr int kUnitRows = 128;
+constexpr int kUnitBands = smm_most(kTileN / kUnitRows, 1);  ///< Each has its own run of units along K.
 static_assert(!kPromotes || kInGroups || smm_packing_is_int4(kPacking) || kBBits == 16 || kTileK == SMM_HOPPER_SCALE_K);
 static_assert(kAScaleType != SMM_TYPE_F32 || kTileK <= SMM_HOPPER_SCALE_K);
-static_assert(!kByteScales || 128 % kTileN == 0);
+static_assert(!kByteScales || kUnitBands * kUnitRows % kTileN == 0);
 
 template <int kValue>
 struct Constant {

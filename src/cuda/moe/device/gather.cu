@@ -82,7 +82,7 @@ SMM_DEVICE void place_route(const smm_moe_gather &gather, uint32_t route, uint32
         gather.choices.row_tokens[row] = static_cast<int32_t>(route / gather.choices.top_k);
     }
     float weight = smm_widen_weight(gather.choices, weight_code);
-    if (gather.row_weights != nullptr && row >= 0) {
+    if (gather.choices.weights_on_input && row >= 0) {
         gather.row_weights[row] = weight;
         weight = 1.0F;
     }
