@@ -65,7 +65,7 @@ static const struct {
     float cast_loads;       // For the operand warp to start such a step's loads.
 } costs = {
     .loops = {[SMM_LOOP_FP8] = {31.2F, 9.09F, 88.1F, 1.87F, 282, 676, 400, 326, 687},
-              [SMM_LOOP_FP8_SWAPPED] = {52.9F, 19.9F, 61.4F, 34.5F, 346, 341, 649, 307, 769},
+              [SMM_LOOP_FP8_SWAPPED] = {47.1F, 24, 6.54F, 108, 196, 185, 1160, 389, 724},
               [SMM_LOOP_16BIT] = {66.1F, 9.64F, 6.04F, 91, 221, 1190, 384, 439, 589},
               [SMM_LOOP_DECODE] = {55.7F, 66.8F, 194, 47.6F, 484, 171, 751, 590, 572},
               [SMM_LOOP_FOLD] = {24.4F, 72.3F, 409, 67.3F, 859, 271, 564, 287, 1230},
