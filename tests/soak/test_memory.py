@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -94,9 +96,16 @@ def kinds_of_call(device):
     ]
 
 
-def test_memory_does_not_grow(device):
+def excess_growth_of_calls(device):
+    torch.set_num_threads(1)
     with scalemm.options(sm_count=1 if device == "cpu" else None):
-        assert excess_growth(kinds_of_call(device), device) == {}
+        return excess_growth(kinds_of_call(device), device)
+
+
+def test_memory_does_not_grow(device):
+    # The heap is the whole process's, so it must not hold what other tests have left running in other libraries.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        assert fresh.submit(excess_growth_of_calls, device).result() == {}
 
 
 def test_the_smallest_leak_would_show():
