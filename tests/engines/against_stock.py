@@ -13,6 +13,8 @@ from pathlib import Path
 LIMIT = 0.08
 BLOCKS = ("fp8_128x128", "fp8_1x128")
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+# Inductor would otherwise pad the router's product only when its timings say so.
+PADDING = {"inductor_compile_config": {"force_shape_pad": True}}
 # Stock vLLM cannot load a projection that is narrower than a block of scales.
 WIDE_HEADS = {"num_attention_heads": 2, "head_dim": 128}
 # The model, the family, the formats of weights and inputs, and how our run is compiled. Stock vLLM's is eager.
@@ -24,6 +26,7 @@ CASES = {
     "AWQ": ("llama", "awq", ("int4_1x128", None), GRAPHS),
     "experts": ("qwen3_moe", "deepseek", BLOCKS, GRAPHS),
     "default compilation": ("qwen2_moe", "deepseek", BLOCKS, {}),
+    "compiled, where padding pays": ("qwen2_moe", "deepseek", BLOCKS, PADDING),
     "packed, default compilation": ("llama", "compressed-tensors", ("nvfp4", None), {}),
     "batch-invariant": ("qwen3_moe", "deepseek", BLOCKS, GRAPHS),
 }

@@ -188,13 +188,18 @@ def test_weights_are_neither_replaced_nor_saved(tmp_path):
         serve(tmp_path, PROMPT, load_format="sharded_state")
 
 
+def keeps_rows_dense(llm):
+    """Inductor pads only on a GPU, so it is against_stock.py that sees the logits go wrong without this."""
+    assert llm.llm_engine.vllm_config.compilation_config.inductor_compile_config["shape_padding"] is False
+
+
 @pytest.mark.parametrize(
     "is_invariant", [pytest.param(False, marks=in_the_oldest), pytest.param(True, marks=only_in_full)]
 )
 def test_under_compilation(tmp_path, is_invariant):
     reference = saved(tmp_path, "llama" if is_invariant else "qwen2_moe", [EVERY_FORMAT[2], EVERY_FORMAT[-1]])
     environment = {"VLLM_BATCH_INVARIANT": str(int(is_invariant))}
-    served = serve(tmp_path, PROMPT, enforce_eager=False, environment=environment)
+    served = serve(tmp_path, PROMPT, enforce_eager=False, environment=environment, inspect=keeps_rows_dense)
     check(served, reference, FP8_INPUTS)
     assert ("fp8_1x128", "fp8_128x128") in served.formats
 
