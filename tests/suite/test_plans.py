@@ -276,6 +276,12 @@ def test_a_cast_gets_the_kernel_of_an_operand_that_was_quantized_before(name, a)
         assert cast.kernel == case.plan(device).kernel
 
 
+@pytest.mark.parametrize("family", ["cast_rows_by_fp8_row", "cast_int8_row"])
+@pytest.mark.parametrize("k", [16384, 18944, 29568, 49152])
+def test_one_launch_finds_the_scales_of_long_rows_and_casts_them(h200, family, k):
+    assert case_of(family, 64, 3584, k).plan(h200).info.launches == 2
+
+
 @pytest.mark.parametrize("name", CARDS)
 @pytest.mark.parametrize("b", QUANTIZED)
 def test_a_given_input_scale_costs_no_launch_up_to_16_rows(name, b):

@@ -69,6 +69,14 @@ def test_any_layout_mask_and_limit(scheme, device):
         check(scheme, (groups, rows, k), real_type, device, layout, counts, chooser.choice([0, 0, 0, 1, 3]))
 
 
+@pytest.mark.parametrize("name", ["row", "int8_row"])
+@pytest.mark.parametrize("k", [16384, 16400, 18944, 49152, 49168])
+def test_rows_as_long_as_a_block_can_hold(name, k, device):
+    check(SCHEMES[name], (1, 3, k), Type.BF16, device)
+    check(SCHEMES[name], (2, 5, k), Type.F16, device, Layout(data="padded"), [5, 2], 3)
+    check(SCHEMES[name], (1, 2, k), Type.BF16, device, Layout(real="odd"))
+
+
 @pytest.mark.parametrize("name", ["unscaled", "given_tensor", "tensor", "tensor_reciprocal", "row"])
 def test_transposed_input(name, device):
     for shape, real_type in [((2, 200, 272), Type.BF16), ((1, 8, 16), Type.F16), ((1, 72, 1029), Type.BF16)]:

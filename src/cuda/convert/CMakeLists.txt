@@ -19,7 +19,7 @@ foreach(type BF16 F16)
 endforeach()
 
 smm_add_kernel(sweep_retile SOURCE device/sweep_retile.cu ARCHS portable)
-smm_add_kernel_table(sweeps.def COLUMNS file conversion source scale result aligned archs
+smm_add_kernel_table(sweeps.def COLUMNS file conversion source scale result aligned spans archs
                      SOURCE device/sweep_@file@.cu ARCHS @archs@
                      DEFINES SMM_SOURCE_TYPE=SMM_TYPE_@source@ SMM_SCALE_TYPE=SMM_TYPE_@scale@
-                             SMM_RESULT_TYPE=SMM_TYPE_@result@ SMM_IS_ALIGNED=@aligned@)
+                             SMM_RESULT_TYPE=SMM_TYPE_@result@ SMM_IS_ALIGNED=@aligned@ SMM_HELD_SPANS=@spans@)

@@ -171,6 +171,12 @@ static int64_t slot_count(const smm_conversion *conversion) {
     return has_slots ? smm_scale_count(conversion) : 0;
 }
 
+// A sweep that finds the scales needs none. They are still in the workspace, for a buffer that it cannot take.
+static int64_t used_slots(const smm_conversion *conversion) {
+    const int64_t slots = slot_count(conversion);
+    return slots > 0 && smm_sweep_finds_row_scales(conversion) && smm_sweep_image(conversion) != NULL ? 0 : slots;
+}
+
 // Finds the global scales in place: each is first the slot of a block as large as its matrix, or as the whole batch.
 static smm_status find_global_scales(job_queue *queue, const smm_conversion *conversion) {
     const bool per_group = conversion->to.layout.global_scale_per_group;
@@ -211,11 +217,11 @@ static smm_status prepare_scales(job_queue *queue, const smm_conversion *convers
     if (conversion->kind == SMM_CONVERSION_COPY && conversion->to.layout.scales.type != SMM_TYPE_NONE) {
         return copy_scales(queue, conversion);
     }
-    return add_items(queue, SMM_ROUTINE_CLEAR_SLOTS, conversion, slot_count(conversion));
+    return add_items(queue, SMM_ROUTINE_CLEAR_SLOTS, conversion, used_slots(conversion));
 }
 
 static smm_status gather_amax(job_queue *queue, const smm_conversion *conversion) {
-    return slot_count(conversion) ? add_chunks(queue, SMM_ROUTINE_AMAX, conversion) : SMM_OK;
+    return used_slots(conversion) ? add_chunks(queue, SMM_ROUTINE_AMAX, conversion) : SMM_OK;
 }
 
 static smm_status convert_elements(job_queue *queue, const smm_conversion *conversion) {

@@ -83,7 +83,8 @@ static void describe_cast(const smm_conversion *conversion, smm_sweep *sweep) {
 
 static void describe_quantizing(const smm_conversion *conversion, int64_t busy_tasks, smm_sweep *sweep) {
     const smm_scales *scales = &conversion->to.layout.scales;
-    cut_into_tasks(smm_ceil_div(sweep->written_k, SMM_SWEEP_SPAN), 1, busy_tasks, sweep);
+    const int64_t held = (int64_t)smm_sweep_held_spans(conversion) * SMM_SWEEP_SPAN;
+    cut_into_tasks(smm_ceil_div(sweep->written_k, held), 1, busy_tasks, sweep);
     sweep->quantize.scales = (smm_sweep_side){.data = conversion->to.scales,
                                               .group = 4 * scales->group_stride,
                                               .row = 4 * scales->row_stride,

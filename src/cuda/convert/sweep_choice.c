@@ -9,6 +9,10 @@ enum {
     // With these, tasks and bytes along a row are counted in 31 bits.
     MOST_K = 1 << 29,
     MOST_TASKS = 1 << 30,
+    // A block holds a whole row while it finds the scale.
+    LONGEST_SHORT_ROW = SMM_SWEEP_MAX_THREADS / 32 * SMM_SWEEP_SPAN,
+    LONG_ROW_SPANS = 4,
+    LONGEST_ROW = SMM_SWEEP_WIDE_THREADS / 32 * LONG_ROW_SPANS * SMM_SWEEP_SPAN,
 };
 
 typedef struct sweep_kernel {
@@ -18,14 +22,15 @@ typedef struct sweep_kernel {
     smm_type scale_type;
     smm_type result_type;
     bool needs_alignment;
+    int32_t held_spans;
 } sweep_kernel;
 
 #define SMM_SWEEP(name, ...) extern smm_cuda_image smm_image_##name;
 #include "cuda/convert/sweeps.def"
 #undef SMM_SWEEP
 
-#define SMM_SWEEP(name, file, kind, source, scales, result, aligned, cards) \
-    {&smm_image_##name, SMM_CONVERSION_##kind, SMM_TYPE_##source, SMM_TYPE_##scales, SMM_TYPE_##result, aligned},
+#define SMM_SWEEP(name, file, kind, source, scales, result, aligned, spans, cards) \
+    {&smm_image_##name, SMM_CONVERSION_##kind, SMM_TYPE_##source, SMM_TYPE_##scales, SMM_TYPE_##result, aligned, spans},
 static const sweep_kernel kernels[] = {
 #include "cuda/convert/sweeps.def"
 };
@@ -75,16 +80,24 @@ static bool can_transpose(const smm_conversion *conversion) {
            smm_rows_are_aligned(conversion, &conversion->from, from->k_stride, 16);
 }
 
+// A job takes three launches for a long row, so there the promised alignment counts, as in can_transpose().
+static bool holds_whole_rows(const smm_conversion *conversion) {
+    const int64_t longest = conversion->from.layout.alignment % 16 == 0 ? LONGEST_ROW : LONGEST_SHORT_ROW;
+    return conversion->k_blocks == 1 && smm_sweep_written_k(conversion) <= longest;
+}
+
 bool smm_sweep_finds_row_scales(const smm_conversion *conversion) {
     const smm_operand *to = &conversion->to.layout;
     const smm_scale_rule rule = conversion->scaling.rule;
-    const bool has_whole_rows =
-        conversion->k_blocks == 1 && conversion->k <= SMM_SWEEP_MAX_THREADS / 32 * SMM_SWEEP_SPAN;
     return conversion->kind == SMM_CONVERSION_QUANTIZE && (rule == SMM_SCALE_AMAX || rule == SMM_SCALE_POW2) &&
            to->scales.type == SMM_TYPE_F32 && to->scales.block_rows == 1 &&
-           (to->scales.block_k == 128 || has_whole_rows) && to->global_scale == SMM_GLOBAL_SCALE_NONE &&
-           to->row_order == SMM_ROWS_IN_ORDER && to->k_stride == 1 && conversion->k % 16 == 0 &&
-           smm_choose_reduction(conversion) != SMM_REDUCTION_SLOTS;
+           (to->scales.block_k == 128 || holds_whole_rows(conversion)) && to->global_scale == SMM_GLOBAL_SCALE_NONE &&
+           to->row_order == SMM_ROWS_IN_ORDER && to->k_stride == 1 && conversion->k % 16 == 0;
+}
+
+int32_t smm_sweep_held_spans(const smm_conversion *conversion) {
+    const bool is_long = conversion->k_blocks == 1 && smm_sweep_written_k(conversion) > LONGEST_SHORT_ROW;
+    return is_long && smm_sweep_finds_row_scales(conversion) ? LONG_ROW_SPANS : 1;
 }
 
 static bool can_cast(const smm_conversion *conversion) {
@@ -150,7 +163,8 @@ static bool fits(const sweep_kernel *kernel, const smm_conversion *conversion) {
             (kernel->source_type == from->type &&
              kernel->scale_type == (casts(conversion) ? SMM_TYPE_NONE : scale_type))) &&
            (kernel->result_type == SMM_TYPE_NONE || kernel->result_type == conversion->to.layout.type) &&
-           (!kernel->needs_alignment || is_in_vectors(conversion, &conversion->from));
+           (!kernel->needs_alignment || is_in_vectors(conversion, &conversion->from)) &&
+           kernel->held_spans == smm_sweep_held_spans(conversion);
 }
 
 smm_cuda_image *smm_sweep_image(const smm_conversion *conversion) {

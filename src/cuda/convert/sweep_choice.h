@@ -27,4 +27,7 @@ int64_t smm_sweep_tiles_at_once(const smm_conversion *conversion);
 /// Whether it quantises with scales that a sweep can find: f32 ones, for each 128 of a row or for the whole row.
 bool smm_sweep_finds_row_scales(const smm_conversion *conversion);
 
+/// The spans of a row that each warp of its sweep holds at once.
+int32_t smm_sweep_held_spans(const smm_conversion *conversion);
+
 #endif
