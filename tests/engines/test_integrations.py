@@ -16,7 +16,7 @@ import scalemm
 from scalemm.integrations._receiving import Receiver
 from scalemm.integrations._shares import Piece, covering_blocks, joined, share_of_blocks
 from scalemm.integrations._versions import check_version
-from scalemm.nn import Plain
+from scalemm.nn import Plain, Scheme
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python" / "scalemm"
@@ -81,6 +81,25 @@ def test_joining_changes_no_value(format):
     pieces = [piece(format, 192, 128), piece(format, 64, 128, 0.3), piece(format, 72, 128, 5.0)]
     assert torch.equal(values(*joined(pieces)), values(*pieces))
     assert len(joined(pieces)) == (3 if scalemm.FORMATS[format].has_global_scale else 1)
+
+
+@pytest.mark.parametrize(
+    ("format", "asked", "used"),
+    [
+        ("fp8", "fp8", "fp8_row"),
+        ("fp8_128x128", "fp8_1x128_pow2", "fp8_1x128_pow2"),
+        ("mxfp4", "fp8_1x128", "fp8_1x128"),
+        ("int8_row", "int8", "int8_row"),
+        ("fp8_row", None, None),
+        ("mxfp8", "mxfp8", None),
+        ("nvfp4", "fp8_row", None),
+        ("int4_1x128", "fp8_row", None),
+        ("int4_1x128", "int8_row", None),
+        ("int8_1x128", "int8_row", None),
+    ],
+)
+def test_inputs_are_quantised_only_for_8_bit_tensor_cores(format, asked, used):
+    assert Piece.of(piece(format, 16, 128).plain, Scheme(format, asked)).input_format == used
 
 
 @pytest.mark.parametrize(("format", "value"), [("int4_1x128", -8), ("nvfp4", 0), ("int8_row", 0)])

@@ -20,6 +20,13 @@ class Product(NamedTuple):
     bias: Tensor | None
 
 
+def _meet_in_8_bits(input_format: str | None, plain: Plain) -> bool:
+    """Any other input would be quantised by one launch, and widened again by the next."""
+    if input_format == "int8_row":
+        return plain.format in ("int8", "int8_row") and plain.zero_points is None
+    return (input_format or "").startswith("fp8") and (plain.format.startswith("fp8") or plain.format == "mxfp4")
+
+
 class Piece(NamedTuple):
     """A matrix or a stack of them, and what its input is quantised to."""
 
@@ -33,7 +40,7 @@ class Piece(NamedTuple):
             return Piece(plain, "fp8")
         # One scale for a whole batch would make each request's result depend on the others.
         format = f"{scheme.input_format}_row" if scheme.input_format in ("fp8", "int8") else scheme.input_format
-        return Piece(plain._replace(input_scale=None), None if format and FORMATS[format].has_tiled_scales else format)
+        return Piece(plain._replace(input_scale=None), format if _meet_in_8_bits(format, plain) else None)
 
     def rows(self, start: int, stop: int) -> Piece:
         plain, block = self.plain, FORMATS[self.plain.format].block_rows or 1
