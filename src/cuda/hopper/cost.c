@@ -57,12 +57,13 @@ static const struct {
     float balancing;      // For the scheduler to try either.
     float fold_fp8;       // How many times as long FP8 weights take to fold as FP4 ones.
     float fold_prepass;   // What folding A takes beyond expanding it.
+    float cast;           // For one warpgroup to cast a step's rows,
+    float cast_pass;      // and what each four rows add.
+    float cast_loads;     // For the operand warp to start such a step's loads.
     // The timings have no launch to which the rest apply, so a fit keeps them.
     float routed_crowding;  // What a layer's second product loses if the first leaves it no SM to start on.
+    float routed_cast;      // The least that a casting step takes where the router's choices are read.
     float gathered_kib;     // What each KiB of A adds to a step where warps gather it.
-    float cast;             // For one warpgroup to cast a step's rows,
-    float cast_pass;        // and what each four rows add.
-    float cast_loads;       // For the operand warp to start such a step's loads.
 } costs = {
     .loops = {[SMM_LOOP_FP8] = {31.2F, 9.09F, 88.1F, 1.87F, 282, 676, 400, 326, 687},
               [SMM_LOOP_FP8_SWAPPED] = {47.1F, 24, 6.54F, 108, 196, 185, 1160, 389, 724},
@@ -117,11 +118,12 @@ static const struct {
     .balancing = 528,
     .fold_fp8 = 1.3F,
     .fold_prepass = 1490,
+    .cast = 211,
+    .cast_pass = 48.5F,
+    .cast_loads = 86.3F,
     .routed_crowding = 1500,
+    .routed_cast = 170,
     .gathered_kib = 2.7F,
-    .cast = 190,
-    .cast_pass = 25,
-    .cast_loads = 170,
 };
 
 // A cluster must fit within one of the card's groups of SMs, which leaves some over. This is the share that it can use.
@@ -187,10 +189,12 @@ static bool straddles_lines(const smm_operand *operand) {
     return smm_type_bytes(operand->type, smm_max(operand->row_stride, operand->k_stride)) % SMM_HOPPER_BOX_BYTES != 0;
 }
 
-static float feeding_ns(const smm_hopper_kernel *kernel, const smm_gemm_desc *desc, float rows) {
+static float feeding_ns(const smm_hopper_kernel *kernel, const smm_product *product, float rows) {
+    const smm_gemm_desc *desc = &product->desc;
     if (smm_hopper_casts(kernel)) {
         const int32_t feeders = smm_hopper_feeders(kernel->loop, kernel->tile_n, kernel->a_type, kernel->extras);
-        return fmaxf((costs.cast + costs.cast_pass * ceilf(rows / 4)) / (float)feeders, costs.cast_loads);
+        const float least = smm_reads_choices(product->routing) ? costs.routed_cast : costs.cast_loads;
+        return fmaxf((costs.cast + costs.cast_pass * ceilf(rows / 4)) / (float)feeders, least);
     }
     if (!smm_type_is_in(kernel->b_scale_type, SMM_TYPES_BYTE_SCALES) || smm_hopper_has_scale_units(desc, &desc->b)) {
         return 0;
@@ -229,7 +233,7 @@ static workload describe_workload(const smm_hopper_kernel *kernel, const smm_pro
         .tile_rows = rows / row_tiles,
         .padded_rows = (exact && (row_tiles < 8 || spread > 0) ? ceilf(parts) : parts) * (float)part_rows,
         .steps = (int32_t)smm_ceil_div(k, kernel->tile_k),
-        .feeding_ns = feeding_ns(kernel, desc, rows),
+        .feeding_ns = feeding_ns(kernel, product, rows),
         .cold_a = 1 / (float)smm_max(smm_ceil_div(desc->n, kernel->tile_n), 1),
         .cold_b = 1 / row_tiles,
         .memory_ns = bytes / (bytes_per_ns * costs.memory_share),
