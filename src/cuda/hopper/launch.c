@@ -325,8 +325,8 @@ static void plan_traffic(const smm_hopper_kernel *kernel, const smm_call *call, 
                            call->product->routing != SMM_ROUTING_FROM_TOKENS;
     params->early_steps = can_guess ? (int32_t)early_steps : 0;
     params->only_tiles = only_tiles(kernel, call, params);
-    params->b_is_read_once =
-        is_static ? desc->m <= kernel->tile_m : kernel->tile_m <= 32 && 2 * smm_likely_rows(desc) <= kernel->tile_m;
+    // Such weights would push a model's code and activations out of L2. A group may have twice its likely rows.
+    params->b_is_read_once = (is_static ? desc->m : 2 * smm_likely_rows(desc)) <= 2 * kernel->tile_m;
 }
 
 static void plan_way_out(const smm_hopper_kernel *kernel, const smm_call *call, smm_hopper_params *params) {

@@ -91,12 +91,12 @@ static __device__ __forceinline__ void smm_tma_load_4d(uint32_t target, const vo
 
 /// Loads the box at (x, 0, 0, y, z).
 static __device__ __forceinline__ void smm_tma_load_5d(uint32_t target, const void *map, uint32_t barrier, int x, int y,
-                                                       int z) {
+                                                       int z, uint64_t policy) {
     asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, 0, 0, %4, %5}], [%2];"
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, 0, 0, %4, %5}], [%2], %6;"
         :
-        : "r"(target), "l"(map), "r"(barrier), "r"(x), "r"(y), "r"(z)
+        : "r"(target), "l"(map), "r"(barrier), "r"(x), "r"(y), "r"(z), "l"(policy)
         : "memory");
 }
 

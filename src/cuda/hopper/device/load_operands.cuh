@@ -212,7 +212,7 @@ static __device__ __forceinline__ void smm_load_tile(const smm_hopper_params &pa
                     smm_tma_load_4d(stage, b, full, x, y, z, b_policy);
                 }
             } else if constexpr (kPath == kReorderedB) {
-                smm_tma_load_5d(stage + offset, b, full, x, y, z);
+                smm_tma_load_5d(stage + offset, b, full, x, y, z, b_policy);
             } else {
                 smm_tma_load_3d(stage + offset, b, full, x, y, z, b_policy);
             }

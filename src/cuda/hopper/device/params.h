@@ -344,7 +344,7 @@ typedef struct smm_hopper_params {
     uint32_t a_maps;          ///< A bit for each of `a` that a tile may need. The others are not filled in.
     int32_t b_reorder_shift;  ///< TMA gathers B's rows in sets of 2 to this power; 0 if they are in order.
     bool b_n_major;
-    bool b_is_read_once;
+    bool b_is_read_once;      ///< Or by a few tiles at once. It then leaves L2 first.
     bool overlaps_last_tile;  ///< A tile that the end of A would cut short starts earlier, so that its parts are whole.
     bool rounds_in_registers;  ///< D is 16-bit, and its epilogue needs no other way out.
     bool has_inputs;           ///< That, and there is a bias, or a scale for each row or column.
