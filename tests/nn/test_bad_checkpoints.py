@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from scalemm import nn
+from scalemm.nn._checkpoints.families.family import check_finite
 
 from .models import experts, language_model, mlp, snapshot
 
@@ -49,6 +50,7 @@ def change_tensor(folder, name, change):
             r"has shape \(12, 24\)",
         ),
         ("compressed-tensors", "2.weight_scale", lambda x: x.float(), "is torch.float32 but must be"),
+        ("compressed-tensors", "2.weight_scale", lambda x: (x.float() * torch.nan).to(x.dtype), "holds NaN"),
         ("compressed-tensors", "2.weight_global_scale", lambda x: 0 * x, "is 0.0 but must be finite and positive"),
         ("compressed-tensors", "2.weight_zero_point", lambda _: torch.zeros(1), "has no place in a layer of nvfp4"),
         ("modelopt", "2.weight_scale_2", None, "is missing"),
@@ -66,6 +68,23 @@ def test_a_bad_tensor_is_named(family, name, change, message, tmp_path):
     saved(tmp_path, family)
     change_tensor(tmp_path, name, change)
     assert_refused(tmp_path, f"{name} {message}")
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8, torch.bfloat16, torch.float16, torch.float32]
+)
+def test_one_scale_that_is_not_finite_is_found_among_many(dtype, device):
+    carrier = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
+    high_bytes = torch.arange(256) << 8 * (dtype.itemsize - 1)
+    codes = torch.cat([high_bytes | low << 8 * dtype.itemsize >> 16 for low in (0, 0x80, 0xFF)]).unique().to(carrier)
+    are_finite = codes.view(torch.float8_e8m0fnu if dtype == torch.uint8 else dtype).float().isfinite()
+    assert 0 < are_finite.sum() < len(codes)
+    check_finite("scales", codes[are_finite].to(device).view(dtype))
+    for place, code in enumerate(codes[~are_finite]):
+        scales = codes[are_finite].clone()
+        scales[-37 * place % len(scales) - 1] = code
+        with pytest.raises(ValueError, match="scales holds NaN or infinity"):
+            check_finite("scales", scales.to(device).view(dtype))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -56,6 +57,20 @@ def checked(name: str, tensor: Tensor | None, dtypes: Collection[torch.dtype], *
     if shapes and tensor.shape not in shapes:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)} but must have shape {shapes[0]}")
     return tensor.reshape(shapes[0]) if shapes else tensor
+
+
+def check_finite(name: str, scales: Tensor) -> None:
+    """By their extremes alone, as a model has up to billions. Bytes are powers of two."""
+    if not scales.numel():
+        return
+    if scales.itemsize > 1:
+        is_finite = all(math.isfinite(end.item()) for end in scales.aminmax())
+    else:
+        # These have no infinity. NaN is a byte of ones, in e4m3 with either sign.
+        kinds = (torch.uint8, torch.int8) if scales.dtype == torch.float8_e4m3fn else (torch.uint8,)
+        is_finite = all(scales.view(kind).amax().item() < torch.iinfo(kind).max for kind in kinds)
+    if not is_finite:
+        raise ValueError(f"{name} holds NaN or infinity")
 
 
 class Parts:

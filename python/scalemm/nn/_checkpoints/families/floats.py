@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scalemm import FORMATS
-from scalemm.nn._checkpoints.families.family import FLOATS, Family, Parts, Scheme, Shape
+from scalemm.nn._checkpoints.families.family import FLOATS, Family, Parts, Scheme, Shape, check_finite
 from scalemm.nn._plain import Plain
 
 _DATA_DTYPES = {"float8_e4m3fn": (torch.float8_e4m3fn,), "uint8": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)}
@@ -120,10 +120,10 @@ def _read_scales(parts: Parts, part: str, scheme: Scheme, shape: Shape) -> Tenso
     scales = parts.read(part, (*_SCALE_DTYPES[spec.scale_dtype], *as_bytes), *([] if is_shared else shapes))
     if is_shared:
         scales = scales.reshape(()).expand(shapes[0])
-    values = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
-    if not values.isfinite().all():
-        raise ValueError(f"{parts.name(part)} holds NaN or infinity")
-    return (scales.view(torch.uint8) if spec.has_tiled_scales else values).contiguous()
+    check_finite(parts.name(part), scales)
+    if spec.has_tiled_scales:
+        return scales.view(torch.uint8).contiguous()
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float().contiguous()
 
 
 def _read_factor(parts: Parts, part: str, layout: Layout, stack: list[int]) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from scalemm import FORMATS
 from scalemm._checks import ceil_div, check_choice
 from scalemm._formats import INTEGER_GROUPS
-from scalemm.nn._checkpoints.families.family import FLOATS, Parts, Shape
+from scalemm.nn._checkpoints.families.family import FLOATS, Parts, Shape, check_finite
 from scalemm.nn._plain import Plain
 
 WORDS = (torch.int32,)
@@ -120,8 +120,7 @@ def count_groups(parts: Parts, format: str, k: int) -> int:
 
 def read_scales(parts: Parts, part: str, *shapes: Shape) -> Tensor:
     scales = parts.read(part, FLOATS, *shapes)
-    if not scales.isfinite().all():
-        raise ValueError(f"{parts.name(part)} holds NaN or infinity")
+    check_finite(parts.name(part), scales)
     return scales
 
 
