@@ -56,7 +56,7 @@ class ExpertsMethod:
             first = [each.rows(start, stop) if order is None else each.take_rows(order[start:stop]) for each in first]
         if cut.rank:
             down = down._replace(plain=down.plain._replace(bias=None))
-        return [each.to(self.receiver.device) for each in (*first, down)]
+        return [*first, down]
 
     def pieces(self, experts: list[int], cut: Cut) -> list[Piece]:
         # The ranks' results are added, so any cut of the intermediate features will do, and ours splits no block.
@@ -65,7 +65,8 @@ class ExpertsMethod:
         start, stop = share_of_blocks(cut.inner, block, cut.rank, cut.ranks)
         if start == stop:
             return []
-        *first, down = map(stacked, zip(*(self._share(each, cut, start, stop) for each in experts), strict=True))
+        projections = zip(*(self._share(each, cut, start, stop) for each in experts), strict=True)
+        *first, down = (stacked(matrices, self.receiver.device) for matrices in projections)
         return [*joined(_with_one_input_scale(first)), down]
 
     def finish(self, layer: Any, pieces: list[Piece]) -> None:

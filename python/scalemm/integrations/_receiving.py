@@ -12,7 +12,7 @@ from torch import Tensor
 
 import scalemm
 from scalemm.integrations._shares import Piece
-from scalemm.nn import Family, Plain
+from scalemm.nn import Family, Plain, upload
 
 NO_RELOADING = "scalemm cannot replace the weights of a running model: start the engine again"
 NO_SAVING = "scalemm keeps the weights in a layout that must not be stored: save them from an engine without the flag"
@@ -47,10 +47,11 @@ class Receiver:
 
     def add_parameters(self, layer: Any, prefix: str, more: Iterable[str], load: Callable[..., Any]) -> None:
         """`load` is given the part's name, and then the arguments of the engine's weight loader."""
+        # Models take a weight of bytes for a packed one, which they must not read themselves.
+        empty = torch.empty(0, dtype=torch.uint8)
         for part in dict.fromkeys((*self.family.parts, "weight", *more)):
             if "." not in part:
-                # Models take a weight of bytes for a packed one, which they must not read themselves.
-                parameter: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.uint8), requires_grad=False)
+                parameter: Any = torch.nn.Parameter(empty, requires_grad=False)
                 parameter.weight_loader = partial(load, part)
                 parameter.weight_loader.supports_moe_loading = True
                 layer.register_parameter(prefix + part, parameter)
@@ -66,7 +67,7 @@ class Receiver:
         if not self.is_dummy:
             tensors = self.tensors.pop(key, {})
             if "qweight" in tensors:  # AWQ's and GPTQ's are transposed, which would take the host many seconds in all.
-                tensors = {part: tensor.to(self.device) for part, tensor in tensors.items()}
+                tensors = {part: upload(tensor, self.device) for part, tensor in tensors.items()}
             return Piece.of(self.family.decode(name, tensors, shape), scheme)
         if (scheme, shape) not in self._dummies:
             self._dummies[scheme, shape] = self.dummy(scheme.format, shape, scheme.calibrated)

@@ -80,10 +80,10 @@ def joined(pieces: Iterable[Piece]) -> list[Piece]:
     return result
 
 
-def stacked(matrices: Sequence[Piece]) -> Piece:
+def stacked(matrices: Sequence[Piece], device: Any) -> Piece:
     """An expert that calibration never reached has no input scale, and so takes the others' input format."""
     input_format = next((each.input_format for each in matrices if each.input_format), None)
-    return Piece(stack_matrices([each.plain for each in matrices]), input_format)
+    return Piece(stack_matrices([each.plain for each in matrices], device), input_format)
 
 
 def covering_blocks(plain: Plain, start: int, stop: int) -> tuple[int, int]:

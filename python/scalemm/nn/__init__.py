@@ -17,3 +17,4 @@ from scalemm.nn._plain import join_rows as join_rows
 from scalemm.nn._plain import stack_matrices as stack_matrices
 from scalemm.nn._quantizing import quantize_model as quantize_model
 from scalemm.nn._stepwise import StepwiseQuantizer as StepwiseQuantizer
+from scalemm.nn._uploading import upload as upload

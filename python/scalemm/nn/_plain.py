@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import scalemm
 from scalemm import FORMATS, Quantized
 from scalemm._checks import ceil_div
 from scalemm.nn._layers import QuantizedLayer
+from scalemm.nn._uploading import upload, upload_stack
 
 Layer = TypeVar("Layer", bound=QuantizedLayer)
 
@@ -70,7 +72,7 @@ class Plain(NamedTuple):
         return Plain(self.format, *parts)
 
     def to(self, device: torch.device | str) -> Plain:
-        return self.map(lambda part: part.to(device))
+        return self.map(lambda part: upload(part, device))
 
     def matrices(self, which: int | slice) -> Plain:
         return self.map(lambda part: part[which])
@@ -145,13 +147,13 @@ def _made_alike(matrices: Sequence[Plain]) -> list[Plain]:
     return [completed(matrix) for matrix in matrices]
 
 
-def stack_matrices(matrices: Sequence[Plain]) -> Plain:
+def stack_matrices(matrices: Sequence[Plain], device: torch.device | str | None = None) -> Plain:
     """Calibration misses the experts that no token reached, so a matrix with no input scale gets the largest."""
     if known := [matrix.input_scale for matrix in matrices if matrix.input_scale is not None]:
         largest = torch.stack(known).max()
         matrices = [each._replace(input_scale=largest) if each.input_scale is None else each for each in matrices]
     formats, *parts = zip(*_made_alike(matrices), strict=True)
-    return Plain(formats[0], *(_combine(torch.stack, each) for each in parts))
+    return Plain(formats[0], *(_combine(partial(upload_stack, device=device), each) for each in parts))
 
 
 def join_rows(top: Plain, *below: Plain) -> Plain | None:

@@ -97,7 +97,7 @@ class ScalemmMoEMethod(ExpertsMethod, FusedMoEMethodBase):
         if self.receiver.is_dummy:
             inner = -(-self.moe.intermediate_size_per_partition // block) * block
             matrix = self.receiver.dummy(self.formats, (hidden, inner) if stack == "w2" else (2 * inner, hidden))
-            return stacked([Piece(matrix, None)] * len(self.own))
+            return stacked([Piece(matrix, None)] * len(self.own), self.receiver.device)
         parts = {"weight": "blocks", "weight_scale": "scales"}
         tensors = {parts.get(part, part): tensor for part, tensor in self.receiver.tensors.pop(stack, {}).items()}
         if "blocks" in tensors:

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from scalemm import FORMATS
 from scalemm._checks import choose
 from scalemm.nn._checkpoints.architecture import Architecture, Conversion
+from scalemm.nn._checkpoints.disk import Disk
 from scalemm.nn._checkpoints.dtypes import is_real
 from scalemm.nn._checkpoints.expanded import FloatForm, values_of
 from scalemm.nn._checkpoints.experts import Projection
@@ -23,11 +24,11 @@ from scalemm.nn._checkpoints.families.family import FLOATS, Config, checked
 from scalemm.nn._checkpoints.files import map_file, weight_files
 from scalemm.nn._checkpoints.placement import Layer, Placement, default_family, has_scales_by_row
 from scalemm.nn._checkpoints.shards import DEFAULT_SHARD_SIZE, size_in_bytes
-from scalemm.nn._checkpoints.traffic import Disk, upload
 from scalemm.nn._checkpoints.writing import Writer
 from scalemm.nn._plain import Plain, stack_matrices
 from scalemm.nn._quantizing import choose_sites
 from scalemm.nn._siblings import fused_sets, quantize_under
+from scalemm.nn._uploading import upload
 
 _ELEMENTS_AT_A_TIME = {"cpu": 1 << 18, "cuda": 1 << 26}
 """When measuring an error, which takes several float32 copies."""

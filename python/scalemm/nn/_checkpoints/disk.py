@@ -1,4 +1,4 @@
-"""Keeps the disk and the bus busy while a checkpoint is being converted. None of it holds more than a few pieces."""
+"""Keeps the disk busy while a checkpoint is being converted."""
 
 from __future__ import annotations
 
@@ -6,11 +6,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
-
-import torch
-from torch import Tensor
-
-_PIECE_BYTES = 16 << 20
 
 
 class Disk:
@@ -47,13 +42,3 @@ class Disk:
         # Unlike fsync(), this starts the writing without using up the report of its failure.
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def upload(matrix: Tensor, device: torch.device) -> Tensor:
-    """`matrix.to(device)`. The driver would read a mapped file with one thread, where pinning it takes them all."""
-    if device.type != "cuda" or not matrix.is_contiguous():
-        return matrix.to(device)
-    result, step = torch.empty_like(matrix, device=device), _PIECE_BYTES // matrix.itemsize
-    for target, piece in zip(result.view(-1).split(step), matrix.view(-1).split(step), strict=True):
-        target.copy_(piece.pin_memory(), non_blocking=True)
-    return result
