@@ -22,14 +22,24 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(member)
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+def _handlers(logger: logging.Logger | None) -> list[logging.Handler]:
+    return [] if logger is None else [*logger.handlers, *_handlers(logger.parent)]
+
+
 @contextmanager
-def _unlogged() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+def _unlogged(logger: logging.Logger) -> Iterator[None]:
+    """`logging.disable` would visit each of an engine's thousand loggers, twice for every layer."""
+    for handler in (handlers := _handlers(logger)):
+        handler.addFilter(_is_error)
     try:
         yield
     finally:
-        logging.disable(before)
+        for handler in handlers:
+            handler.removeFilter(_is_error)
 
 
 class Chooser(ABC):
@@ -95,7 +105,7 @@ class Chooser(ABC):
     def _is_stored_quantized(self, layer: Any, prefix: str) -> bool:
         """An engine tells only by choosing a kernel, which it announces. It fails if it has none for this device."""
         try:
-            with _unlogged():
+            with _unlogged(self.logger):
                 return self._is_quantized(type(self.stock).get_quant_method(self.stock, layer, prefix))
         except Exception:
             return True

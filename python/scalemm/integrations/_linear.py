@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -15,23 +15,6 @@ from scalemm.integrations._receiving import Receiver
 from scalemm.integrations._shares import Piece, Product, covering_blocks, joined
 
 _QKV = {"q": 0, "k": 1, "v": 2}
-_BY_HANDLE: WeakValueDictionary[int, LinearMethod] = WeakValueDictionary()
-
-
-@torch.library.custom_op("scalemm_engines::invariant_linear", mutates_args=())
-def _invariant_linear(x: Tensor, bias: Tensor | None, handle: Tensor, features: int) -> Tensor:
-    """An operator, as options hold for one thread, and a compiled graph cannot set them.
-
-    It cannot take a packed weight, so the address of `handle` stands for the layer. A number would be compiled into
-    graphs, which engines reuse for other layers and in other processes.
-    """
-    with scalemm.options(batch_invariant=True):
-        return _BY_HANDLE[handle.data_ptr()].multiply(x, bias)
-
-
-@_invariant_linear.register_fake
-def _empty_result(x: Tensor, bias: Tensor | None, handle: Tensor, features: int) -> Tensor:
-    return x.new_empty(*x.shape[:-1], features)
 
 
 class LinearMethod(ABC):
@@ -117,8 +100,7 @@ class LinearMethod(ABC):
         self.activation = self.take_activation(layer) if len(pieces) == 1 else None
         self.products = [piece.product(self.activation) for piece in pieces]
         if self.is_invariant:
-            self.handle = torch.zeros(1, device=self.receiver.device)
-            _BY_HANDLE[self.handle.data_ptr()] = self
+            self.handle = import_module("scalemm.integrations._invariant").handle_for(self, self.receiver.device)
         self.receiver.close(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -128,7 +110,8 @@ class LinearMethod(ABC):
             x = torch.nn.functional.pad(x, self.padding)
         if self.handle is None:
             return self.multiply(x, bias)
-        result: Tensor = _invariant_linear(x, bias, self.handle, sum(self.own_rows) // (2 if self.activation else 1))
+        features = sum(self.own_rows) // (2 if self.activation else 1)
+        result: Tensor = torch.ops.scalemm_engines.invariant_linear(x, bias, self.handle, features)
         return result
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
