@@ -44,6 +44,8 @@ SETTINGS = {
 
 class Engine:
     def __init__(self, folder: Path, name: str, settings: dict) -> None:
+        if name == "stock":
+            os.environ["VLLM_PLUGINS"] = ""  # As if scalemm were not installed.
         import vllm  # It reads the environment as it is imported.
 
         config = json.loads((folder / "config.json").read_text())
@@ -56,14 +58,13 @@ class Engine:
         logging.getLogger("vllm.scalemm").addFilter(lambda record: self.log.append(record.getMessage()) or True)
         began = time.perf_counter()
         self.llm = vllm.LLM(str(folder), quantization=None if name == "stock" else name, **settings)
-        start_s = time.perf_counter() - began
+        self.start_s = time.perf_counter() - began
         if name != "stock" and not any(line.endswith("on vLLM's: 0.") for line in self.log):
             raise RuntimeError(f"some layers are not on scalemm's kernels: {self.log}")
         (weights,) = self.llm.collective_rpc(lambda worker: getattr(worker.model_runner, "model_memory_usage", 0))
         self.facts = {
             "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
             "vllm": vllm.__version__,
-            "start_s": f"{start_s:.1f}",
             "weights_gib": f"{weights / 2**30:.4f}",
         }
 
@@ -83,7 +84,13 @@ class Engine:
         return 1000 * (time.perf_counter() - began) / load.steps
 
     def warm_up(self, loads: list[Load]) -> dict[str, str]:
-        return self.facts | {"warm_up_s": f"{sum(self.time(load) * load.steps for load in loads) / 1000:.1f}"}
+        for load in loads:
+            self.time(load)
+        return self.facts
+
+    def first_answer(self, load: Load) -> dict[str, str]:
+        """With the seconds from the start to this answer, as an engine may leave work for its first request."""
+        return self.facts | {"seconds": f"{self.start_s + self.time(load) * load.steps / 1000:.2f}"}
 
     def profile(self, load: Load) -> str:
         """Of the load's last step, were it cut to a few."""

@@ -1,66 +1,26 @@
 """Starts the engines side by side, and then measures them one at a time."""
 
 import csv
-import gc
 import json
-import multiprocessing
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-
-import torch
 
 from . import deepgemm
 from .cases import Load
 from .engine import answer
+from .processes import end, quickest_context, receive, say
 from .results import COLUMNS
 
 COMPILERS = 8
 ROUNDS = 5
-ANSWER_SECONDS = 60
-_BEGAN = time.monotonic()
 
 Contestant = tuple[str, str]  # The model and the engine.
-
-
-def say(text: str) -> None:
-    """vLLM's log has the standard output."""
-    print(f"[{time.monotonic() - _BEGAN:4.0f} s] {text}", file=sys.stderr, flush=True)
-
-
-def _reach_the_gpu() -> None:
-    from vllm.platforms import current_platform
-
-    if current_platform.is_cuda():
-        torch.cuda.init()
-
-
-def _context() -> multiprocessing.context.BaseContext:
-    """Forking shares the import of vLLM's front end, unless that has touched CUDA, which a child then cannot use."""
-    import_module("vllm.entrypoints.llm")
-    import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
-    gc.freeze()  # An engine collects garbage many times as it starts.
-    probe = multiprocessing.get_context("fork").Process(target=_reach_the_gpu)
-    probe.start()
-    probe.join()
-    method = "spawn" if probe.exitcode else "fork"
-    say(f"vLLM is imported; starting engines by {method}")
-    return multiprocessing.get_context(method)
-
-
-def _receive(pipe: Connection) -> object:
-    """None if the engine failed, died or hangs."""
-    try:
-        return pipe.recv() if pipe.poll(ANSWER_SECONDS) else None
-    except (EOFError, ConnectionError):
-        return None
 
 
 def _started(pipes: dict[Contestant, Connection], seconds: float) -> dict[Contestant, dict]:
@@ -69,7 +29,7 @@ def _started(pipes: dict[Contestant, Connection], seconds: float) -> dict[Contes
     while waiting and (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
         for pipe in ready:
             key = waiting.pop(pipe)
-            facts[key] = _receive(pipe)
+            facts[key] = receive(pipe)
             say(f"{', '.join(key)}: {facts[key] or 'FAILED to start'}")
     for key in waiting.values():
         say(f"{', '.join(key)}: NOT READY after {seconds:g} s")
@@ -81,7 +41,7 @@ def _ask_each(pipes: dict[Contestant, Connection], model: str, method: str, load
     for key, pipe in [(key, pipe) for key, pipe in pipes.items() if key[0] == model]:
         for name, load in loads.items():
             pipe.send((method, load))
-            if (result := _receive(pipe)) is None:
+            if (result := receive(pipe)) is None:
                 say(f"{', '.join(key)}: FAILED to {method} {name}")
                 del pipes[key]
                 break
@@ -98,11 +58,6 @@ def _take_turns(pipes: dict[Contestant, Connection], model: str, loads: dict[str
         yield from ((engine, name, statistics.median(each)) for engine, each in times.items() if len(each) == ROUNDS)
 
 
-def _end(process: multiprocessing.Process) -> None:
-    process.kill()
-    process.join()
-
-
 def race(
     models: dict[str, dict],
     engines: Sequence[str],
@@ -117,12 +72,12 @@ def race(
         table = csv.DictWriter(stack.enter_context(results.open("w", buffering=1, newline="")), COLUMNS)
         table.writeheader()
         notes = profiles and stack.enter_context(profiles.open("w", buffering=1))
-        context, pipes, processes = _context(), {}, {}
+        context, pipes, processes = quickest_context(), {}, {}
 
         def start(key: object, target: object, *arguments: object) -> None:
             processes[key] = context.Process(target=target, args=arguments, daemon=True)
             processes[key].start()
-            stack.callback(_end, processes[key])
+            stack.callback(end, processes[key])
 
         shapes = deepgemm.shapes(list(models.values()), list(loads.values())) if "stock" in engines else []
         for index in range(min(COMPILERS, len(shapes))):
@@ -139,7 +94,7 @@ def race(
 
         facts = _started(pipes, seconds)
         for key in processes.keys() - facts.keys():  # Nothing else may run beside the timing.
-            _end(processes[key])
+            end(processes[key])
         pipes = {key: pipes[key] for key in facts}
         for model in models:
             for engine, load, ms in _take_turns(pipes, model, loads):

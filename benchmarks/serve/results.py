@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .cases import ENGINES, LOADS, MODELS
 
-COLUMNS = ("device", "vllm", "model", "load", "engine", "ms", "start_s", "warm_up_s", "weights_gib")
+COLUMNS = ("device", "vllm", "model", "load", "engine", "ms", "weights_gib")
 
 
 class Case(NamedTuple):

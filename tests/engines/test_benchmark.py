@@ -5,14 +5,17 @@ import os
 from importlib.metadata import version
 
 import pytest
-from benchmarks.serve import deepgemm, engine, results, steps
+from benchmarks.serve import deepgemm, engine, results, starts, steps
 from benchmarks.serve.cases import LOADS, MODELS, Load
 from benchmarks.serve.race import race
+
+TINY = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def written(path, *rows):
     with path.open("w", newline="") as file:
-        csv.writer(file).writerows([results.COLUMNS, *(("H200", "0.26.0", *row[:4], 1, 1, row[4]) for row in rows)])
+        csv.writer(file).writerows([results.COLUMNS, *(("H200", "0.26.0", *row) for row in rows)])
     return path
 
 
@@ -53,17 +56,44 @@ def test_the_shapes_that_deepgemm_compiles():
     assert shapes == [(m, *each) for m in (8192, 1024, 128, 16, 8, 1) for each in weights]
 
 
-@pytest.mark.skipif(os.environ.get("SCALEMM_ENGINE") != "vllm", reason="needs the environment of tests/engines/run")
-def test_a_race_outlasts_an_engine_that_fails(tmp_path, monkeypatch):
+def test_the_round_that_fills_caches_is_not_counted():
+    times = {"stock": (40, 5.5, 5, 7), "scalemm": (1, 4, 4.2, 3.9)}
+    rows = [
+        {"model": "llama-int4", "engine": name, "round": turn, "seconds": str(seconds)}
+        for name in times
+        for turn, seconds in enumerate(times[name])
+    ]
+    assert starts.table(rows).endswith("| `llama-int4` | 5.5 s (5.0 to 7.0) | 4.0 s (3.9 to 4.2) |\n")
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """Those with which vLLM runs on the CPU."""
+    if os.environ.get("SCALEMM_ENGINE") != "vllm":
+        pytest.skip("needs the environment of tests/engines/run")
     if not version("vllm").startswith("0.26.") and os.environ["SCALEMM_ENGINE_TESTS"] != "all":
         pytest.skip("needs ENGINE_TESTS=all in this release")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    tiny = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
-    tiny = MODELS["llama-int4"] | tiny | {"num_attention_heads": 2, "num_key_value_heads": 1}
-    models = {"unreadable": tiny | {"quantization_config": {"quant_method": "fp_quant"}}, "tiny": tiny}
     settings = engine.SETTINGS | {"attention_backend": None, "compilation_config": {"custom_ops": ["none"]}}
     settings |= {"enforce_eager": True, "max_model_len": 32, "max_num_batched_tokens": 32, "max_num_seqs": 2}
-    settings |= {"kv_cache_memory_bytes": 2**25, "gpu_memory_utilization": 0.02}
+    return settings | {"kv_cache_memory_bytes": 2**25, "gpu_memory_utilization": 0.02}
+
+
+def test_models_start_from_their_checkpoints(settings):
+    experts = MODELS["qwen3-moe-fp8"] | TINY | {"num_experts": 8, "moe_intermediate_size": 128}
+    rows = list(starts.starts({"dense": MODELS["llama-nvfp4"] | TINY, "experts": experts}, ["scalemm"], 1, settings))
+    assert [(row["model"], row["round"]) for row in rows] == [
+        ("dense", 0),
+        ("dense", 1),
+        ("experts", 0),
+        ("experts", 1),
+    ]
+    assert all(row.keys() == set(starts.COLUMNS) and float(row["seconds"]) > 0 for row in rows)
+
+
+def test_a_race_outlasts_an_engine_that_fails(settings, tmp_path):
+    tiny = MODELS["llama-int4"] | TINY
+    models = {"unreadable": tiny | {"quantization_config": {"quant_method": "fp_quant"}}, "tiny": tiny}
     times, profiles = tmp_path / "times.csv", tmp_path / "profiles.txt"
     assert not race(models, ["scalemm"], {"decode": Load(1, 2, 2)}, settings, times, profiles, 600)
     (row,) = csv.DictReader(times.read_text().splitlines())
