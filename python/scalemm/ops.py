@@ -1,6 +1,6 @@
 """The operators `torch.ops.scalemm.*`, of which compiled and exported graphs are made.
 
-Tracing imports this module by itself. Import it by hand only before loading an exported program.
+Tracing imports this module by itself. Import it by hand before loading a graph that another process made.
 
 There is an operator for each entry point of the library, and all have the same arguments:
 
@@ -19,7 +19,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from functools import cache, partial
+from hashlib import sha256
 from numbers import Integral
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -29,11 +31,11 @@ from torch.utils.flop_counter import flop_registry
 
 from scalemm._arrays import ROW_PITCH, New, Tensor, dtype_name
 from scalemm._flops import gemm_flops, moe_flops
-from scalemm._library import Form, bind
+from scalemm._library import Form, bind, library
 from scalemm._torch import TORCH, allocate_real, refuse_gradient, refuse_tangent
 from scalemm._tracing import BODIES, COMPOSITES, Composite
 
-__all__: list[str] = []
+__all__ = ["cache_keys"]
 
 _ARGUMENTS = "str form, str slots, Tensor[] tensors, SymInt[] numbers"
 _ALLOCATES = f"({_ARGUMENTS}) -> Tensor[]"
@@ -208,18 +210,18 @@ def _refuse_derivatives(operator: Any, keys: torch.DispatchKeySet, *args: Any) -
 
 
 def _register() -> torch.library.Library:
-    library = torch.library.Library("scalemm", "DEF")
+    registry = torch.library.Library("scalemm", "DEF")
     for name, (entry, schema) in _OPERATORS.items():
         # Strides carry meaning: those of tiled scales, of FP4 data and of square scales.
-        library.define(name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+        registry.define(name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
         operator = getattr(torch.ops.scalemm, name).default
-        library.impl(name, partial(_run, entry), "CompositeExplicitAutograd")
-        library.impl(name, partial(_refuse_derivatives, operator), "Autograd", with_keyset=True)
-        torch.library.register_fake(operator, _fake, lib=library)
-    return library
+        registry.impl(name, partial(_run, entry), "CompositeExplicitAutograd")
+        registry.impl(name, partial(_refuse_derivatives, operator), "Autograd", with_keyset=True)
+        torch.library.register_fake(operator, _fake, lib=registry)
+    return registry
 
 
-_library = _register()  # The operators last as long as this does.
+_registry = _register()  # The operators last as long as this does.
 
 _FLOP_FORMULAS = {getattr(torch.ops.scalemm, f"gemm{suffix}"): gemm_flops for suffix in _SUFFIXES}
 _FLOP_FORMULAS |= {torch.ops.scalemm.moe: moe_flops, torch.ops.scalemm.moe_out: moe_flops}
@@ -252,7 +254,22 @@ def _call(name: str, settings: tuple[int, ...], args: Sequence[Any], kwargs: dic
     return BODIES[name](*bound.args, **bound.kwargs)
 
 
-torch.compiler.allow_in_graph(_call)
+# PyTorch pickles a graph only if it can find each function again under `torch`.
+_call.__module__ = "torch.ops.scalemm"
+torch.ops.scalemm._call = torch.compiler.allow_in_graph(_call)  # type: ignore[attr-defined]
+
+
+def cache_keys() -> dict[str, str]:
+    """For Inductor's `unsafe_marked_cacheable_functions`. Any change to this package gives another key."""
+    return {f"{_call.__module__}.{_call.__name__}": _digest()}
+
+
+@cache
+def _digest() -> str:
+    digest = sha256(str(library().version()).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
 
 
 def record(name: str, settings: tuple[int, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

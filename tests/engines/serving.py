@@ -51,7 +51,7 @@ def generate(folder, prompt, inspect=None, **changes):
     if changes.get("enforce_eager", True):
         torch.compiler.set_stance("force_eager")  # vLLM compiles some helpers even so.
     elif ON_A_CPU:
-        torch.compiler.set_stance(force_backend="eager")  # Inductor's C++ takes minutes.
+        import_module("vllm_on_a_cpu").compile_as_on_a_gpu()
     llm = vllm.LLM(str(folder), **_SETTINGS | changes)
     if inspect is not None:
         inspect(llm)

@@ -14,6 +14,7 @@ if os.environ.get("SCALEMM_ENGINE") != "vllm":
     pytest.skip("vLLM needs the environment of tests/engines/run", allow_module_level=True)
 
 import vllm
+from vllm.compilation.counter import compilation_counter
 
 import scalemm
 from scalemm import nn
@@ -188,20 +189,37 @@ def test_weights_are_neither_replaced_nor_saved(tmp_path):
         serve(tmp_path, PROMPT, load_format="sharded_state")
 
 
-def keeps_rows_dense(llm):
-    """Inductor pads only on a GPU, so it is against_stock.py that sees the logits go wrong without this."""
+def compiles_like_blocks_once(llm):
+    """Inductor pads only on a GPU, so it is against_stock.py that sees the logits go wrong if it may."""
     assert llm.llm_engine.vllm_config.compilation_config.inductor_compile_config["shape_padding"] is False
+    gc.unfreeze()
+    (manager,) = (each for each in gc.get_objects() if type(each).__name__ == "CompilerManager")
+    # Pieces end at attention, so the two between blocks of the same format are alike.
+    assert 0 < len(manager.loaded_artifacts) < compilation_counter.num_backend_compilations
+
+
+def compiles_nothing(llm):
+    assert (compilation_counter.num_aot_compiles, compilation_counter.num_aot_artifacts_loaded) == (0, 1)
 
 
 @pytest.mark.parametrize(
-    "is_invariant", [pytest.param(False, marks=in_the_oldest), pytest.param(True, marks=only_in_full)]
+    ("setting", "checks"),
+    [
+        ({}, (compiles_like_blocks_once, compiles_nothing)),
+        pytest.param({"VLLM_USE_AOT_COMPILE": "0"}, (compiles_like_blocks_once, None), marks=only_in_full),
+        pytest.param({"VLLM_BATCH_INVARIANT": "1"}, (compiles_like_blocks_once, None), marks=only_in_full),
+    ],
+    ids=["default", "not ahead of time", "batch-invariant"],
 )
-def test_under_compilation(tmp_path, is_invariant):
-    reference = saved(tmp_path, "llama" if is_invariant else "qwen2_moe", [EVERY_FORMAT[2], EVERY_FORMAT[-1]])
-    environment = {"VLLM_BATCH_INVARIANT": str(int(is_invariant))}
-    served = serve(tmp_path, PROMPT, enforce_eager=False, environment=environment, inspect=keeps_rows_dense)
-    check(served, reference, FP8_INPUTS)
-    assert ("fp8_1x128", "fp8_128x128") in served.formats
+def test_a_compiled_model_starts_again_from_the_cache(tmp_path, setting, checks):
+    folder, environment = tmp_path / "model", setting | {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    reference = saved(folder, "qwen3_moe", [EVERY_FORMAT[2], *[EVERY_FORMAT[-1]] * 3])
+    first, second = (
+        serve(folder, PROMPT, enforce_eager=False, environment=environment, inspect=each) for each in checks
+    )
+    check(first, reference, FP8_INPUTS)
+    assert ("fp8_1x128", "fp8_128x128") in first.formats == second.formats
+    assert first.logprobs.equal(second.logprobs)
 
 
 @only_in_full

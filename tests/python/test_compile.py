@@ -7,11 +7,17 @@ import pytest
 import torch
 from operands import BF16, E4M3, F32, FORMATS, assert_same_bits, int32, normal, offsets, scaled, tile
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
+from torch._subclasses import FakeTensorMode
+from torch.fx._graph_pickler import GraphPickler, Options
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import scalemm
 from scalemm import deep_gemm
+from scalemm.ops import cache_keys
 
 N, K, GROUPS = 64, 256, 3
 
@@ -215,6 +221,35 @@ def test_opcheck(device, name, operators):
     assert [operator.name() for operator, _ in calls.seen] == [f"scalemm::{each}" for each in operators]
     for operator, args in calls.seen:
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
+
+
+def test_a_graph_of_dynamos_can_be_pickled():
+    """vLLM stores it so, and otherwise traces its model at every start."""
+
+    def backend(graph, inputs):
+        stored = GraphPickler.dumps(graph, Options(ops_filter=None, node_metadata_key_filter=lambda key: False))
+        loaded = GraphPickler.loads(stored, FakeTensorMode(shape_env=ShapeEnv()))
+        loaded.recompile()
+        return loaded
+
+    x = normal("cpu", 4, 128)
+    weight = scalemm.quantize(x, "fp8_row")
+    compiled = torch.compile(lambda x: scalemm.linear(x, weight), fullgraph=True, backend=backend)
+    assert_same_bits(compiled(x), scalemm.linear(x, weight))
+
+
+@pytest.mark.parametrize(("has_keys", "hits"), [(False, 0), (True, 1)])
+def test_cache_keys_let_pytorch_reuse_a_graph(has_keys, hits):
+    x = normal("cpu", 4, 128)
+    weight = scalemm.quantize(x, "fp8_row")
+    options = {"unsafe_marked_cacheable_functions": cache_keys() if has_keys else {}}
+    before = counters["aot_autograd"]["autograd_cache_hit"]
+    with fresh_cache():
+        for _ in range(2):
+            torch.compiler.reset()
+            compiled = torch.compile(lambda x: scalemm.linear(x, weight), fullgraph=True, options=options)
+            assert_same_bits(compiled(x), scalemm.linear(x, weight))
+    assert counters["aot_autograd"]["autograd_cache_hit"] - before == hits
 
 
 def test_dynamo_does_not_read_the_table_of_modules(monkeypatch):

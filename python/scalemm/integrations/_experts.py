@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,8 @@ class ExpertsMethod:
             raise NotImplementedError("they have an activation order")
         self.formats = scheme.format
         self.products: list[Product] | None = None
+        self.handle: Tensor | None = None
+        """In batch-invariant mode."""
 
     def _share(self, expert: int, cut: Cut, start: int, stop: int) -> list[Piece]:
         """Each projection of one expert, with the intermediate features that `down` stores from `start` to `stop`."""
@@ -73,29 +75,42 @@ class ExpertsMethod:
         """Of three pieces, the first is the gate alone."""
         activations = [self.activation, None] if len(pieces) == 2 else [None] * len(pieces)
         self.products = list(map(Piece.product, pieces, activations))
+        if self.is_invariant:
+            self.handle = import_module("scalemm.integrations._invariant").handle_for(self, self.receiver.device)
         self.receiver.close(layer)
 
-    def run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, **settings: Any) -> Tensor:
+    def run(
+        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None, weights_on_input: bool
+    ) -> Tensor:
         if not self.products:  # There are fewer blocks than ranks.
             return torch.zeros_like(x)
-        first, *others, down = self.products
+        arguments = x, topk_ids, topk_weights, expert_map, weights_on_input
+        if self.handle is None:
+            return self.multiply(*arguments)
+        result: Tensor = torch.ops.scalemm_engines.invariant_experts(*arguments, self.handle)
+        return result
+
+    def multiply(
+        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None, weights_on_input: bool
+    ) -> Tensor:
+        first, *others, down = self.products or []
         up = others[0] if others else None
-        with scalemm.options(batch_invariant=True) if self.is_invariant else nullcontext():
-            result: Tensor = scalemm.moe(
-                x,
-                first.weight,
-                down.weight,
-                topk_ids,
-                topk_weights,
-                up=None if up is None else up.weight,
-                gate_up_bias=first.bias,
-                up_bias=None if up is None else up.bias,
-                down_bias=down.bias,
-                activation=self.activation,
-                input_format=(first.input_format, down.input_format),
-                input_scales=(first.input_scale, down.input_scale),
-                **settings,
-            )
+        result: Tensor = scalemm.moe(
+            x,
+            first.weight,
+            down.weight,
+            topk_ids,
+            topk_weights,
+            up=None if up is None else up.weight,
+            gate_up_bias=first.bias,
+            up_bias=None if up is None else up.bias,
+            down_bias=down.bias,
+            activation=self.activation,
+            input_format=(first.input_format, down.input_format),
+            input_scales=(first.input_scale, down.input_scale),
+            expert_map=expert_map,
+            weights_on_input=weights_on_input,
+        )
         return result
 
 

@@ -1,4 +1,4 @@
-"""A linear layer in batch-invariant mode. Registering an operator is slow, so only that mode imports this."""
+"""Layers in batch-invariant mode. Registering an operator is slow, so only that mode imports this."""
 
 from __future__ import annotations
 
@@ -23,14 +23,24 @@ def handle_for(method: Any, device: Any) -> Tensor:
     return handle
 
 
-@torch.library.custom_op("scalemm_engines::invariant_linear", mutates_args=())
-def _invariant_linear(x: Tensor, bias: Tensor | None, handle: Tensor, features: int) -> Tensor:
-    """An operator, as options hold for one thread, and a compiled graph cannot set them."""
+def _multiply(handle: Tensor, *arguments: Any) -> Tensor:
+    """Inside an operator, as options hold for one thread, and a compiled graph cannot set them."""
     with scalemm.options(batch_invariant=True):
-        result: Tensor = _BY_HANDLE[handle.data_ptr()].multiply(x, bias)
+        result: Tensor = _BY_HANDLE[handle.data_ptr()].multiply(*arguments)
     return result
 
 
-@_invariant_linear.register_fake
-def _empty_result(x: Tensor, bias: Tensor | None, handle: Tensor, features: int) -> Tensor:
-    return x.new_empty(*x.shape[:-1], features)
+@torch.library.custom_op("scalemm_engines::invariant_linear", mutates_args=())
+def _linear(x: Tensor, bias: Tensor | None, handle: Tensor, features: int) -> Tensor:
+    return _multiply(handle, x, bias)
+
+
+@torch.library.custom_op("scalemm_engines::invariant_experts", mutates_args=())
+def _experts(
+    x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, weights_on_input: bool, handle: Tensor
+) -> Tensor:
+    return _multiply(handle, x, ids, weights, expert_map, weights_on_input)
+
+
+_linear.register_fake(lambda x, bias, handle, features: x.new_empty(*x.shape[:-1], features))
+_experts.register_fake(lambda x, *rest: x.new_empty(x.shape))

@@ -56,6 +56,23 @@ def _gate_and_quantize(output, values, scale):
     _quantize(output, torch.nn.functional.silu(gate) * up, scale)
 
 
+def compile_as_on_a_gpu():
+    """vLLM's own back end, which splits the graph and caches its pieces, but for the passes that name CUDA kernels."""
+    cpu = import_module("vllm.platforms.cpu").CpuPlatform
+    update = cpu.check_and_update_config
+
+    def keep_the_mode(config):
+        compilation, passes = config.compilation_config, config.compilation_config.pass_config
+        mode = compilation.mode
+        update(config)
+        compilation.mode, compilation.backend, compilation.compile_sizes = mode, "inductor", []
+        passes.fuse_norm_quant = passes.fuse_act_quant = passes.eliminate_noops = False
+
+    cpu.check_and_update_config = staticmethod(keep_the_mode)
+    fixing = import_module("vllm.compilation.passes.utility.fix_functionalization").FixFunctionalizationPass
+    fixing.__call__ = lambda self, graph: None
+
+
 def register():
     ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
     ops.cpu_attn_get_scheduler_metadata = lambda **settings: None

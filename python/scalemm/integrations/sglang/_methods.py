@@ -84,5 +84,5 @@ class ScalemmMoEMethod(ExpertsMethod, _LoadedOnce, FusedMoEMethodBase):
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         x, choices = dispatch_output.hidden_states, dispatch_output.topk_output
         on_input = layer.moe_runner_config.apply_router_weight_on_input
-        result = self.run(x, choices.topk_ids, choices.topk_weights, weights_on_input=on_input)
+        result = self.run(x, choices.topk_ids, choices.topk_weights, None, on_input)
         return StandardCombineInput(result)

@@ -4,23 +4,15 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from scalemm.integrations._choosing import Chooser
+from scalemm.integrations.vllm._compiling import prepare_inductor
 from scalemm.integrations.vllm._experts import ScalemmMoEMethod
 from scalemm.integrations.vllm._linear import ScalemmLinearMethod
-
-
-def _keep_rows_dense() -> None:
-    """Inductor pads a 16-bit product's rows if it times that as quicker, and vLLM's kernels may not read the stride.
-
-    A router of 60 experts then sends tokens to the wrong ones, in some compilations and not in others.
-    """
-    get_current_vllm_config().compilation_config.inductor_compile_config["shape_padding"] = False
 
 
 class VllmChooser(Chooser):
@@ -33,7 +25,7 @@ class VllmChooser(Chooser):
         self.learn_names(mapper)
 
     def our_method(self, layer: Any, prefix: str) -> Any:
-        _keep_rows_dense()
+        prepare_inductor()
         if self.stock.get_name() == "deepseek_v4_fp8":
             raise NotImplementedError("this model's own kernels read its weights")
         if isinstance(layer, RoutedExperts):

@@ -118,5 +118,4 @@ class ScalemmMoEMethod(ExpertsMethod, FusedMoEMethodBase):
         return None
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *shared: Any, **more: Any) -> Tensor:
-        settings = {"expert_map": layer.expert_map, "weights_on_input": layer.apply_router_weight_on_input}
-        return self.run(x, topk_ids, topk_weights, **settings)
+        return self.run(x, topk_ids, topk_weights, layer.expert_map, layer.apply_router_weight_on_input)

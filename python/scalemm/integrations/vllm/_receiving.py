@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-from hashlib import sha256
 from typing import Any
 
 from vllm.config import get_current_vllm_config
 
-import scalemm
 from scalemm.integrations._receiving import Receiver
+from scalemm.integrations.vllm._compiling import add_to_cache_key
 from scalemm.integrations.vllm._refusing import guard_workers
 from scalemm.nn import Family
 
@@ -27,13 +26,8 @@ class VllmReceiver(Receiver):
         guard_workers()
         config = get_current_vllm_config()
         super().__init__(family, config.device_config.device, config.load_config.load_format)
-        self._cache_key = config.additional_config
+        self._config = config
 
     def close(self, layer: Any) -> None:
-        """vLLM finds compiled graphs by its config, but they also depend on our release and a checkpoint's values."""
         super().close(layer)
-        if isinstance(self._cache_key, dict):
-            facts: list[Any] = [self._cache_key.get("scalemm"), scalemm.__version__]
-            for weight, input_format, *_ in layer.quant_method.products:
-                facts.append((weight.format, weight.shape, weight.nbytes, input_format))
-            self._cache_key["scalemm"] = sha256(repr(facts).encode()).hexdigest()
+        add_to_cache_key(self._config, layer.quant_method)
