@@ -75,6 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serve.starts", description=__doc__)
     parser.add_argument("models", nargs="*", help=f"by default all: {', '.join(MODELS)}")
     parser.add_argument("--rounds", type=int, default=3, help="after one that is not counted")
+    parser.add_argument("--compile", action="store_true", help="with vLLM's default compilation")
     parser.add_argument("--csv", type=Path, default=Path("starts.csv"))
     options = parser.parse_args()
     if unknown := set(options.models) - MODELS.keys():
@@ -82,11 +83,14 @@ def main() -> None:
     if options.rounds < 1:
         parser.error(f"--rounds is {options.rounds} but must be at least 1")
     os.environ.update(ENVIRONMENT)
-    rows = []
+    settings, rows = dict(SETTINGS), []
+    if options.compile:
+        sizes = SETTINGS["compilation_config"]["cudagraph_capture_sizes"]
+        settings["compilation_config"] = {"cudagraph_capture_sizes": sizes}
     with options.csv.open("w", buffering=1, newline="") as file:
         results = csv.DictWriter(file, COLUMNS)
         results.writeheader()
-        for row in starts({name: MODELS[name] for name in options.models or MODELS}, ENGINES, options.rounds, SETTINGS):
+        for row in starts({name: MODELS[name] for name in options.models or MODELS}, ENGINES, options.rounds, settings):
             results.writerow(row)
             rows.append(row)
     say(f"done, with vLLM {rows[0]['vllm']} on {rows[0]['device']}\n\n{table(rows)}")
