@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 MOST_THREADS = 8
-LOAD_BYTES = 2 << 20
+LOAD_BYTES = 4 << 20
 """What a thread carries at a time, in pinned memory. A load is larger only if one row, or matrix of a stack, is."""
 
 
